@@ -1,0 +1,152 @@
+"""From a kernel config to a function that takes torch tensors.
+
+There is one path: compile to an object file, keep that in the disk cache, load it. A cold process
+thus runs the same code as a warm one, and nothing from the compiler outlives a compile.
+
+The DSL is imported inside the functions, because it takes seconds and CPU users never need it.
+"""
+
+import functools
+import hashlib
+import inspect
+import logging
+import os
+import pickle
+import pkgutil
+import platform
+import shlex
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import NamedTemporaryFile, TemporaryDirectory
+from typing import Protocol
+
+from cute_kernels.runtime import cache
+from cute_kernels.runtime.resources import Resources, read_resources
+
+log = logging.getLogger(__name__)
+
+_SYMBOL = "launch"
+_PACKAGE = Path(__file__).parents[1]
+# Modules that no kernel imports. Editing any other one compiles everything anew.
+_HOST_ONLY = {"api", "cli", "demo", "integrations", "ops", "plan", "reference"}
+
+# The DSL keeps the state of a compile in globals.
+_dsl_lock = threading.RLock()
+
+
+class KernelConfig(Protocol):
+    """All that a kernel is compiled for: frozen, hashable, and with a repr that shows it all."""
+
+    @property
+    def program(self) -> str:
+        """The "module:Class" to compile.
+
+        Class(config) has `arguments()`, which gives fake tensors and scalars, and a
+        `@cute.jit __call__` that takes those and a stream.
+        """
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def smem_bytes(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Build:
+    resources: Resources
+    ptx: str = field(repr=False)
+    cubin: bytes = field(repr=False)
+    host_object: bytes = field(repr=False)  # The launcher, with the cubin inside.
+
+
+def load(config: KernelConfig, target: str) -> Callable[..., None]:
+    """The kernel's launcher, which runs on its tensors' device and torch's current stream."""
+    with _dsl_lock:
+        return _load(config, target)
+
+
+def build(config: KernelConfig, target: str) -> Build:
+    """The kernel compiled for `target`, whatever GPU is present, if any."""
+    with _dsl_lock:
+        key = _cache_key(config, target)
+        return pickle.loads(cache.fetch(key, lambda: pickle.dumps(_compile(config, target))))
+
+
+# Never evicted: a captured CUDA graph refers to the code for as long as it lives.
+@functools.cache
+def _load(config: KernelConfig, target: str) -> Callable[..., None]:
+    from cutlass.runtime import load_module
+
+    host_object = build(config, target).host_object
+    with NamedTemporaryFile(suffix=".o") as file:
+        Path(file.name).write_bytes(host_object)
+        return load_module(file.name, enable_tvm_ffi=True)[_SYMBOL]
+
+
+def _compile(config: KernelConfig, target: str) -> Build:
+    from cutlass import cute
+
+    start = time.perf_counter()
+    program = pkgutil.resolve_name(config.program)(config)
+    stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
+    with TemporaryDirectory() as scratch:
+        options = f"--enable-tvm-ffi --gpu-arch {target} --keep-ptx --keep-cubin"
+        options += f" --dump-dir {shlex.quote(scratch)}"
+        # Without an engine the DSL only compiles, and does the same with a GPU as without.
+        compiled = cute.compile(
+            program, *program.arguments(), stream, options=options, no_jit_engine=True
+        )
+        object_path = Path(scratch, "launcher.o")
+        compiled.export_to_c(str(object_path), _SYMBOL)
+        host_object = object_path.read_bytes()
+    log.info("compiled %s for %s in %.1f s", config.name, target, time.perf_counter() - start)
+    resources = read_resources(compiled.__cubin__, config.smem_bytes)
+    return Build(resources, compiled.__ptx__, compiled.__cubin__, host_object)
+
+
+def _cache_key(config: KernelConfig, target: str) -> str:
+    inputs = (_package_digest(), _program_digest(config.program), _toolchain(), target, config)
+    return f"{config.name}-{target}-{_digest(repr(inputs).encode())}"
+
+
+# Sources are read once, like the modules made from them: a later edit is not in this process.
+@functools.cache
+def _package_digest() -> str:
+    paths = sorted(path.relative_to(_PACKAGE) for path in _PACKAGE.rglob("[!.]*.py"))
+    traced = [path for path in paths if _HOST_ONLY.isdisjoint(path.with_suffix("").parts)]
+    return _digest(b"\0".join(bytes(path) + (_PACKAGE / path).read_bytes() for path in traced))
+
+
+@functools.cache
+def _program_digest(program: str) -> str:
+    """Covers a program defined outside the package."""
+    return _digest(Path(inspect.getfile(pkgutil.resolve_name(program))).read_bytes())
+
+
+def _toolchain() -> tuple[object, ...]:
+    import cutlass
+    import tvm_ffi
+
+    # Such as CUTE_DSL_LINEINFO. The DSL sets CUTE_DSL_LIBS itself, to where it is installed.
+    settings = sorted(
+        (name, value)
+        for name, value in os.environ.items()
+        if name.startswith("CUTE_DSL_") and name != "CUTE_DSL_LIBS"
+    )
+    versions = cutlass.__version__, str(cutlass.CUDA_VERSION), tvm_ffi.__version__
+    return *versions, settings, platform.machine(), _cpu_features()
+
+
+@functools.cache
+def _cpu_features() -> list[str]:
+    """The launcher is native code for this very CPU, and unlike machines may share a cache."""
+    with open("/proc/cpuinfo") as lines:
+        return next((line.split() for line in lines if line.startswith(("flags", "Features"))), [])
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
