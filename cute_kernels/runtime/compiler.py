@@ -1,7 +1,7 @@
 """From a kernel config to a function that takes torch tensors.
 
 There is one path: compile to an object file, keep that in the disk cache, load it. A cold process
-thus runs the same code as a warm one, and nothing from the compiler outlives a compile.
+thus runs the same code as a warm one, and keeps no traced object alive.
 
 The DSL is imported inside the functions, because it takes seconds and CPU users never need it.
 """
@@ -17,7 +17,7 @@ import platform
 import shlex
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import NamedTemporaryFile, TemporaryDirectory
@@ -37,7 +37,7 @@ _HOST_ONLY = {"api", "cli", "demo", "integrations", "ops", "plan", "reference"}
 _dsl_lock = threading.RLock()
 
 
-class KernelConfig(Protocol):
+class KernelConfig(Hashable, Protocol):
     """All that a kernel is compiled for: frozen, hashable, and with a repr that shows it all."""
 
     @property

@@ -98,7 +98,7 @@ def _installed_gpu(device_index: int) -> Gpu:
 def _attribute(device: Any, name: str) -> int:
     from cuda.bindings import driver
 
-    attribute = driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+    attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
     (value,) = _call_driver("cuDeviceGetAttribute", attribute, device)
     return value
 

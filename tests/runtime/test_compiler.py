@@ -1,0 +1,183 @@
+import logging
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import cutlass
+import pytest
+import torch
+import tvm_ffi
+
+from cute_kernels.runtime import compiler
+from cute_kernels.runtime.compiler import build, load
+from cute_kernels.runtime.gpu import current_gpu
+from tests.runtime import toy
+from tests.runtime.toy import ScaleKernel
+
+
+def forget():
+    """Leave the compiler as a new process finds it."""
+    for function in compiler._load, compiler._package_digest, compiler._program_digest:
+        function.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTE_KERNELS_CACHE_DIR", str(tmp_path / "cache"))
+    forget()
+    yield tmp_path / "cache"
+    forget()
+
+
+@pytest.fixture
+def compiles(caplog):
+    """Gives the compiles logged so far."""
+    caplog.set_level(logging.INFO, "cute_kernels")
+    return lambda: [message for message in caplog.messages if message.startswith("compiled")]
+
+
+def test_a_compile_is_logged_once_and_leaves_no_files(compiles, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert load(ScaleKernel(), "sm_80") is load(ScaleKernel(), "sm_80")
+    assert ".target sm_80" in build(ScaleKernel(), "sm_80").ptx
+    (message,) = compiles()
+    assert re.fullmatch(r"compiled scale for sm_80 in \d+\.\d s", message)
+    assert os.listdir() == ["cache"]
+
+
+def test_the_loaded_launcher_is_callable():
+    with pytest.raises(ValueError, match="expected device_type=cuda"):
+        load(ScaleKernel(), "sm_90a")(torch.zeros(4), torch.zeros(4))
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_120"])
+def test_resources_show_local_memory(target):
+    plain = build(ScaleKernel(), target).resources
+    assert 4 <= plain.registers <= 32
+    assert plain.spill_bytes == 0
+    assert build(ScaleKernel(table_size=64), target).resources.spill_bytes >= 64 * 4
+
+
+def test_threads_share_each_compile(compiles):
+    configs = [ScaleKernel(factor=3), ScaleKernel(factor=5)] * 4
+    with ThreadPoolExecutor(8) as pool:
+        launchers = list(pool.map(load, configs, ["sm_80"] * 8))
+    assert len(compiles()) == len(set(map(id, launchers))) == 2
+
+
+def test_a_truncated_entry_is_compiled_again(folder, compiles):
+    first = build(ScaleKernel(), "sm_80")
+    (entry,) = [path for path in folder.iterdir() if path.suffix != ".lock"]
+    entry.write_bytes(entry.read_bytes()[:1000])
+    assert build(ScaleKernel(), "sm_80").cubin == first.cubin
+    assert len(compiles()) == 2
+
+
+def test_a_kernel_loads_without_a_usable_cache(folder, compiles):
+    folder.write_text("a file is in the way")
+    assert load(ScaleKernel(), "sm_80") is load(ScaleKernel(), "sm_80")
+    assert len(compiles()) == 1
+
+
+LOAD_IN_NEW_PROCESS = """
+import logging
+from cute_kernels.runtime.compiler import load
+from tests.runtime.toy import ScaleKernel
+logging.basicConfig(level=logging.INFO)
+load(ScaleKernel(), "sm_80")
+"""
+
+
+def count_compiles_in(processes):
+    command = [sys.executable, "-c", LOAD_IN_NEW_PROCESS]
+    root = Path(__file__).parents[2]
+
+    def run(_):
+        result = subprocess.run(command, cwd=root, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stderr.count("compiled scale")
+
+    with ThreadPoolExecutor(processes) as pool:
+        return sum(pool.map(run, range(processes)))
+
+
+def test_cold_processes_compile_once_and_a_warm_one_never():
+    assert count_compiles_in(processes=2) == 1
+    assert count_compiles_in(processes=1) == 0
+
+
+def key():
+    forget()
+    return compiler._cache_key(ScaleKernel(), "sm_80")
+
+
+def test_the_key_holds_config_and_target():
+    assert key() == key()
+    assert key() != compiler._cache_key(ScaleKernel(factor=3), "sm_80")
+    assert key() != compiler._cache_key(ScaleKernel(), "sm_86")
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        (cutlass, "__version__", "0.0"),
+        (cutlass, "CUDA_VERSION", "0.0"),
+        (tvm_ffi, "__version__", "0.0"),
+        (compiler.platform, "machine", lambda: "riscv64"),
+        (compiler, "_cpu_features", lambda: ["sse2"]),
+        (toy, "__file__", __file__),
+    ],
+    ids=["dsl", "cuda", "tvm-ffi", "machine", "cpu features", "program source"],
+)
+def test_the_key_holds_the_toolchain_and_program(monkeypatch, owner, name, value):
+    before = key()
+    monkeypatch.setattr(owner, name, value)
+    assert key() != before
+
+
+def test_the_key_holds_the_dsl_settings(monkeypatch):
+    monkeypatch.delenv("CUTE_DSL_LINEINFO", raising=False)
+    before = key()
+    monkeypatch.setenv("CUTE_DSL_LINEINFO", "1")
+    assert key() != before
+
+
+@pytest.mark.parametrize(
+    ("module", "matters"),
+    [("gemm/sm90.py", True), ("device/new.py", True), ("gemm/api.py", False), ("cli.py", False)],
+)
+def test_the_key_holds_sources_that_can_change_a_kernel(tmp_path, monkeypatch, module, matters):
+    monkeypatch.setattr(compiler, "_PACKAGE", tmp_path)
+    source = tmp_path / module
+    source.parent.mkdir(exist_ok=True)
+    source.write_text("STAGES = 2")
+    before = key()
+    source.write_text("STAGES = 3")
+    assert (key() != before) == matters
+
+
+def launch(x, out, factor):
+    load(ScaleKernel(factor), current_gpu(x.device.index).target)(x, out)
+
+
+@pytest.mark.gpu
+def test_first_launch_from_new_threads():
+    x = torch.randn(1000, device="cuda")
+    outs = torch.zeros(8, 1000, device="cuda")
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(launch, [x] * 8, outs.unbind(), [3] * 8))
+    assert torch.equal(outs, (3 * x).expand(8, -1))
+
+
+@pytest.mark.gpu
+def test_first_launch_during_graph_capture():
+    x, out = torch.zeros(2, 1000, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        launch(x, out, factor=5)
+    x.normal_()
+    graph.replay()
+    assert torch.equal(out, 5 * x)
