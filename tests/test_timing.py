@@ -1,0 +1,59 @@
+import time
+from itertools import groupby
+
+import pytest
+import torch
+
+from cute_kernels.runtime import timing
+from tests.simulated_gpu import SimulatedGpu
+
+ONE_SET = [(torch.zeros(1),)]
+
+
+@pytest.mark.parametrize(("l2_bytes", "count"), [(10, 1), (400, 3), (1000, 6)])
+def test_input_sets_overflow_l2(monkeypatch, l2_bytes, count):
+    SimulatedGpu(monkeypatch, l2_bytes)
+    sets = timing.input_sets(lambda: (torch.zeros(60), torch.zeros(40)))
+    assert len({inputs[0].data_ptr() for inputs in sets}) == count
+
+
+@pytest.mark.parametrize(("microseconds", "passes"), [(20, 200), (2000, 2), (30_000, 1)])
+def test_a_replay_lasts_12_ms_and_rotates_inputs(monkeypatch, microseconds, passes):
+    gpu = SimulatedGpu(monkeypatch)
+    recording = timing.record(lambda x: gpu.launch(microseconds, x), [("a",), ("b",), ("c",)])
+    gpu.launched.clear()
+    recording.graph.replay()
+    assert gpu.launched == ["a", "b", "c"] * passes
+    assert recording.calls == 3 * passes
+
+
+def test_contenders_take_turns_in_rotating_order(monkeypatch):
+    gpu = SimulatedGpu(monkeypatch)
+    costs = {"a": 100, "b": 300, "c": 20_000}
+    recordings = {n: timing.record(lambda x, n=n: gpu.launch(costs[n], n), ONE_SET) for n in costs}
+    gpu.launched.clear()
+    assert timing.replay_times(recordings) == pytest.approx(costs)
+    assert "".join(name for name, _ in groupby(gpu.launched)) == "abcbcacababcbcacababc"
+
+
+def test_one_slow_round_does_not_move_the_result(monkeypatch):
+    gpu = SimulatedGpu(monkeypatch)
+    recording = timing.record(lambda x: None, ONE_SET)
+    costs = iter([900, 10, 10, 11, 12, 13, 13])
+    recording.graph.replay = lambda: gpu.launch(next(costs))
+    assert timing.replay_times({"a": recording}) == pytest.approx({"a": 12})
+
+
+def test_host_time_is_per_call(monkeypatch):
+    gpu = SimulatedGpu(monkeypatch)
+    monkeypatch.setattr(time, "perf_counter", lambda: gpu.now / 1e6)
+    contenders = {"a": lambda x: gpu.launch(4), "b": lambda x: gpu.launch(11)}
+    assert timing.host_times(contenders, ONE_SET[0]) == pytest.approx({"a": 4, "b": 11})
+
+
+@pytest.mark.gpu
+def test_real_graphs_tell_one_call_from_eight():
+    sets = timing.input_sets(lambda: (torch.randn(2**24, device="cuda"),))
+    contenders = {"one": torch.neg, "eight": lambda x: [x.neg() for _ in range(8)]}
+    times = timing.gpu_times(contenders, sets)
+    assert times["eight"] > times["one"] > 1
