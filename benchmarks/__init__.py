@@ -1,0 +1,1 @@
+"""Our kernels timed against their peers: `python -m benchmarks --help`."""

@@ -1,0 +1,80 @@
+"""The command line: `python -m benchmarks [GROUP...]`."""
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import Progress
+from typer import Argument, Option
+
+from benchmarks.measure import measure
+from benchmarks.report import Run, print_report
+from benchmarks.row import Row
+from benchmarks.selection import GROUPS, select
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+class Arch(str, Enum):
+    SM_80 = "sm_80"
+    SM_86 = "sm_86"
+    SM_89 = "sm_89"
+
+
+@app.command()
+def main(
+    groups: Annotated[
+        list[str] | None, Argument(help=f"Any of {', '.join(GROUPS)}. By default all.")
+    ] = None,
+    match: Annotated[
+        list[str] | None, Option(help="Only rows whose name contains this. Repeatable.")
+    ] = None,
+    peers: Annotated[
+        str | None, Option(help="Only these peers, separated by commas; '' for none.")
+    ] = None,
+    arch: Annotated[
+        list[Arch] | None, Option(help="Also time our kernels for this chip. Repeatable.")
+    ] = None,
+    json: Annotated[
+        Path | None, Option(dir_okay=False, help="Save the results here after every row.")
+    ] = None,
+    report: Annotated[
+        Path | None, Option(exists=True, dir_okay=False, help="Print a saved run as Markdown.")
+    ] = None,
+) -> None:
+    """Check our kernels and their peers, then time them. Exits with 1 if one of ours fails."""
+    if report:
+        print_report(Run.load(report))
+        return
+    chosen_peers = None if peers is None else peers.replace(",", " ").split()
+    try:
+        rows = select(groups or GROUPS, match or [], chosen_peers, [a.value for a in arch or []])
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
+    if not torch.cuda.is_available():
+        raise SystemExit("The benchmarks need a CUDA GPU, and PyTorch sees none.")
+    run = run_rows(rows, json)
+    if any(name in row.failures for row in run.rows for name in row.ours):
+        raise SystemExit("FAILED: one of our kernels raised or gave a wrong result.")
+
+
+def run_rows(rows: list[tuple[str, Row]], json: Path | None) -> Run:
+    run = Run.start()
+    # Without auto_refresh there is no drawing thread to disturb host timings.
+    progress = Progress(auto_refresh=False, console=Console(stderr=True))
+    try:
+        with progress:
+            for group, row in progress.track(rows, description="Timing"):
+                run.rows.append(measure(group, row))
+                if json:
+                    run.save(json)
+    finally:
+        print_report(run)
+    return run
+
+
+if __name__ == "__main__":
+    app(prog_name="python -m benchmarks")

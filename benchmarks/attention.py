@@ -1,0 +1,96 @@
+"""Attention rows and their peers. Every contender takes and returns (batch, seq, heads, dim)."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import cast
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+import cute_kernels as ck
+from benchmarks.row import Row, normal, sampled
+from cute_kernels.runtime.timing import Inputs
+
+
+@dataclass(frozen=True)
+class Shape:
+    batch: int
+    length: int
+    heads: int
+    kv_heads: int
+    dim: int
+    causal: bool
+
+    @property
+    def name(self) -> str:
+        mask = "causal" if self.causal else "full"
+        return f"b{self.batch} s{self.length} h{self.heads}/{self.kv_heads} d{self.dim} {mask}"
+
+    @property
+    def flops(self) -> int:
+        return (2 if self.causal else 4) * self.batch * self.heads * self.length**2 * self.dim
+
+    def make_inputs(self) -> Inputs:
+        heads = self.heads, self.kv_heads, self.kv_heads
+        return tuple(normal(self.batch, self.length, count, self.dim) for count in heads)
+
+
+# 16k tokens of a model 2048 wide, then a Llama 3 8B layer and a BERT-base layer.
+SHAPES = [
+    *(
+        Shape(16384 // length, length, 2048 // dim, 2048 // dim, dim, causal)
+        for dim in (64, 128, 256)
+        for causal in (False, True)
+        for length in (1024, 4096, 16384)
+    ),
+    Shape(2, 8192, 32, 8, 128, causal=True),
+    Shape(64, 512, 12, 12, 64, causal=False),
+]
+
+
+def sdpa(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, backend: SDPBackend
+) -> torch.Tensor:
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    with sdpa_kernel(backend):
+        out = scaled_dot_product_attention(
+            q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
+        )
+    return out.transpose(1, 2)
+
+
+def fa4(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:
+    from flash_attn.cute import flash_attn_func
+
+    out, _lse = flash_attn_func(q, k, v, causal=causal)
+    return cast(torch.Tensor, out)
+
+
+def exact(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, queries: slice = slice(None)
+) -> torch.Tensor:
+    """Self-attention in fp32, for the given queries only."""
+    k, v = (tensor.repeat_interleave(q.shape[2] // k.shape[2], dim=2) for tensor in (k, v))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q[:, queries].float() / q.shape[3] ** 0.5, k.float())
+    if causal:
+        position = torch.arange(q.shape[1], device=q.device)
+        scores = scores.masked_fill(position > position[queries, None], -torch.inf)
+    return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v.float())
+
+
+def forward_row(shape: Shape) -> Row:
+    causal, queries = shape.causal, sampled(shape.length)
+    return Row(
+        name=shape.name,
+        make_inputs=shape.make_inputs,
+        ours={"ours": partial(ck.flash_attention, causal=causal)},
+        peers={
+            "fa2": partial(sdpa, causal=causal, backend=SDPBackend.FLASH_ATTENTION),
+            "cudnn": partial(sdpa, causal=causal, backend=SDPBackend.CUDNN_ATTENTION),
+            "fa4": partial(fa4, causal=causal),
+        },
+        expected=partial(exact, causal=causal, queries=queries),
+        sample=lambda out: out[:, queries],
+        flops=shape.flops,
+    )

@@ -1,0 +1,67 @@
+"""Check and time one row's contenders."""
+
+import logging
+from dataclasses import dataclass, field
+
+import torch
+
+from benchmarks.row import Row
+from cute_kernels.runtime import timing
+from cute_kernels.runtime.timing import Call, Inputs
+
+log = logging.getLogger(__name__)
+
+# Rounding to bf16 costs 0.4% of a row's largest value, and attention rounds more than once.
+TOLERANCE = 0.02
+
+
+class WrongResultError(Exception):
+    pass
+
+
+@dataclass
+class Result:
+    """Every contender, of `ours` or of `peers`, ends up in `microseconds` or in `failures`."""
+
+    group: str
+    name: str
+    flops: float | None
+    ours: list[str]
+    peers: list[str]
+    microseconds: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+def measure(group: str, row: Row) -> Result:
+    result = Result(group, row.name, row.flops, list(row.ours), list(row.peers))
+    torch.manual_seed(0)
+    sets = [row.make_inputs()] if row.host else timing.input_sets(row.make_inputs)
+    expected = row.expected(*sets[0])
+    launches, recordings = {}, {}
+    for name, call in (row.ours | row.peers).items():
+        try:
+            check(row, call, sets[0], expected)
+            if row.host:
+                launches[name] = call
+            else:
+                recordings[name] = timing.record(call, sets)
+        except Exception as error:
+            first_line = str(error).strip().partition("\n")[0]
+            result.failures[name] = f"{type(error).__name__}: {first_line}"
+            if name in row.ours:
+                trace = not isinstance(error, WrongResultError)
+                log.error("FAILED: %s, %s: %s", name, row.name, first_line, exc_info=trace)
+    result.microseconds = timing.host_times(launches, sets[0]) | timing.replay_times(recordings)
+    return result
+
+
+def check(row: Row, call: Call, inputs: Inputs, expected: torch.Tensor) -> None:
+    """Judge each row of the output by its own scale, so that large rows hide no small one."""
+    output = call(*inputs)
+    errors = (row.sample(output) - expected).abs().amax(-1) / expected.abs().amax(-1)
+    error = errors.max().item()
+    # The next contender is handed this memory, and must not find the answer in it.
+    for tensor in output if isinstance(output, tuple) else (output,):
+        tensor.fill_(torch.nan)
+    if not error <= TOLERANCE:  # NaN fails too.
+        raise WrongResultError(f"relative error {error:.3g} against fp32, over {TOLERANCE}")

@@ -1,0 +1,60 @@
+"""Turn command-line choices into rows to run."""
+
+import pkgutil
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+import torch
+
+import benchmarks.groups
+from benchmarks.row import Row
+from cute_kernels.runtime.gpu import forced_arch
+from cute_kernels.runtime.timing import Call
+
+GROUPS = [module.name for module in pkgutil.iter_modules(benchmarks.groups.__path__)]
+
+
+def select(
+    groups: Sequence[str], match: Sequence[str], peers: Sequence[str] | None, archs: Sequence[str]
+) -> list[tuple[str, Row]]:
+    """(group, row) for each row whose name contains any of `match`. No `match` means all rows."""
+    _require_known("group", groups, GROUPS)
+    rows = [
+        (group, _with_archs(row, archs))
+        for group in groups
+        for row in import_module(f"benchmarks.groups.{group}").ROWS
+        if not match or any(text in row.name for text in match)
+    ]
+    if not rows:
+        raise ValueError(f"no row's name contains {' or '.join(map(repr, match))}")
+    if peers is None:
+        return rows
+    _require_known("peer", peers, sorted({peer for _, row in rows for peer in row.peers}))
+    return [(group, _with_peers(row, peers)) for group, row in rows]
+
+
+def _require_known(kind: str, names: Sequence[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise ValueError(f"unknown {kind} {name!r}; choose from {', '.join(known)}")
+
+
+def _with_peers(row: Row, peers: Sequence[str]) -> Row:
+    return replace(row, peers={name: call for name, call in row.peers.items() if name in peers})
+
+
+def _with_archs(row: Row, archs: Sequence[str]) -> Row:
+    if row.host:  # Switching architectures around each call would be timed as part of it.
+        return row
+    added = {f"ours {arch}": _on_arch(row.ours["ours"], arch) for arch in archs}
+    return replace(row, ours=row.ours | added)
+
+
+def _on_arch(call: Call, arch: str) -> Call:
+    def forced(*inputs: torch.Tensor) -> Any:
+        with forced_arch(arch):
+            return call(*inputs)
+
+    return forced

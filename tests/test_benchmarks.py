@@ -1,0 +1,204 @@
+import json
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import benchmarks.row
+from benchmarks.__main__ import app
+from benchmarks.attention import Shape, forward_row
+from benchmarks.gemm import gemm_row
+from benchmarks.groups import attention_forward, gemm_large, host
+from benchmarks.measure import WrongResultError, check, measure
+from benchmarks.row import sampled
+from cute_kernels.runtime import gpu as gpus
+from cute_kernels.runtime import timing
+from tests.simulated_gpu import SimulatedGpu
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    monkeypatch.setattr(benchmarks.row, "DEVICE", "cpu")
+    monkeypatch.setattr(timing, "HOST_CALLS", 2)
+    monkeypatch.delenv("CUTE_KERNELS_ARCH", raising=False)
+    for peer in "quack.gemm_interface", "flash_attn.cute":
+        monkeypatch.setitem(sys.modules, peer, None)
+    return SimulatedGpu(monkeypatch)
+
+
+@pytest.fixture
+def rows(gpu, monkeypatch):
+    """Two rows in place of `gemm_large`'s: against the best peer we win one and lose one."""
+
+    def taking(microseconds):
+        return lambda a, b: gpu.launch(microseconds) or a @ b
+
+    def row(m, ours, left, right):
+        peers = {"left": taking(left), "right": taking(right)}
+        return replace(
+            gemm_row((m, 16, 8), "nt"), ours={"ours": taking(ours)}, peers=peers, flops=6e11
+        )
+
+    rows = [row(70, ours=1000, left=2000, right=8000), row(80, ours=4000, left=4000, right=500)]
+    monkeypatch.setattr(gemm_large, "ROWS", rows)
+    return rows
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, [str(argument) for argument in arguments])
+
+
+def tables(result):
+    """The printed table rows, each as its cells joined by single spaces."""
+    lines = [line for line in result.stdout.splitlines() if line.startswith("| ")]
+    return [" ".join(line.replace("|", " ").split()) for line in lines]
+
+
+def test_table_shows_wins_losses_and_summaries(rows):
+    result = run("gemm_large")
+    assert result.exit_code == 0
+    assert tables(result) == [
+        "case left right ours TFLOP/s vs left vs right vs best",
+        "70x16x8 nt 2000.0 8000.0 1000.0 600 2.000 8.000 2.000",
+        "80x16x8 nt 4000.0 500.0 4000.0 150 1.000 0.125 0.125",
+        "geometric mean 1.414 1.000 0.500",
+        "worst row 1.000 0.125 0.125",
+    ]
+
+
+def test_a_saved_run_prints_the_same_report(rows, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTE_KERNELS_ARCH", "sm_86")
+    path = tmp_path / "new folder" / "run.json"
+    live, saved = run("gemm_large", "--json", path), run("--report", path)
+    assert saved.stdout in live.stdout
+    assert "Simulated GPU, CUTE_KERNELS_ARCH=sm_86" in saved.stdout
+    assert tables(saved) == tables(live) != []
+    assert json.loads(path.read_text())["versions"]["torch"] == torch.__version__
+
+
+def test_an_interrupted_run_keeps_its_rows(rows, tmp_path):
+    def interrupt(a, b):
+        raise KeyboardInterrupt
+
+    rows[1].peers["left"] = interrupt
+    result = run("gemm_large", "--json", tmp_path / "run.json")
+    (saved,) = json.loads((tmp_path / "run.json").read_text())["rows"]
+    assert saved["microseconds"] == pytest.approx({"ours": 1000, "left": 2000, "right": 8000})
+    assert result.exit_code != 0
+    assert "70x16x8 nt" in result.stdout
+
+
+def test_an_absent_peer_is_named_once(gpu, monkeypatch):
+    monkeypatch.setattr(gemm_large, "ROWS", [gemm_row((m, 16, 8), "nn") for m in (8, 16)])
+    result = run("gemm_large")
+    assert result.exit_code == 0
+    assert result.stdout.count("quack was not timed in every row: ModuleNotFoundError") == 1
+    assert tables(result)[0] == "case cublas ours TFLOP/s vs cublas"
+
+
+def test_a_wrong_peer_is_not_the_best_peer(rows):
+    rows[1].peers["right"] = lambda a, b: -a @ b
+    result = run("gemm_large")
+    assert result.exit_code == 0
+    assert "right was not timed in 80x16x8 nt: WrongResultError" in result.stdout
+    assert tables(result)[-1] == "worst row 1.000 8.000 (1/2 rows) 1.000"
+
+
+@pytest.mark.parametrize(
+    "broken", [lambda a, b: a @ b * 1.05, lambda a, b: a @ b * torch.nan, lambda a, b: a @ a]
+)
+def test_a_failure_of_ours_fails_the_run(rows, broken):
+    rows[0].ours["ours"] = broken
+    result = run("gemm_large")
+    assert result.exit_code == 1
+    assert tables(result)[1] == "70x16x8 nt 2000.0 8000.0 FAILED - - - -"
+    assert "ours FAILED in 70x16x8 nt" in result.stdout
+
+
+def test_a_contender_cannot_pass_on_the_previous_answer(rows):
+    inputs = rows[0].make_inputs()
+    expected, out = rows[0].expected(*inputs), torch.matmul(*inputs)
+    check(rows[0], lambda a, b: out, inputs, expected)
+    with pytest.raises(WrongResultError):
+        check(rows[0], lambda a, b: out, inputs, expected)
+
+
+def test_rows_and_peers_can_be_selected(rows):
+    result = run("gemm_large", "--match", "80x", "--peers", "right")
+    assert tables(result)[:2] == [
+        "case right ours TFLOP/s vs right",
+        "80x16x8 nt 500.0 4000.0 150 0.125",
+    ]
+    result = run("gemm_large", "--match", "80x", "--peers", "")
+    assert tables(result) == ["case ours TFLOP/s", "80x16x8 nt 4000.0 150"]
+
+
+def test_arch_adds_a_contender(gpu, rows, monkeypatch):
+    def ours(a, b):
+        gpu.launch({90: 1000, 80: 2000}[gpus.current_gpu(0).arch])
+        return a @ b
+
+    monkeypatch.setattr(gpus, "_installed_gpu", lambda index: gpus.TARGETS["sm_90"])
+    rows[0].ours["ours"] = ours
+    result = run("gemm_large", "--match", "70x", "--peers", "left", "--arch", "sm_80")
+    assert "### gemm_large: ours sm_80" in result.stdout
+    assert [line for line in tables(result) if line.startswith("70x")] == [
+        "70x16x8 nt 2000.0 1000.0 600 2.000",
+        "70x16x8 nt 2000.0 2000.0 300 1.000",
+    ]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["nothing"], ["--peers", "nothing"], ["--match", "nothing"], ["--arch", "nothing"]],
+)
+def test_a_bad_choice_is_named(arguments):
+    result = run(*arguments)
+    assert result.exit_code == 2
+    assert "'nothing'" in result.output
+
+
+def test_without_a_gpu_it_says_so(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    result = run("host")
+    assert result.exit_code == 1
+    assert "need a CUDA GPU" in result.output
+
+
+@pytest.mark.parametrize(
+    ("layout", "unit_strides"), [("nt", (2, 1)), ("nn", (2, 2)), ("tn", (1, 2))]
+)
+def test_gemm_rows_have_their_layout(gpu, layout, unit_strides):
+    row = gemm_row((2, 130, 24, 40), layout)
+    a, b = row.make_inputs()
+    assert (a.shape, b.shape) == ((2, 130, 40), (2, 40, 24))
+    assert (a.stride().index(1), b.stride().index(1)) == unit_strides
+    assert set(measure("gemm", row).microseconds) == {"ours", "cublas"}
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_rows_accept_only_their_own_mask(gpu, causal):
+    row, other = (forward_row(Shape(2, 128, 4, 2, 64, mask)) for mask in (causal, not causal))
+    row.peers["other mask"] = other.peers["fa2"]
+    result = measure("attention", row)
+    assert {"ours", "fa2"} <= set(result.microseconds)
+    assert result.failures["other mask"].startswith("WrongResultError")
+
+
+@pytest.mark.parametrize("row", host.ROWS, ids=lambda row: row.name)
+def test_host_rows_run(gpu, row):
+    assert set(measure("host", row).microseconds) == {"ours", "torch"}
+
+
+def test_flops_are_halved_when_causal():
+    flops = {row.name: row.flops for row in attention_forward.ROWS}
+    assert flops["b4 s4096 h16/16 d128 full"] == 2 * flops["b4 s4096 h16/16 d128 causal"] == 2**39
+
+
+@pytest.mark.parametrize("size", [1, 64, 2048])
+def test_the_checked_rows_reach_every_tile(size):
+    indices = range(size)[sampled(size)]
+    assert indices[-1] == size - 1
+    assert {index // 64 for index in indices} == {index // 64 for index in range(size)}
