@@ -1,0 +1,8 @@
+"""GEMM and fused attention for PyTorch, written in CuTe DSL."""
+
+from cute_kernels import reference
+from cute_kernels.attention.api import flash_attention
+from cute_kernels.gemm.api import matmul
+
+__version__ = "0.1.0"
+__all__ = ["__version__", "flash_attention", "matmul", "reference"]

@@ -1,0 +1,38 @@
+"""Argument checks that every function shares."""
+
+import torch
+from torch import Tensor
+
+_HALF = (torch.float16, torch.bfloat16)
+# A model under test on the CPU is often left in full precision.
+_DTYPES = {"cuda": _HALF, "meta": _HALF, "cpu": (*_HALF, torch.float32, torch.float64)}
+
+
+def check_tensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+
+
+def check_operands(**operands: Tensor) -> None:
+    """All on one supported device, in one supported dtype."""
+    (first_name, first), *others = operands.items()
+    for name, tensor in others:
+        if tensor.device != first.device:
+            raise ValueError(
+                f"{first_name} is on {first.device} but {name} is on {tensor.device}; "
+                "they must be on the same device"
+            )
+        if tensor.dtype != first.dtype:
+            raise TypeError(
+                f"{first_name} is {first.dtype} but {name} is {tensor.dtype}; "
+                "they must have the same dtype"
+            )
+    supported = _DTYPES.get(first.device.type)
+    if supported is None:
+        raise ValueError(f"{first_name} is on {first.device}; use a CUDA or CPU tensor")
+    if first.dtype not in supported:
+        raise TypeError(
+            f"{first_name} is {first.dtype}; on {first.device.type} the supported dtypes are "
+            + ", ".join(map(str, supported))
+        )

@@ -1,0 +1,83 @@
+"""Shapes and strides as plain integers: what a kernel can address, and where to repack the rest.
+
+The stride of a size-1 dimension is never multiplied by anything but 0, so nothing here reads it.
+"""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+ALIGNMENT = 16  # bytes: what TMA and cp.async ask of pointers and pitches
+
+
+class Layout(NamedTuple):
+    """Sizes and strides in elements, in the order that `Tensor.as_strided` takes them."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """The strides, with 0 for those that do not matter."""
+        return tuple(stride if size > 1 else 0 for size, stride in zip(*self, strict=True))
+
+    @property
+    def span(self) -> int:
+        """How many elements lie from the first address to the last, gaps included."""
+        if 0 in self.shape:
+            return 0
+        return 1 + sum((size - 1) * stride for size, stride in zip(*self, strict=True))
+
+    @property
+    def transposed(self) -> "Layout":
+        shape, strides = self
+        return Layout((*shape[:-2], *shape[:-3:-1]), (*strides[:-2], *strides[:-3:-1]))
+
+    def same_as(self, other: "Layout") -> bool:
+        return self.shape == other.shape and self.steps == other.steps
+
+    def broadcast_to(self, shape: tuple[int, ...]) -> "Layout":
+        return Layout(shape, (0,) * (len(shape) - len(self.shape)) + self.steps)
+
+    def has_aligned_rows(self, itemsize: int) -> bool:
+        """Whether the last dimension is contiguous and every row of it starts aligned."""
+        *pitches, step = self.steps
+        contiguous = step == 1 or self.shape[-1] == 1
+        return contiguous and all(pitch * itemsize % ALIGNMENT == 0 for pitch in pitches)
+
+    def overlaps_itself(self) -> bool:
+        """Whether two elements share an address."""
+        if 0 in self.shape:
+            return False
+        dims = sorted((stride, size) for size, stride in zip(*self, strict=True) if size > 1)
+        reach = 0
+        for stride, size in dims:
+            if stride <= reach:
+                return stride == 0 or prod(self.shape) > self.span or _collide(dims)
+            reach += (size - 1) * stride
+        return False
+
+
+def _collide(dims: list[tuple[int, int]]) -> bool:
+    """Interleaved dimensions, which only `as_strided` and `unfold` make, have no simple rule."""
+    offsets = [0]
+    for stride, size in dims:
+        offsets = [offset + i * stride for offset in offsets for i in range(size)]
+        if len(set(offsets)) < len(offsets):
+            return True
+    return False
+
+
+def dense(shape: Sequence[int], order: Sequence[int] | None = None) -> Layout:
+    """A layout without gaps. `order` lists the dimensions from outermost to innermost."""
+    strides, stride = [0] * len(shape), 1
+    for dim in reversed(order or range(len(shape))):
+        strides[dim] = stride
+        stride = stride * max(shape[dim], 1)
+    return Layout(tuple(shape), tuple(strides))
+
+
+def padded(shape: tuple[int, ...], itemsize: int) -> Layout:
+    """A row-major layout whose pitch is rounded up to the alignment."""
+    pitch = shape[-1] + -shape[-1] % (ALIGNMENT // itemsize)
+    return Layout(shape, dense((*shape[:-1], pitch)).strides)
