@@ -1,6 +1,5 @@
 """The public attention function."""
 
-import numbers
 from typing import Any, Literal, SupportsFloat, overload
 
 import torch
@@ -84,6 +83,8 @@ def _attend(
 
 
 def _as_float(scale: Any) -> float:
+    if isinstance(scale, (int, float, torch.SymInt, torch.SymFloat)):
+        return torch.sym_float(scale)
     if isinstance(scale, Tensor):
         if scale.ndim != 0 or scale.device.type != "cpu":
             raise TypeError(
@@ -91,6 +92,6 @@ def _as_float(scale: Any) -> float:
                 "it must be a number or a 0-d CPU tensor"
             )
         refuse_gradients("flash_attention", scale=scale)
-    elif not isinstance(scale, numbers.Real | torch.SymFloat) and getattr(scale, "ndim", 1) != 0:
+    elif getattr(scale, "ndim", None) != 0:  # as NumPy's numbers have it
         raise TypeError(f"scale is {scale!r}; it must be a number or a 0-d CPU tensor")
-    return torch.sym_float(scale)
+    return torch.sym_float(scale.item())

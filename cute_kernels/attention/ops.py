@@ -6,7 +6,7 @@ from torch import Tensor
 from cute_kernels.attention import plan
 
 
-# A Scalar, unlike a float, may stay symbolic: a new scale then needs no new graph.
+# A Scalar, unlike a float, may be symbolic, as a scale read from a tensor is under tracing.
 @torch.library.custom_op(
     "cute_kernels::flash_attention",
     mutates_args=(),

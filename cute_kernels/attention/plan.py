@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cute_kernels import reference
 from cute_kernels.attention import tiles
-from cute_kernels.attention.config import ForwardKernel, padded_dim
+from cute_kernels.attention.config import MAX_DIM, ForwardKernel, padded_dim
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.checks import check_operands
 from cute_kernels.runtime.gpu import Gpu
@@ -23,7 +23,6 @@ from cute_kernels.runtime.plans import PLANS, dtype_name, remember, signature
 from cute_kernels.runtime.staging import Repack, has_usable_pointer, layout_of
 
 DIM_STEP = 8
-MAX_DIM = 256
 
 # (q, k, v, out, lse, scale)
 Write = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, float], object]
