@@ -1,0 +1,49 @@
+"""Markers, and the `device` fixture that runs one test body everywhere."""
+
+import os
+
+import hypothesis
+import pytest
+import torch
+
+from cute_kernels.runtime.gpu import forced_arch
+from tests import harness, mock_kernels
+
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+hypothesis.settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers already fill the cores
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
+    config.addinivalue_line("markers", "memcheck: ragged shapes to run under compute-sanitizer")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(params=[harness.param(name) for name in harness.DEVICES])
+def device(request):
+    """The device to put tensors on, with the back end that `harness.DEVICES` describes."""
+    name = request.param
+    torch.manual_seed(0)
+    if name == "cpu":
+        yield "cpu"
+    elif name == "mock":
+        with mock_kernels.installed():
+            yield "cpu"
+    else:
+        with forced_arch(None if name == "native" else name):
+            yield "cuda"
+            torch.cuda.synchronize()  # so that a fault fails the test that caused it
+
+
+@pytest.fixture
+def launches():
+    """Puts mock kernels behind CPU tensors, and lists what they are called with."""
+    with mock_kernels.installed() as seen:
+        yield seen

@@ -1,0 +1,117 @@
+"""The planner meets the kernel's contract for any strides, and copies no more than it must."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import cute_kernels as ck
+from cute_kernels.runtime.layout import Layout
+from tests import mock_kernels, strategies
+from tests.harness import check_exact_product, check_guards, integers
+
+sizes = st.sampled_from([1, 2, 3, 8, 9, 16])
+
+
+@st.composite
+def shapes(draw):
+    batch = draw(st.lists(st.integers(1, 3), max_size=4))
+    m, n, k = draw(sizes), draw(sizes), draw(sizes)
+
+    def operand(*matrix):
+        if draw(st.integers(0, 7)) == 7:
+            return (k,)
+        own = batch[draw(st.integers(0, len(batch))) :]
+        return (*(draw(st.sampled_from([size, size, 1])) for size in own), *matrix)
+
+    return operand(m, k), operand(k, n)
+
+
+@settings(max_examples=1000)
+@given(shapes(), st.sampled_from([torch.bfloat16, torch.float32]), st.booleans(), st.data())
+def test_any_call(shapes, dtype, with_out, data):
+    torch.manual_seed(0)
+    a, b = (data.draw(strategies.inputs(shape)) for shape in shapes)
+    shape = (a.float() @ b.float()).shape
+    out = data.draw(strategies.outputs(shape, dtype)) if with_out else None
+    with mock_kernels.installed() as launches:
+        result = ck.matmul(a, b, out=out, out_dtype=dtype)
+    assert len(launches) == 1 and result.dtype == dtype
+    check_exact_product(result, a, b)
+    if with_out:
+        check_guards(out)
+    else:
+        assert result.is_contiguous()
+
+
+@settings(max_examples=500)
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 9)), max_size=4))
+def test_self_overlap_agrees_with_brute_force(dims):
+    layout = Layout(tuple(size for size, _ in dims), tuple(stride for _, stride in dims))
+    steps = ([i * stride for i in range(size)] for size, stride in dims)
+    offsets = [sum(parts) for parts in itertools.product(*steps)]
+    assert layout.overlaps_itself() == (len(set(offsets)) < len(offsets))
+    assert layout.span == max(offsets, default=-1) + 1
+
+
+def t(*shape):
+    return integers(*shape, device="cpu")
+
+
+def heads_first(*shape):
+    return t(*shape).transpose(1, 2)
+
+
+# a, b, out, the shape of the kernel's output, and which of the three are repacked.
+CALLS = {
+    "linear": (t(5, 16), t(24, 16).T, t(5, 24), (5, 24), ""),
+    "column slice": (t(5, 64)[:, 8:21], t(13, 24), t(5, 64)[:, 8:32], (5, 24), ""),
+    "column-major out": (t(8, 16), t(16, 24), t(24, 8).T, (24, 8), ""),
+    "matrix times vector": (t(5, 16), t(16), t(5), (1, 5), ""),
+    "batches fold into rows": (t(2, 3, 5, 16), t(16, 24), t(2, 3, 5, 24), (30, 24), ""),
+    "an expanded b folds too": (t(3, 5, 16), t(16, 8).expand(3, 16, 8), t(3, 5, 8), (15, 8), ""),
+    "last token": (t(3, 5, 16)[:, -1:], t(16, 8), t(3, 1, 8), (3, 8), ""),
+    "rows that cannot fold": (t(3, 9, 16)[:, :5], t(16, 8), t(3, 5, 8), (1, 3, 5, 8), ""),
+    "a batch of one": (t(1, 1, 5, 16), t(1, 16, 8), t(1, 1, 5, 8), (5, 8), ""),
+    "bshd": (t(2, 7, 5, 16), heads_first(2, 16, 7, 8), heads_first(2, 5, 7, 8), (2, 7, 5, 8), ""),
+    "batches merge": (t(2, 3, 4, 5, 8), t(2, 3, 4, 8, 8), t(2, 3, 4, 5, 8), (1, 24, 5, 8), ""),
+    "grouped heads": (t(2, 3, 4, 5, 8), t(2, 3, 1, 8, 8), t(2, 3, 4, 5, 8), (1, 6, 20, 8), ""),
+    "three batches": (t(2, 1, 4, 64, 8), t(3, 1, 8, 8), t(2, 3, 4, 64, 8), (2, 3, 256, 8), ""),
+    "the smaller side expands": (
+        t(2, 3, 4, 1, 8)[:, :1],
+        t(2, 3, 4, 8, 64),
+        t(2, 3, 4, 1, 64),
+        (1, 24, 1, 64),
+        "a",
+    ),
+    "odd K": (t(5, 13), t(13, 8), t(5, 8), (5, 8), "a"),
+    "odd N": (t(5, 16), t(13, 16).T, t(5, 13), (5, 13), "out"),
+    "misaligned b": (t(5, 16), t(129)[1:].view(16, 8), t(5, 8), (5, 8), "b"),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_what_is_launched(launches, name):
+    a, b, out, shape, repacked = CALLS[name]
+    ck.matmul(a, b, out=out)
+    check_exact_product(out, a, b)
+    (launch,) = launches
+    assert launch.shapes[2] == shape
+    tensors = {"a": a, "b": b, "out": out}
+    assert [
+        n for n, x in tensors.items() if x.data_ptr() not in launch.pointers
+    ] == repacked.split()
+
+
+def test_a_broadcast_operand_is_repacked_once(launches, monkeypatch):
+    allocated, allocate = [], torch.Tensor.new_empty_strided
+
+    def spy(tensor, shape, *args, **options):
+        allocated.append(shape)
+        return allocate(tensor, shape, *args, **options)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty_strided", spy)
+    ck.matmul(t(5, 13).expand(100, 5, 13), t(100, 13, 8))
+    assert allocated == [(100, 5, 8), (1, 5, 13)]

@@ -1,0 +1,323 @@
+"""What every function owes PyTorch: autograd modes, autocast, tracing, graphs and threads."""
+
+import gc
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import cute_kernels as ck
+from cute_kernels.runtime import plans
+from tests.harness import (
+    BUDGETS,
+    ORDERS,
+    AttentionCase,
+    check_equal,
+    integers,
+    normal,
+    on,
+    place,
+)
+
+every_function = pytest.mark.parametrize("fn", [ck.matmul, ck.flash_attention])
+host_side = on("cpu", "mock", "native")  # where the choice of kernel makes no difference
+
+
+def inputs(fn, device, length=40):
+    if fn is ck.matmul:
+        return [integers(length, 64, device=device), integers(24, 64, device=device).T]
+    return AttentionCase(length, length + 9).draw(integers, device)
+
+
+# Autograd and autocast.
+
+
+@host_side
+@every_function
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_parameters(device, fn, mode):
+    tensors = inputs(fn, device)
+    for i, tensor in enumerate(tensors):
+        arguments = [*tensors[:i], torch.nn.Parameter(tensor), *tensors[i + 1 :]]
+        with mode():
+            check_equal(fn(*arguments), fn(*tensors))
+        with pytest.raises(ValueError, match="requires a gradient"):
+            fn(*arguments)
+
+
+@host_side
+def test_out_in_inference_mode(device):
+    with torch.inference_mode():
+        a, b = inputs(ck.matmul, device)
+        check_equal(ck.matmul(a, b, out=a.new_empty(40, 24)), ck.matmul(a, b))
+
+
+@every_function
+def test_no_derivative_is_silently_dropped(fn):
+    first, *rest = inputs(fn, "cpu")
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="forward-mode"):
+        fn(forward_ad.make_dual(first, first), *rest)
+    with pytest.raises(ValueError, match="requires a gradient"):
+        torch.func.grad(lambda x: fn(x, *rest).sum())(first)
+
+
+@host_side
+@every_function
+def test_autocast(device, fn):
+    first, *rest = inputs(fn, device)
+    expected = fn(first, *rest)
+    with torch.no_grad(), torch.autocast(device, torch.bfloat16):
+        check_equal(fn(first.half(), *(torch.nn.Parameter(t.float()) for t in rest)), expected)
+
+
+def test_autocast_leaves_alone_what_torch_does():
+    a, b = inputs(ck.matmul, "cpu")
+    with torch.autocast("cpu", torch.bfloat16):
+        assert ck.matmul(a.double(), b.double()).dtype == torch.float64
+        a, b = a.float() / 3, b.float()
+        ours, theirs = (f(a, b, out=torch.empty(40, 24)) for f in (ck.matmul, torch.matmul))
+    check_equal(ours, theirs)
+
+
+# The registered ops.
+
+
+class Recorder:
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def record(self, func, types, args=(), kwargs=None):
+        self.names.append(str(func))
+        return func(*args, **kwargs or {})
+
+
+class DispatchRecorder(Recorder, TorchDispatchMode):
+    __torch_dispatch__ = Recorder.record
+
+
+class FunctionRecorder(Recorder, TorchFunctionMode):
+    __torch_function__ = Recorder.record
+
+
+@every_function
+@pytest.mark.parametrize("mode", [DispatchRecorder, FunctionRecorder])
+def test_a_mode_sees_the_op(launches, fn, mode):
+    tensors = inputs(fn, "cpu")
+    with mode() as recorder:
+        result = fn(*tensors)
+    assert recorder.names.count(f"cute_kernels.{fn.__name__}.default") == 1
+    check_equal(result, fn(*tensors))
+
+
+@every_function
+def test_a_plain_call_skips_the_op_and_is_planned_once(launches, fn, monkeypatch):
+    tensors = inputs(fn, "cpu")
+    fn(*tensors)
+    api = sys.modules[fn.__module__]
+    monkeypatch.delattr(api, "ops")
+    monkeypatch.delattr(api.plan, "validate")
+    monkeypatch.setattr(torch.Tensor, "as_strided", None)
+    fn(*inputs(fn, "cpu"))
+    assert len(launches) == 2
+
+
+@every_function
+def test_subclasses_and_vmap(launches, fn):
+    one, other = inputs(fn, "cpu"), inputs(fn, "cpu")
+    expected = [fn(*one), fn(*other)]
+    pair = fn(*map(TwoTensor, one, other))
+    check_equal([pair.a, pair.b], expected)
+    stacked = map(torch.stack, zip(one, other, strict=True))
+    check_equal(torch.vmap(fn)(*stacked), torch.stack(expected))
+
+
+@every_function
+def test_meta_tensors(fn):
+    tensors = inputs(fn, "cpu")
+    real, meta = fn(*tensors), fn(*(t.to("meta") for t in tensors))
+    assert meta.is_meta and (meta.shape, meta.stride()) == (real.shape, real.stride())
+
+
+@on("mock", "native")
+def test_opcheck_matmul(device):
+    ops = torch.ops.cute_kernels
+    a, b = inputs(ck.matmul, device)
+    torch.library.opcheck(ops.matmul.default, (a, b[:, :13], a.dtype))
+    torch.library.opcheck(ops.matmul.default, (a.view(5, 8, 64), b[:, 0], a.dtype))
+    torch.library.opcheck(ops.matmul_into.default, (a, b, a.new_zeros(24, 40).T, a.dtype))
+
+
+@on("mock", "native")
+def test_opcheck_attention(device):
+    op = torch.ops.cute_kernels.flash_attention.default
+    q, k, v = inputs(ck.flash_attention, device)
+    heads_first = [t.transpose(1, 2).contiguous().transpose(1, 2) for t in (q, v)]
+    torch.library.opcheck(op, (q, k, heads_first[1], "none", None, False))
+    torch.library.opcheck(op, (heads_first[0], k, v, "bottom_right", 0.5, True))
+
+
+def block(x, weight, scale=None):
+    q, k, v = ck.matmul(x, weight.T).unflatten(2, (3, 2, 64)).unbind(2)
+    out, lse = ck.flash_attention(q, k, v, causal=True, scale=scale, return_lse=True)
+    result = x.new_empty(x.shape)
+    ck.matmul(out.flatten(2), weight[:128], out=result)
+    return result, lse
+
+
+def block_inputs(device, length):
+    return normal(2, length, 64, device=device), normal(384, 64, device=device) / 8
+
+
+@on("mock", "native")
+def test_compile_with_dynamic_shapes_and_scales(device):
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
+    for length, scale in (20, 0.5), (33, 0.25), (47, 2), (9, None):
+        tensors = block_inputs(device, length)
+        check_equal(compiled(*tensors, scale), block(*tensors, scale))
+
+
+@pytest.mark.parametrize("scale", [np.float32(0.5), torch.tensor(0.5)], ids=["numpy", "tensor"])
+def test_compile_with_a_scale_that_is_data(scale):
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    tensors = block_inputs("cpu", 20)
+    for value in scale, scale * 2:
+        check_equal(compiled(*tensors, value), block(*tensors, value))
+
+
+def test_compile_under_autocast():
+    torch.compiler.reset()
+    a, b = inputs(ck.matmul, "cpu")
+    with torch.autocast("cpu", torch.bfloat16):
+        result = torch.compile(ck.matmul, fullgraph=True, backend="aot_eager")(a.float(), b.half())
+    check_equal(result, ck.matmul(a, b))
+
+
+@on("native")
+def test_inductor_agrees_on_strides(device):
+    def attend(q, k, v):
+        return ck.flash_attention(q, k, v, causal=True, return_lse=True)
+
+    torch.compiler.reset()
+    q, k, v = inputs(ck.flash_attention, device)
+    q = place(q, ORDERS["bhsd"], guard=0)
+    check_equal(torch.compile(attend, fullgraph=True)(q, k, v), attend(q, k, v), check_stride=True)
+
+
+def test_export():
+    class Block(torch.nn.Module):
+        forward = staticmethod(block)
+
+    tensors = block_inputs("cpu", 20)
+    program = torch.export.export(Block(), tensors)
+    assert "cute_kernels.flash_attention" in str(program.graph)
+    check_equal(program.module()(*tensors), block(*tensors))
+
+
+# Streams, threads, processes and memory.
+
+
+@on(*BUDGETS)
+@every_function
+def test_graph_replay_equals_eager(device, fn):
+    tensors = inputs(fn, device)
+    tensors[1] = place(tensors[1], (1, 0) if fn is ck.matmul else None, shift=1)  # a repack too
+    fn(*tensors)
+    graph = torch.cuda.CUDAGraph()
+    plans.PLANS.clear()  # planning is safe during capture
+    with torch.cuda.graph(graph):
+        result = fn(*tensors)
+    for _ in range(2):
+        for tensor, fresh in zip(tensors, inputs(fn, device), strict=True):
+            tensor.copy_(fresh)
+        fn(*inputs(fn, device, length=33))
+        graph.replay()
+        check_equal(result, fn(*tensors))
+
+
+@on(*BUDGETS)
+@every_function
+def test_repeats_are_bit_equal_beside_a_competing_stream(device, fn):
+    if fn is ck.matmul:
+        tensors = [normal(4100, 328, device=device), normal(4104, 328, device=device).T]
+    else:
+        tensors = AttentionCase(600, 700, batch=4, heads=16).draw(normal, device)
+    options = {} if fn is ck.matmul else {"causal": True}
+    first, noise = fn(*tensors, **options), torch.zeros(2**22, device=device)
+    differs = torch.zeros((), dtype=torch.bool, device=device)
+    competitor = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    for _ in range(1000):
+        with torch.cuda.stream(competitor):
+            noise.add_(1)
+        differs |= (fn(*tensors, **options) != first).any()
+    torch.cuda.synchronize()
+    assert not differs
+
+
+@on("cpu", "mock", "native", "sm_80")
+@every_function
+def test_first_calls_from_eight_new_threads(device, fn):
+    calls = [inputs(fn, device, length=40 + i % 2) for i in range(8)]
+    plans.PLANS.clear()
+    start = threading.Barrier(8)
+
+    def call(tensors):
+        start.wait()
+        return fn(*tensors)
+
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(call, calls))
+    check_equal(results, [fn(*tensors) for tensors in calls])
+
+
+IMPORT_THEN_FORK = """
+import os, sys, torch, cute_kernels as ck
+assert not torch.cuda.is_initialized() and "cutlass" not in sys.modules
+if os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+ones = torch.ones(40, 64, dtype=torch.bfloat16, device=sys.argv[1])
+print(ck.matmul(ones, ones.T).unique().tolist())
+"""
+
+
+@on("cpu", "native")
+def test_import_then_fork(device):
+    command = [sys.executable, "-c", IMPORT_THEN_FORK, device]
+    root = Path(ck.__file__).parents[1]
+    child = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=300)
+    assert (child.returncode, child.stdout) == (0, "[64.0]\n"), child.stderr
+
+
+@host_side
+@every_function
+def test_no_tensor_is_kept_alive(device, fn):
+    plans.PLANS.clear()
+    gc.disable()
+    try:
+        tensors = inputs(fn, device)
+        tensors.append(fn(*tensors))
+        storages = [StorageWeakRef(t.untyped_storage()) for t in tensors]
+        tensors.clear()
+        assert all(storage.expired() for storage in storages)
+    finally:
+        gc.enable()
+
+
+def test_the_number_of_plans_is_bounded(launches, monkeypatch):
+    monkeypatch.setattr(plans, "MAX_PLANS", 10)
+    for length in range(1, 30):
+        ck.matmul(*inputs(ck.matmul, "cpu", length))
+        assert 0 < len(plans.PLANS) <= 10
