@@ -47,3 +47,10 @@ def launches():
     """Puts mock kernels behind CPU tensors, and lists what they are called with."""
     with mock_kernels.installed() as seen:
         yield seen
+
+
+@pytest.fixture
+def big_memory():
+    """Hands a test's gigabytes back to the driver, because the workers share one GPU."""
+    yield
+    torch.cuda.empty_cache()

@@ -188,27 +188,21 @@ def test_more_batches_or_heads_than_a_grid_dimension(device, batch, heads):
 
 
 @on(*BUDGETS)
-def test_offsets_beyond_32_bits(device):
+def test_offsets_beyond_32_bits(device, big_memory):
     memory = torch.empty(2**31 + 2**20, dtype=torch.bfloat16, device=device)
-    try:
-        for strides in (2**30, 64, 2**14, 1), (2**14, 64, 2**30, 1), (2**14, 2**24, 64, 1):
-            q, k, v = AttentionCase(129, 129, batch=3, heads=3).draw(normal, device)
-            far = [
-                memory.as_strided(t.shape, strides, i * 2**16).copy_(t)
-                for i, t in enumerate((q, k, v))
-            ]
-            check_attention_result(*ck.flash_attention(*far, return_lse=True), q, k, v)
+    for strides in (2**30, 64, 2**14, 1), (2**14, 64, 2**30, 1), (2**14, 2**24, 64, 1):
+        q, k, v = AttentionCase(129, 129, batch=3, heads=3).draw(normal, device)
+        far = [
+            memory.as_strided(t.shape, strides, i * 2**16).copy_(t) for i, t in enumerate((q, k, v))
+        ]
+        check_attention_result(*ck.flash_attention(*far, return_lse=True), q, k, v)
 
-        # Broadcast inputs, and an output of more than 2^31 elements.
-        memory.untyped_storage().resize_(0)
-        q, k, v = AttentionCase(1024, 9, batch=1, heads=8).draw(normal, device)
-        out = ck.flash_attention(*(t.expand(4100, -1, -1, -1) for t in (q, k, v)))
-        memory = out
-        for batch in 0, -1:
-            check_attention_result(out[batch][None].clone(), None, q, k, v)
-    finally:
-        memory.untyped_storage().resize_(0)  # a traceback would keep it, and workers share the GPU
-        torch.cuda.empty_cache()
+    # Broadcast inputs, and an output of more than 2^31 elements.
+    del memory, far
+    q, k, v = AttentionCase(1024, 9, batch=1, heads=8).draw(normal, device)
+    out = ck.flash_attention(*(t.expand(4100, -1, -1, -1) for t in (q, k, v)))
+    for batch in 0, -1:
+        check_attention_result(out[batch][None], None, q, k, v)
 
 
 @on(*BUDGETS)

@@ -38,8 +38,9 @@ def test_tile(device, tile, variant, monkeypatch):
         pytest.skip("this GPU never chooses the tile")
     monkeypatch.setattr(tiles, "choose_tile", lambda *problem: tile)
     m, n, k = tile.m, tile.n, tile.k
+    rows, columns = (9, 16) if variant.batch else (21, 20)
     for size in [
-        (1, 1, 1),
+        (1, 1, 2),  # a 1 x 1 operand has no layout, so it would get another kernel
         (8, 8, 8),
         (1, n + 1, k - 1),
         (m + 1, 1, k + 1),
@@ -47,6 +48,6 @@ def test_tile(device, tile, variant, monkeypatch):
         (m, n, k),
         (m + 1, n + 1, 2 * k + 8),
         (3 * m - 1, 2 * n + 8, 11 * k + 1),  # an odd count of tiles; K goes round the stages
-        (21 * m + 3, 20 * n + 5, k + 8) if not variant.batch else (9 * m + 3, 16 * n + 5, k + 8),
-    ]:  # the last gives every SM several tiles
+        (rows * m + 3, columns * n + 5, k + 8),  # every SM gets several tiles
+    ]:
         check_matmul(matmul, replace(variant, **dict(zip("mnk", size, strict=True))), device)

@@ -182,29 +182,25 @@ def test_more_batches_than_a_grid_dimension(device, batch):
 
 
 @on(*BUDGETS)
-def test_offsets_beyond_32_bits(device):
+def test_offsets_beyond_32_bits(device, big_memory):
     big = torch.zeros(175000, 12288, dtype=torch.bfloat16, device=device)
-    try:
-        big[-300:] = integers(300, 12288, device=device)
-        weight = integers(128, 12288, device=device)
-        result = ck.matmul(big, weight.T)
-        check_exact_product(result[-300:], big[-300:], weight.T)
-        assert not result[:-300].any()
+    big[-300:] = integers(300, 12288, device=device)
+    weight = integers(128, 12288, device=device)
+    result = ck.matmul(big, weight.T)
+    check_exact_product(result[-300:], big[-300:], weight.T)
+    assert not result[:-300].any()
 
-        a, b = integers(175000, 16, device=device), integers(12288, 16, device=device).T
-        ck.matmul(a, b, out=big)
-        for rows in slice(300), slice(-300, None):
-            check_exact_product(big[rows], a[rows], b)
+    a, b = integers(175000, 16, device=device), integers(12288, 16, device=device).T
+    ck.matmul(a, b, out=big)
+    for rows in slice(300), slice(-300, None):
+        check_exact_product(big[rows], a[rows], b)
 
-        far = big.as_strided((3, 40, 64), (2**30, 64, 1))
-        a, b = integers(3, 40, 64, device=device), integers(3, 64, 64, device=device).mT
-        check_exact_product(ck.matmul(a, b, out=far), a, b)
-        far.copy_(a)
-        check(far, b)
-        check(a, far.mT)
-    finally:
-        big.untyped_storage().resize_(0)  # a traceback would keep it, and workers share the GPU
-        torch.cuda.empty_cache()
+    far = big.as_strided((3, 40, 64), (2**30, 64, 1))
+    a, b = integers(3, 40, 64, device=device), integers(3, 64, 64, device=device).mT
+    check_exact_product(ck.matmul(a, b, out=far), a, b)
+    far.copy_(a)
+    check(far, b)
+    check(a, far.mT)
 
 
 @pytest.mark.memcheck
