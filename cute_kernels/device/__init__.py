@@ -1,0 +1,1 @@
+"""Device code that knows no algorithm: instructions, shared memory, barriers, index arithmetic."""

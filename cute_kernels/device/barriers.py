@@ -1,0 +1,130 @@
+"""How Hopper's warps wait for each other: rings of stages, and turns."""
+
+from dataclasses import dataclass
+
+from cutlass import Int32, cute
+
+from cute_kernels.device import ptx
+from cute_kernels.device.integers import Flag, Index, quotient, remainder, select
+from cute_kernels.device.smem import SharedMemory
+
+WARPGROUP = 128  # threads
+
+
+@dataclass(frozen=True)
+class Ring:
+    """The barriers between a producer warp and the consumers of a ring of stages.
+
+    Each stage has two mbarriers: *full* counts the bytes that arrive, and *empty* counts the warps,
+    in all of the cluster's `ctas`, that are done reading. The ring keeps no position. Both sides
+    number their steps from 0, and step `i` uses stage `i % stages`.
+    """
+
+    address: Int32
+    stages: int
+    readers: int  # warps of one CTA
+    ctas: int = 1
+
+    @staticmethod
+    def allocate(smem: SharedMemory, stages: int, readers: int, ctas: int = 1) -> "Ring":
+        return Ring(smem.take(16 * stages), stages, readers, ctas)
+
+    def initialize(self) -> None:
+        """By one warp, before `publish_barriers`."""
+        with cute.arch.elect_one():
+            for i, arrivals in enumerate([1, self.readers * self.ctas] * self.stages):
+                ptx.asm("mbarrier.init.shared.b64 [$0], $1;", [self.address + 8 * i, arrivals])
+
+    def stage(self, step: Index) -> Index:
+        return remainder(step, self.stages)
+
+    def acquire(self, step: Index, size: int) -> Int32:
+        """Producer: waits for the stage to be free. Returns the barrier that awaits `size` bytes."""
+        _wait(self._full(step) + 8, self._lap(step) ^ 1)
+        text = "mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;"
+        ptx.asm(text, [self._full(step), size], when=ptx.lane() == 0)
+        return self._full(step)
+
+    def drain(self, steps: Index) -> None:
+        """Producer: outlives every release, since a CTA must not be signalled once it has left."""
+        for ahead in range(self.stages):
+            _wait(self._full(steps + ahead) + 8, self._lap(steps + ahead) ^ 1)
+
+    def wait(self, step: Index) -> None:
+        """Consumer: waits for the stage's data."""
+        _wait(self._full(step), self._lap(step))
+
+    def release(self, step: Index, when: Flag = True) -> None:
+        """Consumer: this warp has read the stage. Lane `i` tells CTA `i`."""
+        empty, lane = self._full(step) + 8, ptx.lane()
+        space = "shared"
+        if self.ctas > 1:
+            text = "mapa.shared::cluster.u32 $0, $1, $2;"
+            (empty,) = ptx.asm(text, [empty, remainder(lane, self.ctas)], [Int32], pure=True)
+            space = "shared::cluster"
+        ptx.asm(f"mbarrier.arrive.{space}.b64 _, [$0];", [empty], when=(lane < self.ctas) & when)
+
+    def _full(self, step: Index) -> Int32:
+        return self.address + 16 * self.stage(step)
+
+    def _lap(self, step: Index) -> Index:
+        return quotient(step, self.stages) & 1
+
+
+def _wait(barrier: Int32, parity: Index) -> None:
+    ptx.asm(
+        """{
+        .reg .pred done;
+        again: mbarrier.try_wait.parity.shared.b64 done, [$0], $1;
+        @!done bra again;
+        }""",
+        [barrier, parity],
+    )
+
+
+def publish_barriers(ctas: int = 1) -> None:
+    """By all threads: makes initialized barriers visible to the cluster and to TMA."""
+    cute.arch.mbarrier_init_fence()
+    if ctas > 1:
+        cute.arch.cluster_arrive_relaxed()
+        cute.arch.cluster_wait()
+    else:
+        cute.arch.sync_threads()
+
+
+def follow_previous_kernel() -> None:
+    """Comes before the first access to global memory in a kernel launched with `use_pdl`.
+
+    Such a kernel starts while the one before it still runs. This waits for that one's end, and
+    lets the next one start in the same way.
+    """
+    cute.arch.griddepcontrol_wait()
+    cute.arch.griddepcontrol_launch_dependents()
+
+
+@dataclass(frozen=True)
+class Turns:
+    """Lets `groups` warpgroups use the tensor cores one after another, starting with group 0.
+
+    Group `i` sleeps on the named barrier `1 + i` until the group before it arrives there.
+    """
+
+    group: Index
+    groups: int
+
+    def start(self) -> None:
+        self.pass_on(when=self.group == self.groups - 1)
+
+    def wait(self) -> None:
+        if self.groups > 1:
+            ptx.asm(f"bar.sync $0, {2 * WARPGROUP};", [1 + self.group])
+
+    def pass_on(self, when: Flag = True) -> None:
+        if self.groups > 1:
+            successor = select(self.group == self.groups - 1, 0, self.group + 1)
+            ptx.asm(f"bar.arrive $0, {2 * WARPGROUP};", [1 + successor], when=when)
+
+
+def register_budget(consumers: int) -> tuple[int, int]:
+    """Registers per thread for the producer and each consumer warpgroup. They share 512."""
+    return {1: (40, 232), 2: (24, 240), 3: (32, 160), 4: (32, 112)}[consumers]

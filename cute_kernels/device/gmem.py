@@ -1,0 +1,36 @@
+"""Batches of matrices in global memory, and the fake tensors that stand for them in a compile."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import BFloat16, Float16, Float32, Int32, Int64, cute
+
+from cute_kernels.device.integers import Index
+
+DTYPES = {"float16": Float16, "bfloat16": BFloat16, "float32": Float32}
+
+
+def fake_tensor(dtype: str, rank: int) -> cute.Tensor:
+    """A tensor of any sizes and strides. `matrices` adds what the config knows of its layout."""
+    shape = tuple(cute.sym_int32() for _ in range(rank))
+    strides = tuple(cute.sym_int64() for _ in range(rank))
+    return cute.runtime.make_fake_tensor(DTYPES[dtype], shape, strides, assumed_align=16)
+
+
+def matrices(tensor: cute.Tensor, modes: Sequence[int]) -> cute.Tensor:
+    """Views `tensor` with its `modes` as (line, contiguous, *batch)."""
+    shape = tuple(tensor.shape[mode] for mode in modes)
+    strides = tuple(1 if i == 1 else tensor.stride[mode] for i, mode in enumerate(modes))
+    return cute.make_tensor(tensor.iterator, cute.make_layout(shape, stride=strides))
+
+
+def itemsize(tensor: cute.Tensor) -> int:
+    return tensor.element_type.width // 8
+
+
+def address_of(tensor: cute.Tensor, coordinates: Sequence[Index]) -> Int64:
+    """In 64 bits throughout: a tensor may hold more than 2^31 elements."""
+    offset: Any = Int64(0)
+    for coordinate, stride in zip(coordinates, tensor.stride, strict=True):
+        offset += Int64(Int32(coordinate)) * stride
+    return Int64(tensor.iterator.toint()) + offset * itemsize(tensor)

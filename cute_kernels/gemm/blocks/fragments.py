@@ -1,0 +1,143 @@
+"""Matrices held in registers.
+
+`wgmma` and `mma.sync` lay them out alike. A warp holds strips of 16 rows. Lane `l` has rows `l / 4`
+and `l / 4 + 8` of each strip, and in each group of 8 columns the two from `2 * (l % 4)`. So four
+neighbouring lanes (a quad) share a row, and code written against this file serves both.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Constexpr, Float32, Int32, cute
+
+from cute_kernels.device import ptx
+from cute_kernels.device.integers import Index
+from cute_kernels.device.smem import Tile
+
+
+@dataclass(frozen=True)
+class Share:
+    """The part of a tile that one warp holds."""
+
+    first_row: Index
+    first_col: Index
+    strips: int
+    pitch: int  # rows from one strip to the next
+    cols: int
+
+    @property
+    def thread_rows(self) -> range:
+        return range(2 * self.strips)
+
+    @property
+    def thread_cols(self) -> range:
+        return range(self.cols // 4)
+
+    def row(self, r: int) -> Index:
+        """The tile's row that is this thread's `r`-th."""
+        return self.first_row + (ptx.lane() >> 2) + (r // 2 * self.pitch + r % 2 * 8)
+
+    def col(self, c: int) -> Index:
+        """The tile's column that is this thread's `c`-th."""
+        return self.first_col + 2 * (ptx.lane() & 3) + (c // 2 * 8 + c % 2)
+
+    def squares(self) -> Iterator[tuple[int, int]]:
+        """The strip and first column of every 16 x 16 square."""
+        return ((strip, col) for strip in range(self.strips) for col in range(0, self.cols, 16))
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    """A warp's share of an fp32 tile. `acc[r, c]` is this thread's `r`-th row and `c`-th column."""
+
+    values: cute.Tensor  # ((2, strips), (2, cols / 8)), stored in the instructions' order
+    share: Constexpr[Share]
+
+    @staticmethod
+    def empty(share: Share) -> "Accumulator":
+        shape = (2, share.strips), (2, share.cols // 8)
+        layout = cute.make_layout(shape, stride=((2, share.cols // 2), (1, 4)))
+        return Accumulator(cute.make_rmem_tensor(layout, Float32), share)
+
+    def __getitem__(self, at: tuple[int, int]) -> Float32:
+        return self.values[at]
+
+    def __setitem__(self, at: tuple[int, int], value: Float32) -> None:
+        self.values[at] = value
+
+    def row(self, r: int) -> list[Float32]:
+        return [self[r, c] for c in self.share.thread_cols]
+
+    def update(self, function: Callable[[Float32, int, int], Float32]) -> None:
+        """Sets every element to `function(element, r, c)`."""
+        for r in self.share.thread_rows:
+            for c in self.share.thread_cols:
+                self[r, c] = function(self[r, c], r, c)
+
+    def pin(self) -> None:
+        """Keeps the compiler from moving what computes or reads these values past this point."""
+        for strip in range(self.share.strips):
+            positions = self.positions(strip, 0, self.share.cols)
+            values = ptx.asm("", updates=[self[at] for at in positions])
+            for at, value in zip(positions, values, strict=True):
+                self[at] = value
+
+    def clear(self) -> None:
+        self.values.fill(0.0)
+
+    @staticmethod
+    def positions(strip: int, col: int, cols: int) -> list[tuple[int, int]]:
+        """The `(r, c)` of `cols` columns of a strip, in the order that instructions take them."""
+        groups = range(col // 8, (col + cols) // 8)
+        return [(2 * strip + r, 2 * j + c) for j in groups for r in (0, 1) for c in (0, 1)]
+
+    def square(self, dtype: Any, strip: int, col: int) -> list[Int32]:
+        """A 16 x 16 square rounded to 16 bits, as the four words that `ldmatrix` would give."""
+        values = [self[at] for at in self.positions(strip, col, 16)]
+        return [ptx.pack(dtype, values[i], values[i + 1]) for i in range(0, 8, 2)]
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """A warp's share of a 16-bit tile: the left operand of a product, held in registers."""
+
+    words: cute.Tensor  # (4, cols / 16, strips)
+    dtype: Any
+    share: Share
+
+    @staticmethod
+    def empty(dtype: Any, share: Share) -> "Fragment":
+        words = cute.make_rmem_tensor((4, share.cols // 16, share.strips), Int32)
+        return Fragment(words, dtype, share)
+
+    def square(self, strip: int, col: int) -> list[Int32]:
+        return [self.words[i, col // 16, strip] for i in range(4)]
+
+    def set_square(self, strip: int, col: int, words: list[Int32]) -> None:
+        for i, word in enumerate(words):
+            self.words[i, col // 16, strip] = word
+
+    def convert(self, source: Accumulator) -> None:
+        """Makes one product's result the next one's operand. No value changes lanes."""
+        for strip, col in self.share.squares():
+            self.set_square(strip, col, source.square(self.dtype, strip, col))
+
+    def load(self, tile: Tile) -> None:
+        """Reads this warp's rows of a whole tile."""
+        rows = tile.rows(self.share.first_row, (self.share.strips - 1) * self.share.pitch + 16)
+        for strip, col in self.share.squares():
+            self.set_square(strip, col, load_square(rows, strip * self.share.pitch, col))
+
+
+def load_square(tile: Tile, row: int, col: int, right: bool = False) -> list[Int32]:
+    """The 16 x 16 square at `(row, col)`: its top left, bottom left, top right, bottom right.
+
+    A word holds two neighbours in a row, or for the `right` operand of a product in a column.
+    """
+    lane = ptx.lane()
+    if tile.transposed:
+        address = tile.address_of((lane & 7) + (lane >> 4) * 8, lane & 8, (col, row))
+    else:
+        address = tile.address_of(lane & 15, (lane >> 4) * 8, (row, col))
+    return ptx.load_matrices(address, transposed=tile.transposed != right)

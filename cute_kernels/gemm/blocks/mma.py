@@ -1,0 +1,178 @@
+"""One tile product on the tensor cores: `acc (+)= a @ b`, with fp32 sums.
+
+`a` is a `Tile` in shared memory or a `Fragment` in registers, and `b` is a `Tile`. Either tile may be
+transposed. The result is split into a grid of equal parts, one for each team: a warpgroup for
+`Wgmma`, a warp for `WarpMma`. Callers pass whole tiles, and each team picks out its own part.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from cutlass import Float32, Int32
+from cutlass.cute.nvgpu import warpgroup
+
+from cute_kernels.device import ptx
+from cute_kernels.device.integers import Flag, Index, quotient, remainder
+from cute_kernels.device.smem import Tile
+from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment, Share, load_square
+
+DEPTH = 16  # of one instruction
+
+
+@dataclass(frozen=True)
+class Mma:
+    """How a product of `shape` is shared out. `warp` counts from the first warp that takes part."""
+
+    dtype: Any
+    shape: tuple[int, int]
+    grid: tuple[int, int]
+    warp: Index
+
+    team_warps: ClassVar[int]
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] // self.grid[0]
+
+    @property
+    def cols(self) -> int:
+        return self.shape[1] // self.grid[1]
+
+    @property
+    def origin(self) -> tuple[Index, Index]:
+        """Where this team's part starts."""
+        team = quotient(self.warp, self.team_warps)
+        row = remainder(team, self.grid[0]) * self.rows if self.grid[0] > 1 else 0
+        col = quotient(team, self.grid[0]) * self.cols if self.grid[1] > 1 else 0
+        return row, col
+
+    @property
+    def share(self) -> Share:
+        row, col = self.origin
+        pitch = 16 * self.team_warps
+        first_row = row + 16 * remainder(self.warp, self.team_warps)
+        return Share(first_row, col, self.rows // pitch, pitch, self.cols)
+
+    def accumulator(self) -> Accumulator:
+        return Accumulator.empty(self.share)
+
+    def fragment(self, depth: int) -> Fragment:
+        """Registers for this product's `a`."""
+        return Fragment.empty(self.dtype, replace(self.share, first_col=0, cols=depth))
+
+
+class Wgmma(Mma):
+    """Hopper's asynchronous product: `issue` starts it, and `wait` ends it."""
+
+    team_warps = 4
+
+    def issue(self, acc: Accumulator, a: Tile | Fragment, b: Tile, add: Flag = False) -> None:
+        """Starts one group of instructions. With `add`, the product is added to `acc`."""
+        row, col = self.origin
+        b = b.cols(col, self.cols)
+        warpgroup.fence()
+        for strip in range(self.rows // 64):
+            if isinstance(a, Tile):
+                self._issue_strip(acc, strip, a.rows(row + 64 * strip, 64), b, add)
+            else:
+                self._issue_strip(acc, strip, a, b, add)
+        warpgroup.commit_group()
+
+    @staticmethod
+    def wait(*finished: Accumulator, pending: int = 0) -> None:
+        """Waits for all but the last `pending` groups; `finished` may be read afterwards."""
+        warpgroup.wait_group(pending)
+        for acc in finished:
+            acc.pin()  # the compiler takes a result to be there once its instruction is issued
+
+    def _issue_strip(
+        self, acc: Accumulator, strip: int, a: Tile | Fragment, b: Tile, add: Flag
+    ) -> None:
+        positions = acc.positions(strip, 0, self.cols)
+        count, kind = len(positions), ptx.TYPE_NAMES[self.dtype]
+        opcode = f"wgmma.mma_async.sync.aligned.m64n{self.cols}k16.f32.{kind}.{kind}"
+        inputs = [Int32(add), _descriptor_start(b)]
+        inputs += [_descriptor_start(a)] if isinstance(a, Tile) else []
+        text = f"{{ .reg .pred add; .reg .b32 low; .reg .b64 a, b; setp.ne.b32 add, ${count}, 0;\n"
+        for k in range(0, b.shape[0], DEPTH):
+            text += _descriptor("b", f"${count + 1}", b.T, k)
+            if isinstance(a, Tile):
+                text += _descriptor("a", f"${count + 2}", a, k)
+                left, transposes = "a", f"{a.transposed:d}, {not b.transposed:d}"
+            else:
+                left, transposes = ptx.operands(count + len(inputs), 4), f"{not b.transposed:d}"
+                inputs += a.square(strip, k)
+            keep = "1" if k else "add"
+            text += f"{opcode} {ptx.operands(0, count)}, {left}, b, {keep}, 1, 1, {transposes};\n"
+        if add is False:
+            values = ptx.asm(text + "}", inputs, [Float32] * count)
+        else:
+            values = ptx.asm(text + "}", inputs, updates=[acc[at] for at in positions])
+        for at, value in zip(positions, values, strict=True):
+            acc[at] = value
+
+
+def _descriptor_start(tile: Tile) -> Int32:
+    """The address field of a matrix descriptor: within this CTA, in units of 16 bytes."""
+    return ((tile.address + tile.skew) & 0x3FFFF) >> 4
+
+
+def _descriptor(name: str, start: str, tile: Tile, k: int) -> str:
+    """PTX that describes 16 columns of `tile` from column `k` on.
+
+    Beside the address, a descriptor holds the bytes from one panel to the next (bit 16) and from
+    one group of 8 lines to the next (bit 32), and the swizzle (bit 62).
+    """
+    part = replace(tile, address=0, skew=0).cols(k, DEPTH)
+    low = (part.address + part.skew >> 4) + (tile.panel_bytes >> 4 << 16)
+    high = (8 * tile.span >> 4) + ({128: 1, 64: 2, 32: 3}[tile.span] << 30)
+    return f"add.s32 low, {start}, {low}; mov.b64 {name}, {{low, {high:#x}}};\n"
+
+
+class WarpMma(Mma):
+    """Ampere's product: `ldmatrix` brings operands to registers, and `mma.sync` multiplies them."""
+
+    team_warps = 1
+
+    def issue(self, acc: Accumulator, a: Tile | Fragment, b: Tile, add: bool = False) -> None:
+        """Computes the whole product. With `add`, it is added to `acc`."""
+        if not add:
+            acc.clear()
+        for k in range(0, b.shape[0], DEPTH):
+            left = self.left_slice(a, k)
+            for col in range(0, self.cols, 16):
+                self._multiply_square(acc, left, self._right_square(b, k, col), col)
+
+    def left_slice(self, a: Tile | Fragment, k: int) -> list[list[Int32]]:
+        """This warp's squares of `a` at depth `k`."""
+        if isinstance(a, Fragment):
+            return [a.square(strip, k) for strip in range(self.rows // 16)]
+        rows = a.rows(self.origin[0], self.rows)
+        return [load_square(rows, row, k) for row in range(0, self.rows, 16)]
+
+    def right_slice(self, b: Tile, k: int) -> list[list[Int32]]:
+        """This warp's squares of `b` at depth `k`."""
+        return [self._right_square(b, k, col) for col in range(0, self.cols, 16)]
+
+    def multiply(self, acc: Accumulator, left: list[list[Int32]], right: list[list[Int32]]) -> None:
+        """Adds the product of two slices, for loops that load the next slices meanwhile."""
+        for i, square in enumerate(right):
+            self._multiply_square(acc, left, square, 16 * i)
+
+    def _right_square(self, b: Tile, k: int, col: int) -> list[Int32]:
+        return load_square(b.cols(self.origin[1], self.cols), k, col, right=True)
+
+    def _multiply_square(
+        self, acc: Accumulator, left: list[list[Int32]], right: list[Int32], col: int
+    ) -> None:
+        kind = ptx.TYPE_NAMES[self.dtype]
+        result, a, b = ptx.operands(0, 4), ptx.operands(4, 4), ptx.operands(8, 2)
+        text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
+        text += f" {result}, {a}, {b}, {result};"
+        for half in (0, 1):
+            for strip, square in enumerate(left):
+                positions = acc.positions(strip, col + 8 * half, 8)
+                inputs = [*square, *right[2 * half : 2 * half + 2]]
+                values = ptx.asm(text, inputs, updates=[acc[at] for at in positions], memory=False)
+                for at, value in zip(positions, values, strict=True):
+                    acc[at] = value

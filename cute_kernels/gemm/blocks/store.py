@@ -1,0 +1,147 @@
+"""An accumulator's way out to global memory.
+
+Both kinds write a `gmem.matrices` view, take a tile's origin as (row, col, *batch), and drop whatever
+lies outside the matrix. Each warp stores its own share, so no warp waits for another.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Constexpr, Float32, Int16, Int32, Int64, const_expr, cute
+from cutlass.cute.nvgpu import cpasync
+
+from cute_kernels.device import gmem, ptx
+from cute_kernels.device.integers import Index, select
+from cute_kernels.device.smem import SharedMemory, Tile
+from cute_kernels.device.tma import TensorMap
+from cute_kernels.gemm.blocks.fragments import Accumulator
+
+
+@dataclass(frozen=True)
+class TmaStore:
+    """Hopper: a warp puts pieces of 16 rows by `span` bytes into `slots` buffers, and TMA sends them.
+
+    The last piece is sent whole, so a share that is no multiple of the span must end at or beyond
+    the matrix's right edge.
+    """
+
+    map: TensorMap
+    slots: Constexpr[int]
+
+    @staticmethod
+    def of(matrices: cute.Tensor, slots: int, span: int = 128) -> "TmaStore":
+        return TmaStore(TensorMap.of(cpasync.CopyBulkTensorTileS2GOp(), matrices, 16, span), slots)
+
+    def allocate(self, smem: SharedMemory, warps: int, warp: Index) -> Tile:
+        """This warp's buffers."""
+        itemsize, span = self.map.dtype.width // 8, self.map.span
+        buffers = smem.tile(16, span // itemsize, warps * self.slots, itemsize=itemsize, span=span)
+        return buffers.stage(warp * self.slots)
+
+    def write(self, acc: Accumulator, origin: Sequence[Index], buffers: Tile) -> None:
+        share = acc.share
+        row, col, *batch = origin
+        cols = range(0, share.cols, buffers.width)
+        pieces = [(strip, start) for strip in range(share.strips) for start in cols]
+        for i, (strip, start) in enumerate(pieces):
+            buffer = buffers.stage(i % self.slots)
+            if i == 0 or i >= self.slots:
+                cute.arch.cp_async_bulk_wait_group(self.slots - 1 if i else 0, read=True)
+                cute.arch.sync_warp()
+            self._fill(buffer, acc, strip, start)
+            cute.arch.fence_view_async_shared()
+            cute.arch.sync_warp()
+            corner = (row + share.first_row + strip * share.pitch, col + share.first_col + start)
+            self.map.store(buffer.address, (*corner, *batch))
+            cute.arch.cp_async_bulk_commit_group()
+
+    def finish(self) -> None:
+        """Before the warp exits: its buffers must outlive TMA's reads."""
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+    def _fill(self, buffer: Tile, acc: Accumulator, strip: int, start: int) -> None:
+        lane = ptx.lane()
+        width = min(buffer.width, acc.share.cols - start)
+        if self.map.dtype is Float32:
+            for r, c in acc.positions(strip, start, width)[::2]:
+                step = (r % 2 * 8, c * 4 - start)
+                address = buffer.address_of(lane >> 2, (lane & 3) * 2, step)
+                ptx.store(address, [acc[r, c], acc[r, c + 1]])
+        else:
+            for col in range(0, width, 16):
+                address = buffer.address_of(lane & 15, (lane >> 4) * 8, (0, col))
+                ptx.store_matrices(address, acc.square(self.map.dtype, strip, start + col))
+
+
+@dataclass(frozen=True)
+class DirectStore:
+    """Predicated stores straight from registers, in whole 32-byte sectors. Needs no shared memory.
+
+    With `whole_vectors`, the caller promises a width that is a multiple of 8.
+    """
+
+    matrices: cute.Tensor
+    whole_vectors: Constexpr[bool] = False
+
+    def allocate(self, smem: SharedMemory, warps: int, warp: Index) -> None:
+        return None
+
+    def finish(self) -> None:
+        pass
+
+    @cute.jit
+    def write(self, acc: Accumulator, origin: Sequence[Index], buffers: None = None) -> None:
+        width = self.matrices.shape[1]
+        if const_expr(self.whole_vectors):
+            self._write_vectors(acc, origin)
+        elif (width & 7 == 0) | (origin[1] + acc.share.first_col + acc.share.cols <= width):
+            self._write_vectors(acc, origin)
+        else:
+            self._write_runs(acc, origin, 1)
+
+    def _write_vectors(self, acc: Accumulator, origin: Sequence[Index]) -> None:
+        if self.matrices.element_type is Float32:
+            self._write_runs(acc, origin, 2)
+            return
+        share, dtype, quad = acc.share, self.matrices.element_type, ptx.lane() & 3
+        for r in share.thread_rows:
+            row = origin[0] + share.row(r)
+            col = origin[1] + share.first_col + 8 * quad
+            address = gmem.address_of(self.matrices, (row, col, *origin[2:]))
+            room = select(row < self.matrices.shape[0], self.matrices.shape[1] - col, 0)
+            values = acc.row(r)
+            words = [ptx.pack(dtype, *values[c : c + 2]) for c in range(0, len(values), 2)]
+            for j in range(0, len(words), 4):
+                group = words[j : j + 4]
+                inside = (8 * j < room) & (True if len(group) == 4 else quad < len(group))
+                ptx.store(address + 16 * j, _transpose_in_quad((group * 2)[:4]), when=inside)
+
+    def _write_runs(self, acc: Accumulator, origin: Sequence[Index], run: int) -> None:
+        """Each thread stores its own elements, `run` neighbours at a time."""
+        share, dtype = acc.share, self.matrices.element_type
+        for r in share.thread_rows:
+            row, col = origin[0] + share.row(r), origin[1] + share.col(0)
+            address: Int64 = gmem.address_of(self.matrices, (row, col, *origin[2:]))
+            room = select(row < self.matrices.shape[0], self.matrices.shape[1] - col, 0)
+            for c in share.thread_cols[::run]:
+                offset = c // 2 * 8 + c % 2
+                values = [_round(dtype, acc[r, c + i]) for i in range(run)]
+                ptx.store(address + offset * dtype.width // 8, values, when=offset < room)
+
+
+def _round(dtype: Any, value: Float32) -> Float32 | Int16:
+    return value if dtype is Float32 else Int16(ptx.pack(dtype, value, value))
+
+
+def _transpose_in_quad(words: list[Int32]) -> list[Int32]:
+    """Gives lane `q` of a quad everyone's word `q`: eight neighbouring columns."""
+    for distance, pairs in ((1, ((0, 1), (2, 3))), (2, ((0, 2), (1, 3)))):
+        upper = (ptx.lane() & distance) != 0
+        for low, high in pairs:
+            got = cute.arch.shuffle_sync_bfly(select(upper, words[low], words[high]), distance)
+            words[low], words[high] = (
+                select(upper, got, words[low]),
+                select(upper, words[high], got),
+            )
+    return words
