@@ -1,0 +1,36 @@
+"""The order of tiles, on Python integers against brute force."""
+
+from itertools import product
+
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from cute_kernels.device.integers import Divisor
+from cute_kernels.gemm.problem import TileOrder
+
+
+@given(dividend=st.integers(0, 2**31 - 1), divisor=st.integers(1, 2**31 - 1))
+@example(2**31 - 1, 1)
+@example(2**31 - 1, 2**31 - 1)
+@example(2**31 - 2, 3)
+def test_divisor(dividend, divisor):
+    assert Divisor.of(divisor).divmod(dividend) == divmod(dividend, divisor)
+
+
+@given(
+    rows=st.integers(1, 7000),
+    cols=st.integers(1, 900),
+    batch=st.one_of(st.just(()), st.tuples(st.integers(1, 3), st.integers(1, 3))),
+    tile=st.sampled_from([(64, 64), (128, 192), (256, 256), (192, 128)]),
+)
+def test_every_tile_comes_once(rows, cols, batch, tile):
+    order = TileOrder.of((rows, cols, *batch), tile)
+    expected = product(range(0, rows, tile[0]), range(0, cols, tile[1]), *map(range, batch))
+    assert sorted(map(order.origin, range(order.count))) == list(expected)
+
+
+def test_tiles_in_flight_form_a_compact_patch():
+    order = TileOrder.of((16384, 16384), (128, 128))
+    for first in range(0, order.count - 132, 132):
+        rows, cols = zip(*map(order.origin, range(first, first + 132)), strict=True)
+        assert len(set(rows)) + len(set(cols)) <= 41
