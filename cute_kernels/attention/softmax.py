@@ -1,0 +1,160 @@
+"""The online softmax: scores arrive one block of keys at a time and become unnormalised weights.
+
+Each row keeps a reference score, its `peak`, and the `total` of `exp(scale * (score - peak))`. The
+result is the same for any peak, which only has to keep the exponentials in range. So it is raised
+only when a score passes it by more than `SLACK`. That is rare, and most blocks then skip both the
+exchange of maxima between lanes and the rescaling of the output.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from operator import add, or_
+
+from cutlass import Boolean, Float32, cute
+
+from cute_kernels.device import ptx
+from cute_kernels.device.integers import select
+from cute_kernels.gemm.blocks.fragments import Accumulator, Share
+
+SLACK = 8.0  # in powers of two: a weight reaches 256 at most, well within fp16
+# One FMA computes `score * scale - peak * scale`, but the second product is rounded. Beyond this
+# size that error would show, and in the end overflow, so the peak is subtracted first.
+LARGE_EXPONENT = 1024.0
+INFINITY = float("inf")
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The scale, split so that the part inside the exponent is positive: maxima and -inf survive it."""
+
+    ahead: Float32  # multiplies the scores first; 1 unless the scale is 0 or negative
+    exponent: Float32  # the rest, times log2(e)
+    slack: Float32  # SLACK and LARGE_EXPONENT in units of scores
+    large: Float32
+
+    @staticmethod
+    def of(scale: Float32) -> "Scale":
+        usual, one = scale > 1e-20, Float32(1.0)
+        exponent = select(usual, scale, one) * math.log2(math.e)
+        return Scale(
+            select(usual, one, scale), exponent, SLACK / exponent, LARGE_EXPONENT / exponent
+        )
+
+    @cute.jit
+    def apply_ahead(self, scores: Accumulator) -> None:
+        if self.ahead != 1.0:
+            ptx.keep_branch()
+            scale_rows(scores, [self.ahead] * len(scores.share.thread_rows))
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """One value for each of the thread's rows in every tensor."""
+
+    scale: Scale
+    peak: cute.Tensor
+    offset: cute.Tensor  # what is subtracted from scaled scores
+    total: cute.Tensor  # over this thread's columns only, until `finish`
+    correction: cute.Tensor  # what the output so far must be multiplied by
+
+    @staticmethod
+    def empty(scale: Scale, share: Share) -> "Softmax":
+        tensors = [cute.make_rmem_tensor(len(share.thread_rows), Float32) for _ in range(4)]
+        return Softmax(scale, *tensors)
+
+    @property
+    def rows(self) -> range:
+        return range(cute.size(self.peak))
+
+    def reset(self) -> None:
+        """Lets a tile begin with `advance`, from an output of zeros."""
+        self.peak.fill(-INFINITY)
+        self.total.fill(0.0)
+
+    def start(self, scores: Accumulator) -> None:
+        """Turns a tile's first block of scores into weights."""
+        self._set_peaks(scores, [_over_quad(cute.arch.fmax, top) for top in _maxima(scores)])
+        self._exponentiate(scores, first=True)
+
+    @cute.jit
+    def advance(self, scores: Accumulator) -> Boolean:
+        """Turns a later block into weights. Returns whether the output needs `correct`."""
+        maxima = _maxima(scores)
+        stale = cute.arch.vote_any_sync(self._is_stale(maxima))
+        if stale:
+            self._raise_peaks(scores, maxima)
+        self._exponentiate(scores, first=False)
+        return stale
+
+    def correct(self, out: Accumulator) -> None:
+        ptx.keep_branch()
+        scale_rows(out, self.correction)
+
+    def finish(self) -> tuple[list[Float32], list[Float32]]:
+        """Each row's normalising factor and log-sum-exp: 0 and -inf for a row that saw nothing."""
+        factors, lse = [], []
+        for r in self.rows:
+            total = _over_quad(add, self.total[r])
+            factors.append(select(total == 0.0, Float32(0.0), cute.arch.rcp_approx(total)))
+            lse.append(ptx.fma(self.peak[r], self.scale.exponent, ptx.log2(total)) * math.log(2))
+        return factors, lse
+
+    def _is_stale(self, maxima: list[Float32]) -> Boolean:
+        """A peak that is large or still -inf always is."""
+        passed = [maxima[r] - self.peak[r] > self.scale.slack for r in self.rows]
+        return reduce(or_, passed) | self._is_large([self.peak[r] for r in self.rows])
+
+    def _is_large(self, peaks: list[Float32]) -> Boolean:
+        return reduce(cute.arch.fmax, map(cute.math.absf, peaks)) > self.scale.large
+
+    def _raise_peaks(self, scores: Accumulator, maxima: list[Float32]) -> None:
+        peaks = []
+        for r in self.rows:
+            peaks.append(cute.arch.fmax(self.peak[r], _over_quad(cute.arch.fmax, maxima[r])))
+            self.correction[r] = ptx.exp2((self.peak[r] - _finite(peaks[r])) * self.scale.exponent)
+            self.total[r] *= self.correction[r]
+        self._set_peaks(scores, peaks)
+
+    def _set_peaks(self, scores: Accumulator, peaks: list[Float32]) -> None:
+        for r in self.rows:
+            self.peak[r] = peaks[r]
+            self.offset[r] = _finite(peaks[r]) * self.scale.exponent
+        self._subtract_if_large(scores, [_finite(peak) for peak in peaks])
+
+    @cute.jit
+    def _subtract_if_large(self, scores: Accumulator, peaks: list[Float32]) -> None:
+        if cute.arch.vote_any_sync(self._is_large(peaks)):
+            ptx.keep_branch()
+            scores.update(lambda score, r, c: score - peaks[r])
+            self.offset.fill(0.0)
+
+    def _exponentiate(self, scores: Accumulator, first: bool) -> None:
+        exponent, offsets = self.scale.exponent, [-self.offset[r] for r in self.rows]
+        scores.update(lambda score, r, c: ptx.exp2(ptx.fma(score, exponent, offsets[r])))
+        scores.pin()
+        for r in self.rows:
+            self.total[r] = reduce(add, scores.row(r) if first else [self.total[r], *scores.row(r)])
+
+
+def scale_rows(acc: Accumulator, factors: list[Float32] | cute.Tensor) -> None:
+    acc.update(lambda value, r, c: value * factors[r])
+
+
+def _maxima(scores: Accumulator) -> list[Float32]:
+    """Over this thread's columns, in two chains per row: one alone would wait on itself."""
+    rows = [scores.row(r) for r in scores.share.thread_rows]
+    fmax = cute.arch.fmax
+    return [fmax(reduce(fmax, row[0::2]), reduce(fmax, row[1::2])) for row in rows]
+
+
+def _over_quad(combine: Callable[[Float32, Float32], Float32], value: Float32) -> Float32:
+    for distance in (1, 2):
+        value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
+    return value
+
+
+def _finite(peak: Float32) -> Float32:
+    """While a row has seen nothing, its scores are all -inf, and -inf minus -inf would be NaN."""
+    return select(peak == -INFINITY, Float32(0.0), peak)
