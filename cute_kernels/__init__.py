@@ -2,7 +2,8 @@
 
 from cute_kernels import reference
 from cute_kernels.attention.api import flash_attention
+from cute_kernels.attention.merge.api import merge_attention
 from cute_kernels.gemm.api import matmul
 
 __version__ = "0.1.0"
-__all__ = ["__version__", "flash_attention", "matmul", "reference"]
+__all__ = ["__version__", "flash_attention", "matmul", "merge_attention", "reference"]

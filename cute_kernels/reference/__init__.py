@@ -3,7 +3,7 @@
 These take any floating dtype on any device, compute in at least fp32, and are differentiable.
 """
 
-from cute_kernels.reference.attention import flash_attention
+from cute_kernels.reference.attention import flash_attention, merge_attention
 from cute_kernels.reference.gemm import matmul
 
-__all__ = ["flash_attention", "matmul"]
+__all__ = ["flash_attention", "matmul", "merge_attention"]

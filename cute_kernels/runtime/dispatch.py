@@ -60,8 +60,15 @@ def refuse_gradients(function: str, **tensors: Tensor) -> None:
                 f"{name} requires a gradient, but {function} is not differentiable; "
                 f"call it under torch.no_grad() or pass {name}.detach()"
             )
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+    refuse_tangents(function, **tensors)
+
+
+def refuse_tangents(function: str, **tensors: Tensor) -> None:
+    if forward_ad._current_level < 0:
+        return
+    for name, tensor in tensors.items():
+        if forward_ad.unpack_dual(tensor).tangent is not None:
             raise ValueError(
-                f"{name} has a forward-mode tangent, but {function} is not differentiable; "
-                f"pass {name}.detach()"
+                f"{name} has a forward-mode tangent, but {function} has no forward-mode "
+                f"derivative; pass {name}.detach()"
             )

@@ -77,6 +77,15 @@ def dense(shape: Sequence[int], order: Sequence[int] | None = None) -> Layout:
     return Layout(tuple(shape), tuple(strides))
 
 
+def dense_like(layout: Layout) -> Layout:
+    """A layout without gaps, with the last dimension innermost and the others in the same order."""
+    shape, strides = layout
+    # A size-1 or broadcast dimension has no place in memory, so it stays where it is.
+    placed = [dim for dim in range(len(shape) - 1) if shape[dim] > 1 and strides[dim] != 0]
+    by_stride = iter(sorted(placed, key=strides.__getitem__, reverse=True))
+    return dense(shape, [next(by_stride) if dim in placed else dim for dim in range(len(shape))])
+
+
 def padded(shape: tuple[int, ...], itemsize: int) -> Layout:
     """A row-major layout whose pitch is rounded up to the alignment."""
     pitch = shape[-1] + -shape[-1] % (ALIGNMENT // itemsize)

@@ -1,0 +1,54 @@
+"""Between a caller's (batch, seq, heads, dim) tensors and those that the kernels can address.
+
+A kernel takes aligned rows of 8, 16, 24... elements. Other tensors go through a temporary, widened
+with zeros: such columns add nothing to a product, and their results are dropped.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from cute_kernels.runtime.staging import has_usable_pointer, layout_of
+
+DIM_STEP = 8
+
+
+def kernel_shape(tensor: Tensor) -> tuple[int, ...]:
+    *rows, dim = tensor.shape
+    return *rows, max(dim + -dim % DIM_STEP, DIM_STEP)
+
+
+def is_addressable(tensor: Tensor) -> bool:
+    aligned = has_usable_pointer(tensor) and layout_of(tensor).has_aligned_rows(tensor.itemsize)
+    return aligned and tensor.shape == kernel_shape(tensor)
+
+
+def staged(
+    launch: Callable[..., object], inputs: Sequence[Tensor], outputs: range
+) -> Callable[..., object]:
+    """`launch`, for first arguments laid out like `inputs` and new results at `outputs`."""
+    # Results are dense and have an input's dim, so they are addressable if all inputs are.
+    repacked = [i for i, tensor in enumerate(inputs) if not is_addressable(tensor)]
+    if not repacked:
+        return launch
+
+    def launch_staged(*arguments: Any) -> None:
+        passed = list(arguments)
+        for i in repacked:
+            passed[i] = _widened(arguments[i])
+        narrow = [i for i in outputs if arguments[i].shape != kernel_shape(arguments[i])]
+        for i in narrow:
+            passed[i] = arguments[i].new_empty(kernel_shape(arguments[i]))
+        launch(*passed)
+        for i in narrow:
+            arguments[i].copy_(passed[i][..., : arguments[i].shape[3]])
+
+    return launch_staged
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    shape = kernel_shape(tensor)
+    buffer = tensor.new_empty(shape) if shape == tensor.shape else tensor.new_zeros(shape)
+    buffer[..., : tensor.shape[3]].copy_(tensor)
+    return buffer
