@@ -6,7 +6,8 @@ the same precision. Each case also runs on small integers, where the answer is e
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import pytest
 import torch
@@ -73,6 +74,26 @@ def poison_free_memory(device, *sizes):
     """Leave NaN in the blocks that the allocator will hand out next for these byte counts."""
     blocks = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size in sizes]
     blocks.clear()
+
+
+# The values of a (batch, seq, heads, dim) tensor, or some of them, as users may hold them.
+VIEWS = {
+    "one element in": lambda x: place(x, shift=1),
+    "odd pitch": lambda x: torch.cat([x, x[..., :1]], dim=3)[..., :-1],
+    "no unit stride": lambda x: x.repeat_interleave(2, dim=3)[..., ::2],
+    "dim outermost": lambda x: place(x, (3, 0, 1, 2)),
+    "unbound": lambda x: torch.stack([x, x, x], dim=2).unbind(2)[1],
+    "heads first": lambda x: place(x, ORDERS["bhsd"]),
+    "broadcast batch": lambda x: x[:1].expand_as(x),
+    "broadcast seq": lambda x: x[:, :1].expand_as(x),
+    "broadcast heads": lambda x: x[:, :, :1].expand_as(x),
+    "negative bit": torch._neg_view,
+}
+
+
+def clean(view):
+    """A contiguous, aligned copy."""
+    return torch.empty(view.shape, dtype=view.dtype, device=view.device).copy_(view)
 
 
 # Checks.
@@ -162,6 +183,7 @@ def check_matmul(fn, case, device="cuda"):
 # Attention.
 
 ORDERS = {"bshd": (0, 1, 2, 3), "bhsd": (0, 2, 1, 3), "sbhd": (1, 0, 2, 3)}
+_LOOKUP_SCALE = 64
 
 
 @dataclass(frozen=True)
@@ -178,12 +200,23 @@ class AttentionCase:
     dtype: torch.dtype = torch.bfloat16
     order: str = "bshd"
     guard: int = GUARD
+    deterministic: bool = False
 
     def draw(self, values, device):
         kv = (self.batch, self.k_len, self.kv_heads or self.heads)
         q = (self.batch, self.q_len, self.heads, self.dim)
         shapes = q, (*kv, self.dim), (*kv, self.v_dim or self.dim)
         return [values(*shape, dtype=self.dtype, device=device) for shape in shapes]
+
+    def with_enough_values(self):
+        """More batches of a tiny problem: the ratio of two largest errors among few is luck."""
+        return replace(self, batch=max(self.batch, 32 // min(self.q_len, self.k_len, self.dim)))
+
+    def draw_incoming(self, values, device):
+        """Gradients for the output and the LSE."""
+        shape = self.batch, self.q_len, self.heads, self.v_dim or self.dim
+        dout = values(*shape, dtype=self.dtype, device=device)
+        return dout, values(self.batch, self.heads, self.q_len, dtype=torch.float32, device=device)
 
 
 def visible_keys(q_len, k_len, causal):
@@ -233,10 +266,10 @@ def _attend(case, q, k, v, **options):
     return ck.flash_attention(q, k, v, causal=case.causal, **options)
 
 
-def _check_lookup(case, device):
+def _lookup_inputs(case):
     """Attention on integers: keys spell their index in ±1, and each query spells one it can see.
 
-    Every other weight underflows, so the output is exactly that row of V.
+    At `_LOOKUP_SCALE` every other weight underflows. Returns q, k, v and the keys looked up.
     """
     q, k, v = case.draw(integers, "cpu")
     counts = visible_keys(case.q_len, case.k_len, case.causal)[:, None]
@@ -244,7 +277,101 @@ def _check_lookup(case, device):
     bits = torch.arange(max(case.k_len - 1, 1).bit_length())
     q.zero_()[..., -len(bits) :] = (wanted[..., None] >> bits & 1) * 2 - 1
     k[..., -len(bits) :] = (torch.arange(case.k_len)[:, None, None] >> bits & 1) * 2 - 1
+    return q, k, v, wanted
+
+
+def _check_lookup(case, device):
+    """The output is exactly the row of V that was looked up."""
+    q, k, v, wanted = _lookup_inputs(case)
     rows = wanted[..., None].expand(-1, -1, -1, v.shape[3])
     expected = v.repeat_interleave(case.heads // v.shape[2], dim=2).gather(1, rows)
-    out = _attend(case, q.to(device), k.to(device), v.to(device), scale=64)
-    check_equal(out.cpu(), expected.where(counts[..., None] > 0, 0))
+    out = _attend(case, q.to(device), k.to(device), v.to(device), scale=_LOOKUP_SCALE)
+    sees = visible_keys(case.q_len, case.k_len, case.causal)[:, None, None] > 0
+    check_equal(out.cpu(), expected.where(sees, 0))
+
+
+# Attention's gradients.
+
+
+def gradients(fn, inputs, incoming):
+    """Of `fn(*inputs)`, whose results get the `incoming` gradients, or none for a None."""
+    leaves = [t.detach().requires_grad_() for t in inputs]
+    pairs = [pair for pair in zip(fn(*leaves), incoming, strict=True) if pair[1] is not None]
+    outputs, given = zip(*pairs, strict=True)
+    return torch.autograd.grad(outputs, leaves, given, materialize_grads=True)
+
+
+def attention_gradients(q, k, v, dout, dlse=None, **options):
+    attend = partial(ck.flash_attention, return_lse=True, **options)
+    return gradients(attend, (q, k, v), (dout, dlse))
+
+
+def _unfused_gradients(dtype, q, k, v, dout, dlse, causal, scale):
+    *inputs, dout, dlse = (t if t is None else t.to(dtype) for t in (q, k, v, dout, dlse))
+    return gradients(partial(unfused_attention, causal=causal, scale=scale), inputs, (dout, dlse))
+
+
+def check_gradients_result(actual, q, k, v, dout, dlse=None, causal=False, scale=None):
+    exact, baseline = (
+        _unfused_gradients(dtype, q, k, v, dout, dlse, causal, scale)
+        for dtype in (torch.float64, q.dtype)
+    )
+    floors = [_cancellation_floor(q, k, v, dout, scale)] * 2 + [0.0]
+    for name, *gradient, floor in zip("qkv", actual, exact, baseline, floors, strict=True):
+        assert gradient[0].dtype == q.dtype
+        try:
+            check_error(*gradient, floor)
+        except AssertionError as error:
+            raise AssertionError(f"d{name}: {error}") from None
+    counts = visible_keys(q.shape[1], k.shape[1], causal)
+    assert not actual[0][:, counts.to(q.device) == 0].any(), "a query that sees nothing has dQ 0"
+    assert not any(t[:, counts.max() :].any() for t in actual[1:]), "an unseen key has dK, dV 0"
+
+
+def _cancellation_floor(q, k, v, dout, scale):
+    """With one key, dQ and dK are 0: dout·v less dout·out, which is the same product.
+
+    PyTorch subtracts one number from itself. A fused kernel sums the two in different orders, each
+    within sqrt(dim) u |dout| |v|, and dK adds up such differences from a whole group's queries.
+    """
+    if dout is None:
+        return 0.0
+    terms = v.shape[3] * q.shape[1] * q.shape[2] // k.shape[2]
+    lengths = math.prod(t.float().norm(dim=3).max().item() for t in (dout, v))
+    scale = q.shape[3] ** -0.5 if scale is None else abs(scale)
+    return terms**0.5 * 2**-24 * lengths * scale * max(q.abs().max().item(), k.abs().max().item())
+
+
+def check_gradients(case, device="cuda"):
+    """On normal inputs through the output alone, then on a lookup through the LSE as well."""
+    torch.manual_seed(0)
+    try:
+        q, k, v = case.draw(normal, device)
+        dout, _ = case.draw_incoming(normal, device)
+        actual = _differentiate(case, q, k, v, dout, None, case.scale)
+        check_gradients_result(actual, q, k, v, dout, None, case.causal, case.scale)
+        if case.k_len <= 2**case.dim:
+            _check_lookup_gradients(case, device)
+    except AssertionError as error:
+        raise AssertionError(f"{case}: {error}") from None
+
+
+def _differentiate(case, q, k, v, dout, dlse, scale):
+    *inputs, dout = (place(t, ORDERS[case.order], case.guard) for t in (q, k, v, dout))
+
+    def attend(q, k, v):
+        options = {"causal": case.causal, "scale": scale, "deterministic": case.deterministic}
+        results = ck.flash_attention(q, k, v, return_lse=True, **options)
+        # Enough for the gradients and any workspace, which the allocator cuts from larger blocks.
+        poison_free_memory(q.device, *[t.nbytes for t in (q, k, v)] * 2, 4 * q.nbytes, 2**19)
+        return results
+
+    return gradients(attend, inputs, (dout, dlse))
+
+
+def _check_lookup_gradients(case, device):
+    """Every weight is 0 or 1, so the gradients are sums of small integers."""
+    inputs = [t.to(device) for t in _lookup_inputs(case)[:3]]
+    inputs += [t.clamp(-1, 1) for t in case.draw_incoming(integers, device)]
+    exact = _unfused_gradients(torch.float64, *inputs, case.causal, _LOOKUP_SCALE)
+    check_equal(_differentiate(case, *inputs, _LOOKUP_SCALE), [t.to(case.dtype) for t in exact])

@@ -51,8 +51,11 @@ def test_parameters(device, fn, mode):
         arguments = [*tensors[:i], torch.nn.Parameter(tensor), *tensors[i + 1 :]]
         with mode():
             check_equal(fn(*arguments), fn(*tensors))
-        with pytest.raises(ValueError, match="requires a gradient"):
-            fn(*arguments)
+        if fn is ck.matmul:
+            with pytest.raises(ValueError, match="requires a gradient"):
+                fn(*arguments)
+        else:
+            assert fn(*arguments).requires_grad
 
 
 @host_side
@@ -67,8 +70,14 @@ def test_no_derivative_is_silently_dropped(fn):
     first, *rest = inputs(fn, "cpu")
     with forward_ad.dual_level(), pytest.raises(ValueError, match="forward-mode"):
         fn(forward_ad.make_dual(first, first), *rest)
+    with pytest.raises(ValueError, match="forward-mode"):
+        torch.func.jvp(lambda x: fn(x, *rest), (first,), (first,))
+
+
+def test_matmul_refuses_torch_func_grad():
+    a, b = inputs(ck.matmul, "cpu")
     with pytest.raises(ValueError, match="requires a gradient"):
-        torch.func.grad(lambda x: fn(x, *rest).sum())(first)
+        torch.func.grad(lambda x: ck.matmul(x, b).sum())(a)
 
 
 @host_side
@@ -161,9 +170,10 @@ def test_opcheck_matmul(device):
 @on("mock", "native")
 def test_opcheck_attention(device):
     op = torch.ops.cute_kernels.flash_attention.default
-    q, k, v = inputs(ck.flash_attention, device)
+    q, k, v = (t.requires_grad_() for t in inputs(ck.flash_attention, device))
     heads_first = [t.transpose(1, 2).contiguous().transpose(1, 2) for t in (q, v)]
-    torch.library.opcheck(op, (q, k, heads_first[1], "none", None, False))
+    heads_first = [t.detach().requires_grad_() for t in heads_first]
+    torch.library.opcheck(op, (q, k, heads_first[1], "none", None, True))
     torch.library.opcheck(op, (heads_first[0], k, v, "bottom_right", 0.5, True))
 
 

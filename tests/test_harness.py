@@ -8,6 +8,7 @@ from tests.harness import (
     AttentionCase,
     MatmulCase,
     check_attention,
+    check_gradients,
     check_matmul,
     on,
     poison_free_memory,
@@ -74,6 +75,19 @@ def test_attention_that_drops_a_key_fails(monkeypatch):
     monkeypatch.setattr(ck, "flash_attention", faulty)
     with pytest.raises(AssertionError):
         check_attention(AttentionCase(65, 257), "cpu")
+
+
+@pytest.mark.parametrize("faulty", range(3), ids=["dq", "dk", "dv"])
+def test_a_gradient_that_is_off_in_one_row_fails(monkeypatch, faulty):
+    def attend(*inputs, **options):
+        factors = torch.ones_like(inputs[faulty])
+        factors[-1, -1, -1] = 1.1
+        inputs[faulty].register_hook(factors.mul)
+        return ck.reference.flash_attention(*inputs, **options)
+
+    monkeypatch.setattr(ck, "flash_attention", attend)
+    with pytest.raises(AssertionError):
+        check_gradients(AttentionCase(65, 70), "cpu")
 
 
 @on("native")

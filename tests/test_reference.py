@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -48,3 +49,20 @@ def test_a_query_that_sees_nothing_has_no_gradient():
     ck.reference.flash_attention(q, k, v, causal=True).sum().backward()
     check_equal(q.grad[:, :3], torch.zeros_like(q[:, :3]))
     assert all(t.grad.isfinite().all() and t.grad.any() for t in (q, k, v))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_has_two_right_derivatives(causal):
+    case = AttentionCase(3, 4, 2, 3, batch=1, kv_heads=1, dtype=torch.float64)
+    inputs = [t.requires_grad_() for t in case.draw(normal, "cpu")]
+    attend = partial(ck.reference.flash_attention, causal=causal, return_lse=True)
+    assert torch.autograd.gradcheck(attend, inputs)
+    assert torch.autograd.gradgradcheck(attend, inputs)
+
+
+def test_merged_parts_equal_the_whole():
+    q, k, v = AttentionCase(5, 9, 4, dtype=torch.float64).draw(normal, "cpu")
+    attend = partial(ck.reference.flash_attention, q, return_lse=True)
+    parts = map(attend, k.split([2, 0, 7], dim=1), v.split([2, 0, 7], dim=1))
+    merged = ck.reference.merge_attention(*zip(*parts, strict=True))
+    torch.testing.assert_close(merged, attend(k, v))

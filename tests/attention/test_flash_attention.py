@@ -12,6 +12,7 @@ from cute_kernels.runtime.plans import PLANS
 from tests.harness import (
     BUDGETS,
     ORDERS,
+    VIEWS,
     AttentionCase,
     check_attention,
     check_attention_result,
@@ -40,8 +41,9 @@ def test_lengths(device, causal):
 
 @pytest.mark.parametrize("dim", range(16, 257, 16))
 def test_every_head_dim(device, dim):
-    check_attention(AttentionCase(150, 203, dim - 8, causal=True), device)
-    check_attention(AttentionCase(150, 203, dim, causal=True), device)
+    # These share a kernel. Between them the tests reach every remainder by 8.
+    for short in 0, 8, 1 + dim // 16 % 7, 15:
+        check_attention(AttentionCase(150, 203, dim - short, causal=True), device)
 
 
 @pytest.mark.parametrize("dim, v_dim", [(192, 128), (24, 136)])
@@ -136,20 +138,6 @@ def test_a_head_dim_of_zero(device):
     q, k, v = AttentionCase(150, 203, 8).draw(normal, device)
     check(q[..., :0], k[..., :0], v, causal=True, scale=1.0)
     check(q, k, v[..., :0], causal=True)
-
-
-VIEWS = {
-    "one element in": lambda x: place(x, shift=1),
-    "pitch 65": lambda x: torch.cat([x, x[..., :1]], dim=3)[..., :64],
-    "no unit stride": lambda x: x.repeat_interleave(2, dim=3)[..., ::2],
-    "dim outermost": lambda x: place(x, (3, 0, 1, 2)),
-    "unbound": lambda x: torch.stack([x, x, x], dim=2).unbind(2)[1],
-    "heads first": lambda x: place(x, ORDERS["bhsd"]),
-    "broadcast batch": lambda x: x[:1].expand_as(x),
-    "broadcast seq": lambda x: x[:, :1].expand_as(x),
-    "broadcast heads": lambda x: x[:, :, :1].expand_as(x),
-    "negative bit": torch._neg_view,
-}
 
 
 @pytest.mark.parametrize("view", VIEWS)
