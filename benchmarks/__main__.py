@@ -38,6 +38,9 @@ def main(
     arch: Annotated[
         list[Arch] | None, Option(help="Also time our kernels for this chip. Repeatable.")
     ] = None,
+    also: Annotated[
+        list[str] | None, Option(help="Also time this mode of ours, such as deterministic.")
+    ] = None,
     json: Annotated[
         Path | None, Option(dir_okay=False, help="Save the results here after every row.")
     ] = None,
@@ -50,8 +53,9 @@ def main(
         print_report(Run.load(report))
         return
     chosen_peers = None if peers is None else peers.replace(",", " ").split()
+    archs = [chip.value for chip in arch or []]
     try:
-        rows = select(groups or GROUPS, match or [], chosen_peers, [a.value for a in arch or []])
+        rows = select(groups or GROUPS, match or [], chosen_peers, archs, also or [])
     except ValueError as error:
         raise typer.BadParameter(str(error)) from error
     if not torch.cuda.is_available():

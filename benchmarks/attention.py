@@ -21,19 +21,30 @@ class Shape:
     kv_heads: int
     dim: int
     causal: bool
+    own_v_dim: int | None = None
+
+    @property
+    def v_dim(self) -> int:
+        return self.own_v_dim or self.dim
 
     @property
     def name(self) -> str:
         mask = "causal" if self.causal else "full"
-        return f"b{self.batch} s{self.length} h{self.heads}/{self.kv_heads} d{self.dim} {mask}"
+        dims = f"{self.dim}/{self.own_v_dim}" if self.own_v_dim else self.dim
+        return f"b{self.batch} s{self.length} h{self.heads}/{self.kv_heads} d{dims} {mask}"
 
     @property
     def flops(self) -> int:
-        return (2 if self.causal else 4) * self.batch * self.heads * self.length**2 * self.dim
+        return self.flops_per_column * (self.dim + self.v_dim)
+
+    @property
+    def flops_per_column(self) -> int:
+        """Of one product with all the scores, for each unit of its head dim."""
+        return (1 if self.causal else 2) * self.batch * self.heads * self.length**2
 
     def make_inputs(self) -> Inputs:
-        heads = self.heads, self.kv_heads, self.kv_heads
-        return tuple(normal(self.batch, self.length, count, self.dim) for count in heads)
+        tokens = (self.heads, self.dim), (self.kv_heads, self.dim), (self.kv_heads, self.v_dim)
+        return tuple(normal(self.batch, self.length, *token) for token in tokens)
 
 
 # 16k tokens of a model 2048 wide, then a Llama 3 8B layer and a BERT-base layer.

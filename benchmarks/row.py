@@ -1,7 +1,7 @@
 """What a group of benchmarks is made of."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ class Row:
     sample: Callable[[Any], torch.Tensor]
     flops: float | None = None
     host: bool = False  # Time the eager launch instead of the kernel.
+    optional: dict[str, Call] = field(default_factory=dict)  # Modes of ours, timed on request.
 
 
 def normal(*shape: int) -> torch.Tensor:

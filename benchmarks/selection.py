@@ -17,7 +17,11 @@ GROUPS = [module.name for module in pkgutil.iter_modules(benchmarks.groups.__pat
 
 
 def select(
-    groups: Sequence[str], match: Sequence[str], peers: Sequence[str] | None, archs: Sequence[str]
+    groups: Sequence[str],
+    match: Sequence[str],
+    peers: Sequence[str] | None,
+    archs: Sequence[str],
+    also: Sequence[str],
 ) -> list[tuple[str, Row]]:
     """(group, row) for each row whose name contains any of `match`. No `match` means all rows."""
     _require_known("group", groups, GROUPS)
@@ -29,6 +33,8 @@ def select(
     ]
     if not rows:
         raise ValueError(f"no row's name contains {' or '.join(map(repr, match))}")
+    _require_known("mode", also, sorted({mode for _, row in rows for mode in row.optional}))
+    rows = [(group, _with_modes(row, also)) for group, row in rows]
     if peers is None:
         return rows
     _require_known("peer", peers, sorted({peer for _, row in rows for peer in row.peers}))
@@ -38,11 +44,18 @@ def select(
 def _require_known(kind: str, names: Sequence[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
-            raise ValueError(f"unknown {kind} {name!r}; choose from {', '.join(known)}")
+            raise ValueError(
+                f"unknown {kind} {name!r}; choose from {', '.join(known) or 'none here'}"
+            )
 
 
 def _with_peers(row: Row, peers: Sequence[str]) -> Row:
     return replace(row, peers={name: call for name, call in row.peers.items() if name in peers})
+
+
+def _with_modes(row: Row, modes: Sequence[str]) -> Row:
+    added = {f"ours {mode}": call for mode, call in row.optional.items() if mode in modes}
+    return replace(row, ours=row.ours | added)
 
 
 def _with_archs(row: Row, archs: Sequence[str]) -> Row:

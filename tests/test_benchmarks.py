@@ -10,7 +10,7 @@ import benchmarks.row
 from benchmarks.__main__ import app
 from benchmarks.attention import Shape, forward_row
 from benchmarks.gemm import gemm_row
-from benchmarks.groups import attention_forward, gemm_large, host
+from benchmarks.groups import attention_forward, attention_train, gemm_large, host
 from benchmarks.measure import WrongResultError, check, measure
 from benchmarks.row import sampled
 from cute_kernels.runtime import gpu as gpus
@@ -185,6 +185,27 @@ def test_attention_rows_accept_only_their_own_mask(gpu, causal):
     result = measure("attention", row)
     assert {"ours", "fa2"} <= set(result.microseconds)
     assert result.failures["other mask"].startswith("WrongResultError")
+
+
+def test_training_is_timed_with_deterministic_mode_on_request(gpu, monkeypatch):
+    row = attention_train.train_row(Shape(2, 128, 4, 2, 64, causal=True))
+    monkeypatch.setattr(attention_train, "ROWS", [row])
+    plain, both = run("attention_train"), run("attention_train", "--also", "deterministic")
+    assert plain.exit_code == both.exit_code == 0
+    assert "deterministic" not in plain.stdout
+    assert "### attention_train: ours deterministic" in both.stdout
+
+
+def test_training_rows_let_v_have_its_own_head_dim(gpu):
+    row = attention_train.train_row(Shape(2, 128, 4, 2, 192, causal=True, own_v_dim=128))
+    assert row.name == "b2 s128 h4/2 d192/128 causal"
+    assert [tensor.shape[3] for tensor in row.make_inputs()] == [192, 192, 128, 128]
+    assert "ours" in measure("attention_train_mla", row).microseconds
+
+
+def test_training_counts_three_and_a_half_forwards():
+    for train, forward in zip(attention_train.ROWS, attention_forward.ROWS, strict=True):
+        assert train.flops == 3.5 * forward.flops
 
 
 @pytest.mark.parametrize("row", host.ROWS, ids=lambda row: row.name)

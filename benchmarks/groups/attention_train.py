@@ -1,0 +1,54 @@
+"""Attention forward plus backward."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch.nn.functional import pad
+
+from benchmarks.attention import SHAPES, Shape, exact, forward_row
+from benchmarks.row import Row, normal
+from cute_kernels.runtime.timing import Call, Inputs
+
+
+def gradients(attention: Call, *inputs: torch.Tensor) -> Inputs:
+    # Fresh leaves: autograd ties a leaf to a stream, and a capture runs on its own.
+    *qkv, out_grad = inputs
+    leaves = [tensor.detach().requires_grad_() for tensor in qkv]
+    return torch.autograd.grad(attention(*leaves), leaves, out_grad)
+
+
+def train_row(shape: Shape) -> Row:
+    forward = forward_row(shape)
+    ours, width = forward.ours["ours"], max(shape.dim, shape.v_dim)
+
+    def make_inputs() -> Inputs:
+        q, k, v = shape.make_inputs()
+        return q, k, v, normal(*q.shape[:3], shape.v_dim)
+
+    def last_group(tensors: Inputs) -> Inputs:
+        """The last sequence's last KV head, with the query heads that share it."""
+        return tuple(x[-1:, :, -(x.shape[2] // shape.kv_heads) :].float() for x in tensors)
+
+    def in_blocks(grads: Inputs) -> torch.Tensor:
+        # One token's gradient can cancel to nothing, so 64 tokens are judged together.
+        widened = [pad(grad, (0, width - grad.shape[3])) for grad in grads]
+        return torch.cat(widened, dim=2).transpose(1, 2).reshape(-1, 64 * width)
+
+    def expected(*inputs: torch.Tensor) -> torch.Tensor:
+        return in_blocks(gradients(partial(exact, causal=shape.causal), *last_group(inputs)))
+
+    return replace(
+        forward,
+        make_inputs=make_inputs,
+        ours={"ours": partial(gradients, ours)},
+        optional={"deterministic": partial(gradients, partial(ours, deterministic=True))},
+        peers={name: partial(gradients, call) for name, call in forward.peers.items()},
+        expected=expected,
+        sample=lambda grads: in_blocks(last_group(grads)),
+        # Backward is five products: the scores, dQ and dK over `dim`, dP and dV over `v_dim`.
+        flops=shape.flops + shape.flops_per_column * (3 * shape.dim + 2 * shape.v_dim),
+    )
+
+
+ROWS = [train_row(shape) for shape in SHAPES]
