@@ -6,6 +6,7 @@ import hypothesis
 import pytest
 import torch
 
+from cute_kernels.attention import tiles as attention_tiles
 from cute_kernels.runtime.gpu import forced_arch
 from tests import harness, mock_kernels
 
@@ -27,10 +28,12 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(params=[harness.param(name) for name in harness.DEVICES])
-def device(request):
+def device(request, monkeypatch):
     """The device to put tensors on, with the back end that `harness.DEVICES` describes."""
     name = request.param
     torch.manual_seed(0)
+    # Small problems then take the same backward as long ones; `deterministic` gives the other.
+    monkeypatch.setattr(attention_tiles, "SHORT_ROW", 0)
     if name == "cpu":
         yield "cpu"
     elif name == "mock":

@@ -10,7 +10,8 @@ from dataclasses import replace
 
 import pytest
 
-from cute_kernels.attention.config import ForwardKernel, padded_dim
+from cute_kernels.attention.backward_launch import kernels
+from cute_kernels.attention.config import ForwardKernel, SideKernel, padded_dim
 from cute_kernels.attention.tiles import all_forward_tiles
 from cute_kernels.gemm.config import GemmKernel
 from cute_kernels.gemm.tiles import all_tiles
@@ -59,9 +60,23 @@ def attention_sample(gpu, turn):
             yield ForwardKernel(DTYPES[turn % 2], dim, v_dim, tile)
 
 
+def backward_sample(gpu, turn):
+    """Each pass's tiles at the largest dims that take them, where registers are scarcest."""
+    found = {}
+    for dims in [(dim, dim) for dim in DIMS] + UNEQUAL_DIMS:
+        for separate_dq in False, True:
+            for config in kernels(gpu, DTYPES[turn % 2], *dims, separate_dq):
+                found[config.gradients, config.tile, dims[0] == dims[1]] = config
+    return found.values()
+
+
 def cases():
     for turn, gpu in enumerate(TARGETS.values()):
-        for config in *gemm_sample(gpu, turn), *attention_sample(gpu, turn):
+        for config in (
+            *gemm_sample(gpu, turn),
+            *attention_sample(gpu, turn),
+            *backward_sample(gpu, turn),
+        ):
             yield gpu, config
     for turn, gpu in enumerate(NEWER_GPUS):
         yield gpu, next(gemm_sample(gpu, turn))
@@ -120,4 +135,13 @@ def test_every_combination_fits_shared_memory(gpu):
         tiles = list(all_forward_tiles(gpu, dim, v_dim))
         assert tiles, f"no tile for head dims {dim} and {v_dim}"
         configs += [ForwardKernel("float16", dim, v_dim, tile) for tile in tiles]
+        configs += kernels(gpu, "float16", dim, v_dim, False) + kernels(
+            gpu, "float16", dim, v_dim, True
+        )
     assert [config.name for config in configs if config.smem_bytes > gpu.smem_limit] == []
+
+
+@pytest.mark.parametrize("step", ["Prepare", "Finish", "SumGroups"])
+@pytest.mark.parametrize("gpu", TARGETS.values(), ids=lambda gpu: gpu.target)
+def test_side_passes_build(gpu, step):
+    assert build(SideKernel(step, "float16", gpu.arch), gpu.target).resources.spill_bytes == 0

@@ -1,4 +1,4 @@
-"""What an attention kernel is compiled for. Lengths, head counts, scale and mask are not part of it."""
+"""What an attention kernel is compiled for. No length, count or scale is part of it."""
 
 from dataclasses import dataclass
 
@@ -22,18 +22,17 @@ class ForwardTile:
     warps: int  # those that multiply; they split the queries
     stages: int  # of K, and of V
     q_stages: int = 1  # SM90: with 2, the next tile's Q arrives during this tile
-    store_slots: int = 0  # SM90: output buffers per warp; with none, stores go from registers
-    q_in_registers: bool = False
-    turns: bool = True
+    store_slots: int = 0  # SM90: output buffers per warp
 
     def smem_bytes(self, dim: int, v_dim: int) -> int:
         panel = 64 if self.arch == 90 else 32
         dim, v_dim = round_up(dim, panel), round_up(v_dim, panel)
-        q = 2 * self.q_stages * self.queries * dim
-        kv = 2 * self.stages * self.keys * (dim + v_dim)
+        operands = 2 * (
+            self.q_stages * self.queries * dim + self.stages * self.keys * (dim + v_dim)
+        )
         if self.arch == 80:
-            return q + kv
-        return q + kv + self.warps * self.store_slots * STORE_SLOT_BYTES + BARRIER_BYTES
+            return operands
+        return operands + self.warps * self.store_slots * STORE_SLOT_BYTES + BARRIER_BYTES
 
 
 @dataclass(frozen=True)
@@ -63,3 +62,79 @@ class ForwardKernel:
         tile = self.tile
         problem = f"{SHORT_NAMES[self.dtype]}_d{self.dim}_v{self.v_dim}"
         return f"attention_forward_sm{tile.arch}_{problem}_{tile.queries}x{tile.keys}"
+
+
+@dataclass(frozen=True)
+class BackwardTile:
+    """One CTA holds `held` tokens of one side, while the other side passes in blocks."""
+
+    arch: int
+    held: int
+    passing: int
+    warps: int  # those that multiply
+    stages: int  # of the passing blocks
+    held_stages: int = 1  # SM90: with 2, the next tile's K or Q arrives during this tile
+    store_slots: int = 0  # SM90: output buffers per warp; with none, stores go from registers
+
+    def smem_bytes(self, dim: int, v_dim: int, gradients: str) -> int:
+        x, y = round_up(dim, 64), round_up(v_dim, 64)
+        held = self.held * (self.held_stages * x + y * (gradients != "v"))
+        operands = 2 * (held + self.stages * self.passing * (x + y))
+        statistics = self.stages * self.passing * 8
+        scores = 2 * self.held * self.passing
+        if self.arch == 80:
+            return operands + statistics + scores * (2 if "v" in gradients else 1)
+        stores = self.warps * self.store_slots * STORE_SLOT_BYTES
+        return operands + statistics + 2 * scores * (gradients == "qkv") + stores + BARRIER_BYTES
+
+
+@dataclass(frozen=True)
+class BackwardKernel:
+    """One pass of the backward; `backward_launch` shows the call.
+
+    `gradients` names those that it computes: "q", "k", "v", "kv" or "qkv". In the last, `dq` stands
+    for fp32 sums, which `FinishKernel` turns into the gradient. `dk` and `dv` may have a multiple
+    of K's heads, and then each takes a part of the group of query heads.
+    """
+
+    dtype: str
+    dim: int  # padded
+    v_dim: int
+    gradients: str
+    tile: BackwardTile
+
+    @property
+    def holds_keys(self) -> bool:
+        return self.gradients != "q"
+
+    @property
+    def program(self) -> str:
+        return f"cute_kernels.attention.backward_sm{self.tile.arch}:Backward"
+
+    @property
+    def smem_bytes(self) -> int:
+        return self.tile.smem_bytes(self.dim, self.v_dim, self.gradients)
+
+    @property
+    def name(self) -> str:
+        tile, problem = self.tile, f"{SHORT_NAMES[self.dtype]}_d{self.dim}_v{self.v_dim}"
+        return f"attention_d{self.gradients}_sm{tile.arch}_{problem}_{tile.held}x{tile.passing}"
+
+
+@dataclass(frozen=True)
+class SideKernel:
+    """One of the small passes in `backward_side`."""
+
+    step: str  # "Prepare", "Finish" or "SumGroups"
+    dtype: str
+    arch: int
+
+    smem_bytes = 0
+
+    @property
+    def program(self) -> str:
+        return f"cute_kernels.attention.backward_side:{self.step}"
+
+    @property
+    def name(self) -> str:
+        return f"attention_{self.step.lower()}_sm{self.arch}_{SHORT_NAMES[self.dtype]}"

@@ -27,7 +27,7 @@ INFINITY = float("inf")
 
 @dataclass(frozen=True)
 class Scale:
-    """The scale, split so that the part inside the exponent is positive: maxima and -inf survive it."""
+    """The scale, split so that its part in the exponent is positive and keeps maxima and -inf."""
 
     ahead: Float32  # multiplies the scores first; 1 unless the scale is 0 or negative
     exponent: Float32  # the rest, times log2(e)

@@ -1,35 +1,113 @@
-"""Which tile an attention call gets: the first of a list, best first, that fits the GPU."""
+"""Which tiles an attention call gets. Lists run from best to worst; the first that fits wins."""
 
 from collections.abc import Iterator
 
-from cute_kernels.attention.config import ForwardTile
+from cute_kernels.attention.config import BackwardTile, ForwardTile
 from cute_kernels.runtime.gpu import Gpu
+
+# Up to head dim 64 the exponentials take as long as the products, and more warpgroups hide them
+# better. The value is the speed on long rows, which a taller tile may lose again to padding.
+NARROW_SM90 = {
+    ForwardTile(90, 192, 128, 12, 3, q_stages=2, store_slots=1): 1.0,
+    ForwardTile(90, 256, 64, 16, 4, q_stages=2, store_slots=1): 0.89,
+    ForwardTile(90, 128, 128, 8, 3, q_stages=2, store_slots=1): 0.76,
+}
+SHORT_ROW = 6  # keys, for each element of the head dim
 
 
 def all_forward_tiles(gpu: Gpu, dim: int, v_dim: int) -> tuple[ForwardTile, ...]:
-    candidates = _forward_sm90(v_dim) if gpu.arch == 90 else _forward_sm80(v_dim)
+    if gpu.arch == 90 and max(dim, v_dim) <= 64:
+        return tuple(NARROW_SM90)
+    candidates = _forward_sm90(v_dim) if gpu.arch == 90 else _forward_sm80(dim, v_dim)
     return (next(tile for tile in candidates if tile.smem_bytes(dim, v_dim) <= gpu.smem_limit),)
 
 
 def choose_forward_tile(
     gpu: Gpu, dim: int, v_dim: int, q_len: int, k_len: int, heads: int, causal: bool
 ) -> ForwardTile:
-    return all_forward_tiles(gpu, dim, v_dim)[0]
+    """`heads` counts those of all batches."""
 
+    def cost(tile: ForwardTile) -> float:
+        count = -(-q_len // tile.queries)
+        keys = float(-(-k_len // tile.keys) * tile.keys)
+        rounds: float = -(-count * heads // gpu.sm_count)
+        if causal and rounds > 1:  # tiles of unequal cost fill the last round
+            keys -= (min(count * tile.queries, keys) - tile.queries) / 2
+            rounds = count * heads / gpu.sm_count
+        return rounds * tile.queries * (keys + tile.keys) / NARROW_SM90.get(tile, 1.0)
 
-def _accumulator_registers(rows_per_warp: int, keys: int, v_dim: int) -> int:
-    """Per thread, for the scores and the output."""
-    return rows_per_warp * (keys + v_dim) // 32
+    return min(all_forward_tiles(gpu, dim, v_dim), key=cost)
 
 
 def _forward_sm90(v_dim: int) -> Iterator[ForwardTile]:
+    # Wider blocks paid for with the output's buffers or the second Q are slower.
     for keys in (128, 96, 64):
-        if _accumulator_registers(16, keys, v_dim) + keys // 4 <= 192:
+        if 3 * keys // 4 + v_dim // 2 <= 192:  # registers for the scores, weights and output
             for q_stages, store_slots in ((2, 2), (1, 2), (1, 1)):
                 yield ForwardTile(90, 128, keys, 8, 2, q_stages, store_slots)
 
 
-def _forward_sm80(v_dim: int) -> Iterator[ForwardTile]:
-    for queries, keys, warps in ((128, 64, 4), (128, 64, 8), (64, 64, 4)):
-        if _accumulator_registers(queries // warps, keys, v_dim) <= 192:
-            yield ForwardTile(80, queries, keys, warps, 1)
+def _forward_sm80(dim: int, v_dim: int) -> Iterator[ForwardTile]:
+    # 32 queries to a warp halve the reads of K and V. The blocks are as wide as goes without
+    # spills.
+    if dim == v_dim == 64:
+        yield ForwardTile(80, 128, 128, 4, 1)
+    if v_dim <= 128:
+        yield ForwardTile(80, 128, 64 if v_dim <= 96 else 48, 4, 1)
+    yield ForwardTile(80, 128, 64, 8, 1)  # an A100 has room for one such CTA, and wants 8 warps
+    yield ForwardTile(80, 64, 64, 4, 1)
+
+
+def rows_are_short(gpu: Gpu, dim: int, q_len: int, k_len: int, diagonal: int) -> bool:
+    """Whether clearing and rounding the sums of dQ would cost more than two more products."""
+    mean_keys = min(max(diagonal + q_len / 2, 0), k_len)
+    return gpu.arch == 90 and mean_keys < SHORT_ROW * dim
+
+
+def backward_passes(
+    gpu: Gpu, dim: int, v_dim: int, separate_dq: bool
+) -> tuple[tuple[str, BackwardTile], ...]:
+    """The gradients that each pass computes, and its tile. One that holds keys comes first."""
+    if not separate_dq and (gpu.arch == 80 or max(dim, v_dim) <= 128):
+        names = ["qkv"]
+    elif gpu.arch == 80 or dim + v_dim <= 320:
+        names = ["kv", "q"]
+    else:  # a warpgroup has no registers for both
+        names = ["k", "v", "q"]
+
+    def first_to_fit(gradients: str) -> BackwardTile:
+        listed = (_backward_sm90 if gpu.arch == 90 else _backward_sm80)(dim, v_dim, gradients)
+        return next(t for t in listed if t.smem_bytes(dim, v_dim, gradients) <= gpu.smem_limit)
+
+    return tuple((gradients, first_to_fit(gradients)) for gradients in names)
+
+
+def _backward_sm90(dim: int, v_dim: int, gradients: str) -> Iterator[BackwardTile]:
+    if gradients == "qkv":  # dQ comes in parts of 64 x 64 at most
+        yield BackwardTile(90, 128, 128 if max(dim, v_dim) <= 64 else 64, 8, 2, 2, 2)
+        return
+    held = (dim * (gradients != "v") + v_dim * ("v" in gradients)) // 2
+    for passing in (128, 96, 64, 48, 32):
+        if held + (passing * 3 // 4 if gradients == "v" else passing) <= 208:
+            for held_stages, store_slots in ((2, 2), (1, 2), (1, 1), (1, 0)):
+                yield BackwardTile(90, 128, passing, 8, 2, held_stages, store_slots)
+
+
+def _backward_sm80(dim: int, v_dim: int, gradients: str) -> Iterator[BackwardTile]:
+    for held, passing, warps in (
+        (128, 128, 8),
+        (128, 64, 8),
+        (64, 64, 8),
+        (64, 32, 4),
+        (32, 32, 4),
+    ):
+        widths = dim + v_dim * (gradients != "q") + 2 * passing
+        if held * widths // (32 * warps) <= 192:  # registers for the gradients, the scores and dP
+            for stages in (2, 1):
+                yield BackwardTile(80, held, passing, warps, stages)
+
+
+def group_parts(gpu: Gpu, key_tiles: int, group: int) -> int:
+    """Among how many CTAs a group of query heads is split, so that no SM stays idle."""
+    divisors = [parts for parts in range(1, group + 1) if group % parts == 0]
+    return next((parts for parts in divisors if key_tiles * parts >= 3 * gpu.sm_count), group)

@@ -38,17 +38,24 @@ class Ring:
     def stage(self, step: Index) -> Index:
         return remainder(step, self.stages)
 
-    def acquire(self, step: Index, size: int) -> Int32:
-        """Producer: waits for the stage to be free. Returns the barrier that awaits `size` bytes."""
+    def reserve(self, step: Index) -> None:
+        """Producer: waits for the stage to be free."""
         _wait(self._full(step) + 8, self._lap(step) ^ 1)
+
+    def expect(self, step: Index, size: int) -> Int32:
+        """Producer: the stage is full once `size` bytes have arrived at the returned barrier."""
         text = "mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;"
         ptx.asm(text, [self._full(step), size], when=ptx.lane() == 0)
         return self._full(step)
 
+    def acquire(self, step: Index, size: int) -> Int32:
+        self.reserve(step)
+        return self.expect(step, size)
+
     def drain(self, steps: Index) -> None:
         """Producer: outlives every release, since a CTA must not be signalled once it has left."""
         for ahead in range(self.stages):
-            _wait(self._full(steps + ahead) + 8, self._lap(steps + ahead) ^ 1)
+            self.reserve(steps + ahead)
 
     def wait(self, step: Index) -> None:
         """Consumer: waits for the stage's data."""
@@ -69,6 +76,29 @@ class Ring:
 
     def _lap(self, step: Index) -> Index:
         return quotient(step, self.stages) & 1
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """A barrier for `warps`, split so that work fits between arriving and waiting."""
+
+    address: Int32
+    warps: int
+
+    @staticmethod
+    def allocate(smem: SharedMemory, warps: int) -> "Meeting":
+        return Meeting(smem.take(16), warps)
+
+    def initialize(self) -> None:
+        with cute.arch.elect_one():
+            ptx.asm("mbarrier.init.shared.b64 [$0], $1;", [self.address, self.warps])
+
+    def arrive(self) -> None:
+        cute.arch.sync_warp()
+        ptx.asm("mbarrier.arrive.shared.b64 _, [$0];", [self.address], when=ptx.lane() == 0)
+
+    def wait(self, step: Index) -> None:
+        _wait(self.address, step & 1)
 
 
 def _wait(barrier: Int32, parity: Index) -> None:
@@ -127,4 +157,4 @@ class Turns:
 
 def register_budget(consumers: int) -> tuple[int, int]:
     """Registers per thread for the producer and each consumer warpgroup. They share 512."""
-    return {1: (40, 232), 2: (24, 240), 3: (32, 160), 4: (32, 112)}[consumers]
+    return {2: (24, 240), 3: (32, 160), 4: (32, 112)}[consumers]

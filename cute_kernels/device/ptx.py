@@ -33,7 +33,7 @@ def asm(
     across one that touches no `memory`.
     """
     values = [cutlass.as_numeric(value) for value in inputs]
-    types = [*outputs, *map(type, updates)]
+    types: list[Any] = [*outputs, *map(type, updates)]
     if when is not True:
         text = f"@${len(types) + len(values)} {text}"
         values.append(Boolean(when))
@@ -112,7 +112,7 @@ def low_bits(count: Index) -> Int32:
 
 
 def load_matrices(address: Int32, transposed: bool) -> list[Int32]:
-    """Four 8 x 8 matrices from shared memory. Lane 8i + r gives the address of row r of the i-th."""
+    """Four 8 x 8 matrices from shared memory. Lane 8i + r addresses row r of the i-th."""
     text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"
     return asm(f"{text} {operands(0, 4)}, [$4];", [address], [Int32] * 4)
 
@@ -122,19 +122,41 @@ def store_matrices(address: Int32, words: Sequence[Int32]) -> None:
     asm(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operands(1, 4)};", [address, *words])
 
 
+def load(address: Int32 | Int64, kind: Any, count: int = 1) -> list[Any]:
+    """One vector load, from shared or global memory as the address's type says."""
+    text = f"ld.{_access(address, kind, count)} {operands(0, count)}, [${count}];"
+    return asm(text, [address], [kind] * count)
+
+
 def store(address: Int32 | Int64, values: Sequence[Any], when: Flag = True) -> None:
-    """One vector store, to shared or global memory as the address's type says."""
-    space = "global" if isinstance(address, Int64) else "shared"
-    vector = f".v{len(values)}" * (len(values) > 1)
-    text = f"st.{space}{vector}.b{values[0].width} [$0], {operands(1, len(values))};"
+    values = [cutlass.as_numeric(value) for value in values]
+    text = f"st.{_access(address, values[0], len(values))} [$0], {operands(1, len(values))};"
     asm(text, [address, *values], when=when)
 
 
-def copy_async(destination: Int32, source: Int64, size: Index | Flag, when: Flag = True) -> None:
-    """Starts filling 16 bytes of shared memory: `size` of them from `source`, the rest with 0.
+def _access(address: Int32 | Int64, kind: Any, count: int) -> str:
+    space = "global" if isinstance(address, Int64) else "shared"
+    return f"{space}{f'.v{count}' * (count > 1)}.b{kind.width}"
 
-    A flag for `size` means all or nothing, and takes fewer instructions.
-    """
-    amount = size ^ True if isinstance(size, Boolean) else size  # the flag says "ignore source"
-    text = "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;"
-    asm(text, [destination, source, amount], when=when)
+
+def add_to(address: Int64, value: Float32, when: Flag = True) -> None:
+    """An atomic sum in global memory."""
+    asm("red.relaxed.gpu.global.add.f32 [$0], $1;", [address, value], when=when)
+
+
+def unpack(dtype: Any, word: Int32) -> list[Float32]:
+    """The reverse of `pack`."""
+    if dtype is BFloat16:
+        text = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+    else:
+        text = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
+    return asm(text, [word], [Float32] * 2, pure=True)
+
+
+def copy_async(destination: Int32, source: Int64, exists: Flag = True, when: Flag = True) -> None:
+    """Starts copying 16 bytes to shared memory, or zeros unless the source `exists`."""
+    text = "cp.async.cg.shared.global.L2::128B [$0], [$1], 16"
+    if exists is True:
+        asm(f"{text};", [destination, source], when=when)
+    else:
+        asm(f"{text}, $2;", [destination, source, exists ^ True], when=when)

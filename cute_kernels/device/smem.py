@@ -1,9 +1,9 @@
 """Matrices in swizzled shared memory.
 
 A matrix is stored as panels, side by side. A panel holds `span` bytes (32, 64 or 128) of every row,
-and within it the 16-byte chunks of a row are permuted by an XOR with the row's number, so that eight
-rows of one column fall into different banks. TMA writes this layout and `wgmma` reads it; `cp.async`,
-`ldmatrix` and `stmatrix` reach it through `Tile.address_of`.
+and within it the 16-byte chunks of a row are permuted by an XOR with the row's number, so that
+eight rows of one column fall into different banks. TMA writes this layout and `wgmma` reads it;
+`cp.async`, `ldmatrix` and `stmatrix` reach it through `Tile.address_of`.
 """
 
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ class Tile:
         return (self.width, self.lines) if self.transposed else (self.lines, self.width)
 
     @property
-    def T(self) -> "Tile":  # noqa: N802
+    def T(self) -> "Tile":
         return replace(self, transposed=not self.transposed)
 
     @property
@@ -84,23 +84,28 @@ class Tile:
 
 
 class SharedMemory:
-    """Hands out a block's dynamic shared memory while the kernel is traced. Tiles come first."""
+    """Hands out a block's dynamic shared memory while the kernel is traced.
+
+    Tiles come from the bottom and small things from the top, so no alignment leaves a gap.
+    """
 
     def __init__(self, capacity: int) -> None:
         base = Int32(cute.arch.get_dyn_smem(Uint8, alignment=1024).toint())
         # Without the shuffle, inner loops derive it again from a slow special register.
         self.base = cute.arch.make_warp_uniform(base)
-        self.capacity = capacity
-        self.used = 0
+        self.bottom, self.top = 0, capacity
 
-    def take(self, size: int, alignment: int = 16) -> Int32:
-        start = -(-self.used // alignment) * alignment
-        self.used = start + size
-        assert self.used <= self.capacity, "the config undercounts this kernel's shared memory"
-        return self.base + start
+    def take(self, size: int) -> Int32:
+        """`size` is a multiple of 16."""
+        self.top -= size
+        assert self.bottom <= self.top, "the config undercounts this kernel's shared memory"
+        return self.base + self.top
 
     def tile(
         self, lines: int, width: int, stages: int = 1, *, itemsize: int = 2, span: int = 128
     ) -> Tile:
-        tile = Tile(0, lines, width, itemsize, span, panel_bytes=lines * span)
-        return replace(tile, address=self.take(stages * tile.nbytes, alignment=8 * span))
+        tile = Tile(self.base + self.bottom, lines, width, itemsize, span, panel_bytes=lines * span)
+        self.bottom += stages * tile.nbytes
+        assert self.bottom <= self.top, "the config undercounts this kernel's shared memory"
+        assert self.bottom % 1024 == 0, "the next tile would not start with a swizzle pattern"
+        return tile

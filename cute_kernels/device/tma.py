@@ -11,6 +11,7 @@ from typing import Any
 from cutlass import Constexpr, Int16, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
+from cute_kernels.device import ptx
 from cute_kernels.device.integers import Index
 
 
@@ -64,6 +65,20 @@ class TensorMap:
         return cpasync.tma_partition(
             self.atom, 0, alone, cute.group_modes(box, 0, 2), cute.group_modes(region, 0, 2)
         )
+
+
+def load_bytes(address: Int32, source: Int64, size: Index, barrier: Int32) -> None:
+    """Starts loading a plain run of bytes, which needs no descriptor."""
+    text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
+    with cute.arch.elect_one():
+        ptx.asm(text, [address, source, size, barrier])
+
+
+def add_bytes(destination: Int64, address: Int32, size: Index) -> None:
+    """Starts adding a plain run of floats to global memory, atomically."""
+    text = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$0], [$1], $2;"
+    with cute.arch.elect_one():
+        ptx.asm(text, [destination, address, size])
 
 
 def _box_layout(dtype: Any, lines: int, span: int) -> tuple[cute.Layout, cute.Swizzle]:

@@ -9,7 +9,8 @@ from cute_kernels.device import gmem
 from cute_kernels.device.integers import Divisor, Index, ceil_div, minimum, remainder, select
 from cute_kernels.gemm.config import GemmKernel
 
-BAND_ROWS = 2048
+BAND = 8  # rows of tiles
+SHALLOW = 256  # up to this K, writing the output is the work, and that goes best row by row
 
 
 def fake_arguments(config: GemmKernel) -> tuple[Any, ...]:
@@ -46,11 +47,11 @@ class TileOrder:
     tile: Constexpr[tuple[int, int]]
 
     @staticmethod
-    def of(shape: tuple[Index, ...], tile: tuple[int, int]) -> "TileOrder":
+    def of(shape: tuple[Index, ...], depth: Index, tile: tuple[int, int]) -> "TileOrder":
         """`shape` is (rows, cols), or (rows, cols, inner batch, outer batch)."""
         rows, cols = ceil_div(shape[0], tile[0]), ceil_div(shape[1], tile[1])
         inner, outer = shape[2:] or (1, 1)
-        band = minimum(rows, BAND_ROWS // tile[0])
+        band = minimum(rows, select(depth > SHALLOW, BAND, 1))
         last_band = remainder(rows - 1, band) + 1
         return TileOrder(
             count=rows * cols * inner * outer,

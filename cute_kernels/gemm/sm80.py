@@ -1,22 +1,24 @@
 """GEMM on Ampere and Ada. One CTA computes one tile, and all its warps both load and multiply.
 
-Two pipelines hide the two latencies. `cp.async` fills a ring of stages from global memory, all but one
-stage ahead. `ldmatrix` brings the next 16 of K to registers while `mma.sync` works on the present 16.
-One barrier for each stage says both that the next stage is full and that the last one is free.
+Two pipelines hide the two latencies. `cp.async` fills a ring of stages from global memory, all but
+one stage ahead. `ldmatrix` brings the next 16 of K to registers while `mma.sync` works on the
+present 16. One barrier for each stage says both that the next stage is full and that the last one
+is free.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
+import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Int32, cute
 
 from cute_kernels.device import gmem, ptx
-from cute_kernels.device.integers import Index, ceil_div, remainder
+from cute_kernels.device.integers import Index, ceil_div, maximum, quotient, remainder, select
 from cute_kernels.device.smem import SharedMemory, Tile
 from cute_kernels.gemm.blocks.fragments import Accumulator
 from cute_kernels.gemm.blocks.mma import DEPTH, WarpMma
-from cute_kernels.gemm.blocks.operand import AsyncOperand
+from cute_kernels.gemm.blocks.operand import EVERY, AsyncOperand
 from cute_kernels.gemm.blocks.store import DirectStore
 from cute_kernels.gemm.config import GemmKernel
 from cute_kernels.gemm.problem import TileOrder, as_matrices, fake_arguments, in_memory_order
@@ -30,7 +32,7 @@ class Arguments:
     b: AsyncOperand
     out: DirectStore
     order: TileOrder
-    k_steps: Int32
+    depth: Int32
 
 
 class Gemm:
@@ -55,8 +57,8 @@ class Gemm:
                 as_matrices(b, b_rows), *in_memory_order(tile.k, tile.n, b_rows), threads
             ),
             out=DirectStore(result),
-            order=TileOrder.of(result.shape, (tile.m, tile.n)),
-            k_steps=ceil_div(a.shape[-1], tile.k),
+            order=TileOrder.of(result.shape, a.shape[-1], (tile.m, tile.n)),
+            depth=a.shape[-1],
         )
         self.kernel.set_name_prefix(self.config.name)
         self.kernel(args).launch(
@@ -76,10 +78,13 @@ class Gemm:
         loop = Loop(self.config, args, origin, a, b, mma, mma.accumulator())
 
         slices = loop.start()
-        for step in range(args.k_steps):
-            slices = loop.advance(step, slices)
+        unchecked = loop.steps_that_load_inside()
+        for step in cutlass.range(unchecked, unroll=1):
+            slices = loop.advance(step, slices, inside=True)
+        for step in cutlass.range(unchecked, ceil_div(args.depth, tile.k), unroll=1):
+            slices = loop.advance(step, slices, inside=False)
         cute.arch.cp_async_wait_group(0)
-        args.out.write(loop.acc, origin)
+        args.out.write(loop.acc, tuple(map(ptx.here, origin)))
 
 
 @dataclass(frozen=True)
@@ -96,32 +101,39 @@ class Loop:
 
     def start(self) -> Slices:
         for step in range(self.config.tile.stages - 1):
-            self._load(step)
+            self._load(step, inside=False, part=EVERY)
+            cute.arch.cp_async_commit_group()
         self.acc.clear()
         self._wait()
         return self._slices(0, 0)
 
-    def advance(self, step: Int32, slices: Slices) -> Slices:
+    def steps_that_load_inside(self) -> Index:
+        tile, (rows, cols, *_) = self.config.tile, self.args.out.matrices.shape
+        whole = (self.origin[0] + tile.m <= rows) & (self.origin[1] + tile.n <= cols)
+        return select(whole, maximum(quotient(self.args.depth, tile.k) - (tile.stages - 1), 0), 0)
+
+    def advance(self, step: Int32, slices: Slices, inside: bool) -> Slices:
+        """The copies are spread over the slices: all at once would hold up `ldmatrix`."""
         tile = self.config.tile
-        for k in range(0, tile.k, DEPTH):
-            if k + DEPTH < tile.k:
-                following = self._slices(step, k + DEPTH)
-            else:
-                self._wait()
-                following = self._slices(step + 1, 0)
-            if k == 0:
-                self._load(step + tile.stages - 1)
+        last = tile.k // DEPTH - 1
+        for i in range(last):
+            following = self._slices(step, (i + 1) * DEPTH)
+            self._load(step + tile.stages - 1, inside, part=slice(i, None, last))
             self.mma.multiply(self.acc, *slices)
             slices = following
-        return slices
+        cute.arch.cp_async_commit_group()
+        self._wait()
+        following = self._slices(step + 1, 0)
+        self.mma.multiply(self.acc, *slices)
+        return following
 
-    def _load(self, step: Index) -> None:
-        """Past the end of K this reads nothing, and keeps the count of groups regular."""
+    def _load(self, step: Index, inside: bool, part: slice) -> None:
+        """Past the end of K this reads nothing."""
         (row, col, *batch), (a_rows, b_rows) = self.origin, self.config.row_major
         stage, k = remainder(step, self.config.tile.stages), step * self.config.tile.k
-        self.args.a.load(self.a.stage(stage), (*in_memory_order(row, k, a_rows), *batch))
-        self.args.b.load(self.b.stage(stage), (*in_memory_order(k, col, b_rows), *batch))
-        cute.arch.cp_async_commit_group()
+        a_origin, b_origin = in_memory_order(row, k, a_rows), in_memory_order(k, col, b_rows)
+        self.args.a.load(self.a.stage(stage), (*a_origin, *batch), inside=inside, part=part)
+        self.args.b.load(self.b.stage(stage), (*b_origin, *batch), inside=inside, part=part)
 
     def _wait(self) -> None:
         cute.arch.cp_async_wait_group(self.config.tile.stages - 2)

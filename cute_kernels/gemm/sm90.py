@@ -26,7 +26,7 @@ from cute_kernels.device.integers import Index, ceil_div, minimum, quotient
 from cute_kernels.device.smem import SharedMemory, Tile
 from cute_kernels.gemm.blocks.mma import Wgmma
 from cute_kernels.gemm.blocks.operand import TmaOperand
-from cute_kernels.gemm.blocks.store import TmaStore
+from cute_kernels.gemm.blocks.store import DirectStore, TmaStore
 from cute_kernels.gemm.config import GemmKernel
 from cute_kernels.gemm.problem import TileOrder, as_matrices, fake_arguments, in_memory_order
 
@@ -69,8 +69,8 @@ class Gemm:
         args = Arguments(
             a=TmaOperand.of(as_matrices(a, a_rows), *a_box),
             b=TmaOperand.of(as_matrices(b, b_rows), *b_box, tile.cluster),
-            out=TmaStore.of(result, tile.store_slots),
-            order=TileOrder.of(result.shape, (tile.m * tile.cluster, tile.n)),
+            out=TmaStore.of(DirectStore(result), tile.store_slots),
+            order=TileOrder.of(result.shape, a.shape[-1], (tile.m * tile.cluster, tile.n)),
             k_steps=ceil_div(a.shape[-1], tile.k),
         )
         clusters = minimum(args.order.count, quotient(sm_count, tile.cluster))

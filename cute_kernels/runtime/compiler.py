@@ -15,9 +15,9 @@ import pickle
 import pkgutil
 import platform
 import shlex
-import threading
 import time
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import NamedTemporaryFile, TemporaryDirectory
@@ -32,9 +32,6 @@ _SYMBOL = "launch"
 _PACKAGE = Path(__file__).parents[1]
 # Modules that no kernel imports. Editing any other one compiles everything anew.
 _HOST_ONLY = {"api", "cli", "demo", "integrations", "ops", "plan", "reference"}
-
-# The DSL keeps the state of a compile in globals.
-_dsl_lock = threading.RLock()
 
 
 class KernelConfig(Hashable, Protocol):
@@ -65,15 +62,27 @@ class Build:
 
 def load(config: KernelConfig, target: str) -> Callable[..., None]:
     """The kernel's launcher, which runs on its tensors' device and torch's current stream."""
-    with _dsl_lock:
-        return _load(config, target)
+    return _dsl_thread(os.getpid()).submit(_load, config, target).result()
 
 
 def build(config: KernelConfig, target: str) -> Build:
     """The kernel compiled for `target`, whatever GPU is present, if any."""
-    with _dsl_lock:
-        key = _cache_key(config, target)
-        return pickle.loads(cache.fetch(key, lambda: pickle.dumps(_compile(config, target))))
+    return _dsl_thread(os.getpid()).submit(_build, config, target).result()
+
+
+@functools.cache
+def _dsl_thread(process: int) -> ThreadPoolExecutor:
+    """The one thread that runs the DSL; a forked child needs its own.
+
+    The DSL keeps the state of a compile in globals. It also leaves cycles that hold its stack's
+    frames, which on the caller's thread would keep the caller's tensors alive.
+    """
+    return ThreadPoolExecutor(1, "cute_kernels")
+
+
+def _build(config: KernelConfig, target: str) -> Build:
+    key = _cache_key(config, target)
+    return pickle.loads(cache.fetch(key, lambda: pickle.dumps(_compile(config, target))))
 
 
 # Never evicted: a captured CUDA graph refers to the code for as long as it lives.
@@ -81,7 +90,7 @@ def build(config: KernelConfig, target: str) -> Build:
 def _load(config: KernelConfig, target: str) -> Callable[..., None]:
     from cutlass.runtime import load_module
 
-    host_object = build(config, target).host_object
+    host_object = _build(config, target).host_object
     with NamedTemporaryFile(suffix=".o") as file:
         Path(file.name).write_bytes(host_object)
         return load_module(file.name, enable_tvm_ffi=True)[_SYMBOL]

@@ -1,12 +1,12 @@
 """Schedules and block ranges, on Python integers against brute force."""
 
-from itertools import count, product, takewhile
+from itertools import chain, count, product, takewhile
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cute_kernels.attention.mask import Mask, thread_cols_before
+from cute_kernels.attention.mask import Band, thread_cols_before
 from cute_kernels.attention.schedule import Schedule
 
 problems = given(
@@ -28,7 +28,7 @@ def test_persistent_ctas_take_every_tile_once(batch, heads, tiles, sm_count, une
     schedule = Schedule.of(batch, heads, tiles, sm_count, uneven)
     jobs = [jobs_of(schedule, cta) for cta in range(schedule.ctas)]
     assert all(jobs)
-    assert sorted(sum(jobs, [])) == list(product(range(batch), range(heads), range(tiles)))
+    assert sorted(chain(*jobs)) == list(product(range(batch), range(heads), range(tiles)))
 
 
 @problems
@@ -46,18 +46,23 @@ def test_causal_work_is_balanced(heads, tiles):
 
 
 @given(
-    q_len=st.integers(1, 60),
-    k_len=st.integers(1, 60),
-    diagonal=st.integers(-60, 60),
-    queries=st.integers(1, 16),
-    keys=st.integers(1, 16),
+    shape=st.tuples(st.integers(1, 40), st.integers(1, 40)),
+    limits=st.tuples(st.integers(-40, 40), st.integers(-40, 40)).map(sorted),
+    tile=st.tuples(st.integers(1, 16), st.integers(1, 16)),
+    transposed=st.booleans(),
 )
-def test_a_tile_visits_just_the_blocks_it_sees(q_len, k_len, diagonal, queries, keys):
-    mask = Mask(q_len, k_len, diagonal)
-    for first in range(0, q_len, queries):
-        rows = range(first, min(first + queries, q_len))
-        seen = {j // keys for i in rows for j in range(k_len) if j <= i + diagonal}
-        assert set(range(mask.key_blocks(first, queries, keys))) == (seen or {0})
+def test_a_tile_visits_just_the_blocks_it_sees(shape, limits, tile, transposed):
+    band = Band(*shape, *limits)
+    visible = {(i, j) for i, j in product(*map(range, shape)) if limits[0] <= j - i <= limits[1]}
+    if transposed:
+        band, visible = band.T, {(j, i) for i, j in visible}
+    for row in range(0, band.rows, tile[0]):
+        first, blocks = band.blocks(row, tile)
+        seen = {j // tile[1] for i, j in visible if row <= i < row + tile[0]}
+        assert set(range(first, first + blocks)) == seen
+        for col in range(0, band.cols, tile[1]):
+            cells = product(range(row, min(row + tile[0], band.rows)), range(col, col + tile[1]))
+            assert not band.covers(row, tile[0], col, tile[1]) or set(cells) <= visible
 
 
 def test_thread_columns_before_a_limit():

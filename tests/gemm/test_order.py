@@ -21,16 +21,17 @@ def test_divisor(dividend, divisor):
     rows=st.integers(1, 7000),
     cols=st.integers(1, 900),
     batch=st.one_of(st.just(()), st.tuples(st.integers(1, 3), st.integers(1, 3))),
+    depth=st.sampled_from([64, 4096]),
     tile=st.sampled_from([(64, 64), (128, 192), (256, 256), (192, 128)]),
 )
-def test_every_tile_comes_once(rows, cols, batch, tile):
-    order = TileOrder.of((rows, cols, *batch), tile)
+def test_every_tile_comes_once(rows, cols, batch, depth, tile):
+    order = TileOrder.of((rows, cols, *batch), depth, tile)
     expected = product(range(0, rows, tile[0]), range(0, cols, tile[1]), *map(range, batch))
     assert sorted(map(order.origin, range(order.count))) == list(expected)
 
 
 def test_tiles_in_flight_form_a_compact_patch():
-    order = TileOrder.of((16384, 16384), (128, 128))
+    order = TileOrder.of((16384, 16384), 4096, (128, 128))
     for first in range(0, order.count - 132, 132):
         rows, cols = zip(*map(order.origin, range(first, first + 132)), strict=True)
-        assert len(set(rows)) + len(set(cols)) <= 41
+        assert len(set(rows)) + len(set(cols)) <= 33

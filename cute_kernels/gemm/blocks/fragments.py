@@ -27,6 +27,11 @@ class Share:
     cols: int
 
     @property
+    def height(self) -> int:
+        """Rows from the first strip's first to the last strip's last."""
+        return (self.strips - 1) * self.pitch + 16
+
+    @property
     def thread_rows(self) -> range:
         return range(2 * self.strips)
 
@@ -125,9 +130,22 @@ class Fragment:
 
     def load(self, tile: Tile) -> None:
         """Reads this warp's rows of a whole tile."""
-        rows = tile.rows(self.share.first_row, (self.share.strips - 1) * self.share.pitch + 16)
+        rows = tile.rows(self.share.first_row, self.share.height)
         for strip, col in self.share.squares():
             self.set_square(strip, col, load_square(rows, strip * self.share.pitch, col))
+
+    def store(self, tile: Tile, stmatrix: bool) -> None:
+        """Writes this warp's share of a whole tile. Only Hopper has `stmatrix`."""
+        share, lane = self.share, ptx.lane()
+        part = tile.rows(share.first_row, share.height).cols(share.first_col, share.cols)
+        for strip, col in share.squares():
+            row, words = strip * share.pitch, self.square(strip, col)
+            if stmatrix:
+                ptx.store_matrices(part.address_of(lane & 15, (lane >> 4) * 8, (row, col)), words)
+                continue
+            for i, word in enumerate(words):
+                step = (row + i % 2 * 8, col + i // 2 * 8)
+                ptx.store(part.address_of(lane >> 2, (lane & 3) * 2, step), [word])
 
 
 def load_square(tile: Tile, row: int, col: int, right: bool = False) -> list[Int32]:

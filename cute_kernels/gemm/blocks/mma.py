@@ -1,7 +1,7 @@
 """One tile product on the tensor cores: `acc (+)= a @ b`, with fp32 sums.
 
-`a` is a `Tile` in shared memory or a `Fragment` in registers, and `b` is a `Tile`. Either tile may be
-transposed. The result is split into a grid of equal parts, one for each team: a warpgroup for
+`a` is a `Tile` in shared memory or a `Fragment` in registers, and `b` is a `Tile`. Either tile may
+be transposed. The result is split into a grid of equal parts, one for each team: a warpgroup for
 `Wgmma`, a warp for `WarpMma`. Callers pass whole tiles, and each team picks out its own part.
 """
 

@@ -6,16 +6,20 @@ zeros for whatever lies outside the matrix.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
-from cutlass import Constexpr, Int32, Int64, cute
+import cutlass
+from cutlass import Constexpr, Int16, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.barriers import Ring
-from cute_kernels.device.integers import Index, clamp, quotient, remainder, select
+from cute_kernels.device.integers import Index, quotient, remainder
 from cute_kernels.device.smem import SharedMemory, Tile
 from cute_kernels.device.tma import TensorMap
 from cute_kernels.gemm.blocks.sizes import round_up
+
+EVERY = slice(None)
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,10 @@ class Stream:
     tiles: Tile
     ring: Ring
 
+    @staticmethod
+    def allocate(smem: SharedMemory, operand: TmaOperand, stages: int, readers: int) -> "Stream":
+        return Stream(operand, operand.allocate(smem, stages), Ring.allocate(smem, stages, readers))
+
     def initialize(self) -> None:
         self.operand.map.prefetch()
         self.ring.initialize()
@@ -63,8 +71,11 @@ class Stream:
     def __getitem__(self, step: Index) -> Tile:
         return self.tiles.stage(self.ring.stage(step))
 
-    def load(self, step: Index, origin: Sequence[Index]) -> None:
-        self.operand.load(self[step], origin, self.ring.acquire(step, self.tiles.nbytes))
+    def load(self, step: Index, origin: Sequence[Index], extra_bytes: int = 0) -> Int32:
+        """Returns the stage's barrier, to which the caller sends the `extra_bytes`."""
+        full = self.ring.acquire(step, self.tiles.nbytes + extra_bytes)
+        self.operand.load(self[step], origin, full)
+        return full
 
     def wait(self, step: Index) -> Tile:
         self.ring.wait(step)
@@ -78,7 +89,8 @@ class Stream:
 class AsyncOperand:
     """Ampere: all `threads` copy 16 bytes at a time with `cp.async`.
 
-    The caller waits for the copies. With `whole_vectors`, it promises a width that is a multiple of 8.
+    The caller waits for the copies. With `whole_vectors`, it promises a width that is a multiple of
+    8.
     """
 
     matrices: cute.Tensor
@@ -89,13 +101,19 @@ class AsyncOperand:
 
     @property
     def span(self) -> int:
-        return 128 if round_up(self.width, 32) % 64 == 0 else 64
+        """The widest panel that also divides the halves and quarters that warps take."""
+        return 128 if round_up(self.width, 32) in (64, 128, 256) else 64
 
     def allocate(self, smem: SharedMemory, stages: int = 1) -> Tile:
         return smem.tile(self.lines, self.width, stages, span=self.span)
 
-    def load(self, tile: Tile, origin: Sequence[Index]) -> None:
+    def load(
+        self, tile: Tile, origin: Sequence[Index], *, inside: bool = False, part: slice = EVERY
+    ) -> None:
+        """Starts a `part` of the copies. A tile known to lie `inside` needs no checks."""
         thread = cute.arch.thread_idx()[0]
+        if not inside:
+            thread = ptx.here(thread)  # the accumulators leave no room to keep all the bounds
         chunks = tile.span // 16
         line, offset = quotient(thread, chunks), remainder(thread, chunks) * 8
         first_line, first_offset, *batch = origin
@@ -104,17 +122,35 @@ class AsyncOperand:
         pitch = Int64(self.matrices.stride[0]) * tile.itemsize
         lines_left, width_left = (self.matrices.shape[i] - corner[i] for i in (0, 1))
         per_pass = self.threads // chunks
-        for across in range(0, tile.lines, per_pass):
-            wanted = True if across + per_pass <= tile.lines else line < tile.lines - across
-            for along in range(0, tile.width, tile.panel_width):
-                inside = across < lines_left
-                if self.whole_vectors:
-                    size = inside & (along < width_left)
-                else:
-                    size = select(inside, clamp((width_left - along) * tile.itemsize, 0, 16), 0)
-                destination = tile.address_of(line, offset, (across, along))
-                ptx.copy_async(destination, source + along * tile.itemsize, size, when=wanted)
-            source += per_pass * pitch
+        steps = product(range(0, tile.lines, per_pass), range(0, tile.width, tile.panel_width))
+        checks_tails = not (inside or self.whole_vectors)
+        for across, along in list(steps)[part]:
+            wanted = across + per_pass <= tile.lines or line < tile.lines - across
+            if checks_tails:
+                wanted &= (width_left <= along) | (width_left >= along + 8)
+            ptx.copy_async(
+                tile.address_of(line, offset, (across, along)),
+                source + across * pitch + along * tile.itemsize,
+                exists=inside or (across < lines_left) & (along < width_left),
+                when=wanted,
+            )
+        if checks_tails and not part.start:
+            self._load_tails(tile, origin)
+
+    @cute.jit
+    def _load_tails(self, tile: Tile, origin: Sequence[Index]) -> None:
+        """The last 1 to 7 elements of each line go one by one: 16 bytes might leave the tensor."""
+        height, width = self.matrices.shape[:2]
+        start = (width & ~7) - origin[1]
+        if (width & 7 != 0) & (start >= 0) & (start < tile.width):
+            for i in cutlass.range(
+                cute.arch.thread_idx()[0], tile.lines * 8, self.threads, unroll=1
+            ):
+                at = (origin[0] + (i >> 3), (width & ~7) + (i & 7), *origin[2:])
+                value = Int16(0)
+                if (at[0] < height) & (at[1] < width):
+                    value = ptx.load(gmem.address_of(self.matrices, at), Int16)[0]
+                ptx.store(tile.cols(start, 8).address_of(i >> 3, i & 7), [value])
 
 
 def wait_for_copies() -> None:

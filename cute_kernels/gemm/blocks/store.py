@@ -1,18 +1,19 @@
 """An accumulator's way out to global memory.
 
-Both kinds write a `gmem.matrices` view, take a tile's origin as (row, col, *batch), and drop whatever
-lies outside the matrix. Each warp stores its own share, so no warp waits for another.
+Both kinds write a `gmem.matrices` view, take a tile's origin as (row, col, *batch), and drop
+whatever lies outside the matrix. Each warp stores its own share, so no warp waits for another.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import cutlass
 from cutlass import Constexpr, Float32, Int16, Int32, Int64, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
 from cute_kernels.device import gmem, ptx
-from cute_kernels.device.integers import Index, select
+from cute_kernels.device.integers import Flag, Index, minimum, select
 from cute_kernels.device.smem import SharedMemory, Tile
 from cute_kernels.device.tma import TensorMap
 from cute_kernels.gemm.blocks.fragments import Accumulator
@@ -20,18 +21,20 @@ from cute_kernels.gemm.blocks.fragments import Accumulator
 
 @dataclass(frozen=True)
 class TmaStore:
-    """Hopper: a warp puts pieces of 16 rows by `span` bytes into `slots` buffers, and TMA sends them.
+    """Hopper: a warp puts pieces of 16 rows by 128 bytes into `slots` buffers, and TMA sends them.
 
-    The last piece is sent whole, so a share that is no multiple of the span must end at or beyond
+    The last piece is sent whole, so a share that is no multiple of that must end at or beyond
     the matrix's right edge.
     """
 
     map: TensorMap
     slots: Constexpr[int]
+    edge: "DirectStore"  # TMA clips rows at multiples of 16 bytes only
 
     @staticmethod
-    def of(matrices: cute.Tensor, slots: int, span: int = 128) -> "TmaStore":
-        return TmaStore(TensorMap.of(cpasync.CopyBulkTensorTileS2GOp(), matrices, 16, span), slots)
+    def of(edge: "DirectStore", slots: int) -> "TmaStore":
+        op = cpasync.CopyBulkTensorTileS2GOp()
+        return TmaStore(TensorMap.of(op, edge.matrices, 16, 128), slots, edge)
 
     def allocate(self, smem: SharedMemory, warps: int, warp: Index) -> Tile:
         """This warp's buffers."""
@@ -39,7 +42,16 @@ class TmaStore:
         buffers = smem.tile(16, span // itemsize, warps * self.slots, itemsize=itemsize, span=span)
         return buffers.stage(warp * self.slots)
 
+    @cute.jit
     def write(self, acc: Accumulator, origin: Sequence[Index], buffers: Tile) -> None:
+        if const_expr(self.edge.whole_vectors):
+            self._send(acc, origin, buffers)
+        elif self.edge.splits_vector(acc, origin):
+            self.edge.write_runs(acc, origin, 1)
+        else:
+            self._send(acc, origin, buffers)
+
+    def _send(self, acc: Accumulator, origin: Sequence[Index], buffers: Tile) -> None:
         share = acc.share
         row, col, *batch = origin
         cols = range(0, share.cols, buffers.width)
@@ -92,17 +104,31 @@ class DirectStore:
 
     @cute.jit
     def write(self, acc: Accumulator, origin: Sequence[Index], buffers: None = None) -> None:
-        width = self.matrices.shape[1]
         if const_expr(self.whole_vectors):
             self._write_vectors(acc, origin)
-        elif (width & 7 == 0) | (origin[1] + acc.share.first_col + acc.share.cols <= width):
-            self._write_vectors(acc, origin)
+        elif self.splits_vector(acc, origin):
+            self.write_runs(acc, origin, 1)
         else:
-            self._write_runs(acc, origin, 1)
+            self._write_vectors(acc, origin)
+
+    def splits_vector(self, acc: Accumulator, origin: Sequence[Index]) -> Flag:
+        """Whether the matrix ends within this warp's share, and there within a group of 8."""
+        width = self.matrices.shape[1]
+        return (width & 7 != 0) & (origin[1] + acc.share.first_col + acc.share.cols > width)
+
+    @cute.jit
+    def clear(self, origin: Sequence[Index], rows: int) -> None:
+        """By one warp: zeros in whole rows of 16-bit elements. Needs `whole_vectors`."""
+        lane, height, width = ptx.lane(), self.matrices.shape[0], self.matrices.shape[1]
+        for row in cutlass.range(
+            origin[0] + (lane >> 3), minimum(origin[0] + rows, height), 4, unroll=1
+        ):
+            for col in cutlass.range((lane & 7) * 8, width, 64, unroll=1):
+                ptx.store(gmem.address_of(self.matrices, (row, col, *origin[2:])), [0] * 4)
 
     def _write_vectors(self, acc: Accumulator, origin: Sequence[Index]) -> None:
         if self.matrices.element_type is Float32:
-            self._write_runs(acc, origin, 2)
+            self.write_runs(acc, origin, 2)
             return
         share, dtype, quad = acc.share, self.matrices.element_type, ptx.lane() & 3
         for r in share.thread_rows:
@@ -117,7 +143,7 @@ class DirectStore:
                 inside = (8 * j < room) & (True if len(group) == 4 else quad < len(group))
                 ptx.store(address + 16 * j, _transpose_in_quad((group * 2)[:4]), when=inside)
 
-    def _write_runs(self, acc: Accumulator, origin: Sequence[Index], run: int) -> None:
+    def write_runs(self, acc: Accumulator, origin: Sequence[Index], run: int) -> None:
         """Each thread stores its own elements, `run` neighbours at a time."""
         share, dtype = acc.share, self.matrices.element_type
         for r in share.thread_rows:

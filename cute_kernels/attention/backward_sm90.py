@@ -1,0 +1,324 @@
+"""Attention backward on Hopper. `backward_problem` has the formulas and the words.
+
+One CTA stays on each SM and works through its held tiles.
+
+Warps
+    consumers   Two warpgroups, with 64 held tokens each. With those as the rows of the scores, P
+                and dS are already the register operands of dV and dK. Only dQ sums over both
+                warpgroups' keys, so for it alone dS goes through shared memory.
+    producers   Three warps of the last warpgroup load the held pair, the passing `x` with the
+                statistics, and the passing `y`. The fourth deals the jobs.
+
+Barriers
+    jobs, held  One step for each tile.
+    passing     One step for each block, counted across tiles.
+    meeting     All of a block's dS is in shared memory. Nobody gets there before the end of its dQ
+                for the block before, so two buffers for dS need no other barrier.
+    turns       The meeting would hold both warpgroups in step, and both would leave the tensor
+                cores idle at once. Taking turns keeps one a group of products behind the other.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, const_expr, cute
+
+from cute_kernels.attention import dq_sums
+from cute_kernels.attention.backward_problem import (
+    STATISTICS_BYTES,
+    BackwardProblem,
+    Pair,
+    Products,
+    Statistics,
+    backward_arguments,
+    sides,
+)
+from cute_kernels.attention.config import BackwardKernel
+from cute_kernels.attention.jobs_sm90 import Jobs
+from cute_kernels.attention.walk import Job
+from cute_kernels.device import barriers, gmem, ptx, tma
+from cute_kernels.device.barriers import WARPGROUP, Meeting, Turns
+from cute_kernels.device.integers import Index
+from cute_kernels.device.smem import SharedMemory, Tile
+from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment
+from cute_kernels.gemm.blocks.mma import Wgmma
+from cute_kernels.gemm.blocks.operand import Stream, TmaOperand
+from cute_kernels.gemm.blocks.sizes import round_up
+from cute_kernels.gemm.blocks.store import TmaStore
+
+
+@dataclass(frozen=True)
+class Arguments:
+    held: Pair  # of TmaOperand
+    passing: Pair
+    results: Pair  # of TmaStore, DirectStore or None
+    problem: BackwardProblem
+
+
+@dataclass(frozen=True)
+class Buffers:
+    jobs: Jobs
+    held: Pair  # of Stream; dV alone needs no `y`
+    passing: Pair
+    statistics: Int32  # in stages, like the passing `x`
+    results: Tile | None
+    dscores: Tile | None
+    meeting: Meeting
+
+    def streams(self) -> list[Stream]:
+        return [stream for stream in (*self.held, *self.passing) if stream is not None]
+
+    def statistics_at(self, step: Index) -> Int32:
+        x = self.passing.x
+        return self.statistics + x.ring.stage(step) * (x.tiles.lines * STATISTICS_BYTES)
+
+
+def products(config: BackwardKernel, warp: Int32) -> Products:
+    tile, dtype = config.tile, gmem.DTYPES[config.dtype]
+    widths = tile.passing, config.dim, config.v_dim
+    scores, dx, dy = (Wgmma(dtype, (tile.held, width), (2, 1), warp) for width in widths)
+    # The warpgroups split dQ by rows if there are enough, else by whole panels of K.
+    if tile.passing == 128:
+        dq = Wgmma(dtype, (128, config.dim), (2, 1), warp)
+    else:
+        dq = Wgmma(dtype, (tile.passing, round_up(config.dim, 64)), (1, 2), warp)
+    return Products(scores, dx, dy, dq)
+
+
+class Backward:
+    def __init__(self, config: BackwardKernel) -> None:
+        self.config = config
+        self.tile = config.tile
+
+    def arguments(self) -> tuple[Any, ...]:
+        return backward_arguments(self.config)
+
+    @cute.jit
+    def __call__(
+        self, tensors: tuple, scale: Float32, diagonal: Int32, sm_count: Int32, stream: CUstream
+    ) -> None:
+        args = self.describe(
+            tensors, BackwardProblem.of(self.config, tensors, scale, diagonal, sm_count)
+        )
+        self.kernel.set_name_prefix(self.config.name)
+        self.kernel(args).launch(
+            grid=(args.problem.walk.schedule.ctas, 1, 1),
+            block=(32 * self.tile.warps + WARPGROUP, 1, 1),
+            smem=self.config.smem_bytes,
+            min_blocks_per_mp=1,
+            use_pdl=True,
+            stream=stream,
+        )
+
+    def describe(self, tensors: tuple[Any, ...], problem: BackwardProblem) -> Arguments:
+        config, tile = self.config, self.tile
+        held, passing = (
+            Pair(TmaOperand.of(x, lines, config.dim), TmaOperand.of(y, lines, config.v_dim))
+            for (x, y), lines in zip(sides(config, tensors), (tile.held, tile.passing), strict=True)
+        )
+        results = problem.results
+        if tile.store_slots:
+            results = Pair(*(r and TmaStore.of(r, tile.store_slots) for r in results))
+        return Arguments(held, passing, results, problem)
+
+    @cute.kernel
+    def kernel(self, args: Arguments) -> None:
+        warps, warp = self.tile.warps, ptx.warp()
+        buffers = self.allocate(args, warp)
+        if warp == warps:
+            self.initialize(buffers)
+        barriers.publish_barriers()
+        barriers.follow_previous_kernel()
+
+        producer_registers, consumer_registers = barriers.register_budget(2)
+        if warp < warps:
+            cute.arch.setmaxregister_increase(consumer_registers)
+            self.consume(args.problem, buffers.jobs, Consumer.of(self.config, args, buffers, warp))
+        else:
+            cute.arch.setmaxregister_decrease(producer_registers)
+            if warp == warps:
+                self.produce_held(args.problem, buffers)
+            elif warp == warps + 1:
+                self.produce_passing(
+                    args.problem, buffers, buffers.passing.x, self.config.holds_keys
+                )
+            elif warp == warps + 2:
+                self.produce_passing(args.problem, buffers, buffers.passing.y, False)
+            else:
+                buffers.jobs.deal(args.problem.walk, args.problem.write_empty)
+
+    def allocate(self, args: Arguments, warp: Int32) -> Buffers:
+        config, tile, smem = self.config, self.tile, SharedMemory(self.config.smem_bytes)
+        held = args.held._replace(y=None) if config.gradients == "v" else args.held
+        return Buffers(
+            jobs=Jobs.allocate(smem, readers=tile.warps + 3),
+            held=Pair(
+                Stream.allocate(smem, held.x, tile.held_stages, tile.warps),
+                held.y and Stream.allocate(smem, held.y, 1, tile.warps),
+            ),
+            passing=Pair(
+                *(Stream.allocate(smem, x, tile.stages, tile.warps) for x in args.passing)
+            ),
+            statistics=smem.take(tile.stages * tile.passing * STATISTICS_BYTES),
+            results=next(filter(None, args.results)).allocate(smem, tile.warps, warp),
+            dscores=smem.tile(tile.held, tile.passing, 2) if config.gradients == "qkv" else None,
+            meeting=Meeting.allocate(smem, tile.warps),
+        )
+
+    def initialize(self, buffers: Buffers) -> None:
+        buffers.jobs.ring.initialize()
+        buffers.meeting.initialize()
+        for stream in buffers.streams():
+            stream.initialize()
+
+    @cute.jit
+    def produce_held(self, problem: BackwardProblem, buffers: Buffers) -> None:
+        number, job = Int32(0), buffers.jobs.take(0)
+        while job.blocks > 0:
+            buffers.held.x.load(number, problem.held_origin(job))
+            if const_expr(buffers.held.y is not None):
+                buffers.held.y.load(number, problem.held_origin(job))
+            number += 1
+            job = buffers.jobs.take(number)
+
+    @cute.jit
+    def produce_passing(
+        self, problem: BackwardProblem, buffers: Buffers, stream: Stream, statistics: bool
+    ) -> None:
+        size = self.tile.passing * STATISTICS_BYTES * statistics
+        number, step, job = Int32(0), Int32(0), buffers.jobs.take(0)
+        while job.blocks > 0:
+            for member in cutlass.range(problem.passing_heads, unroll=1):
+                for i in cutlass.range(job.blocks, unroll=1):
+                    origin = problem.passing_origin(job, member, i)
+                    full = stream.load(step, origin, extra_bytes=size)
+                    if const_expr(statistics):
+                        source = problem.statistics_address(origin)
+                        tma.load_bytes(buffers.statistics_at(step), source, size, full)
+                    step += 1
+            number += 1
+            job = buffers.jobs.take(number)
+
+    @cute.jit
+    def consume(self, problem: BackwardProblem, jobs: Jobs, consumer: "Consumer") -> None:
+        number, step, job = Int32(0), Int32(0), jobs.take(0)
+        consumer.turns.start()
+        while job.blocks > 0:
+            held = consumer.open(job, number)
+            for member in cutlass.range(problem.passing_heads, unroll=1):
+                for i in cutlass.range(job.blocks, unroll=1):
+                    consumer.advance(held, step, member, i)
+                    step += 1
+            consumer.close(job, number)
+            number += 1
+            job = jobs.take(number)
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+
+@dataclass(frozen=True)
+class Held:
+    """What stays the same throughout a job."""
+
+    job: Job
+    x: Tile
+    y: Tile | None
+    statistics: Statistics | None
+
+
+@dataclass(frozen=True)
+class Consumer:
+    """A consumer warpgroup's registers and steps. `dx` and `dy` are the held side's gradients."""
+
+    problem: BackwardProblem
+    stores: Pair
+    buffers: Buffers
+    turns: Turns
+    products: Products
+    dx: Accumulator | None
+    dy: Accumulator | None
+
+    @staticmethod
+    def of(config: BackwardKernel, args: Arguments, buffers: Buffers, warp: Int32) -> "Consumer":
+        mmas, stores = products(config, warp), args.results
+        turns = Turns(warp >> 2, 2 if config.gradients == "qkv" else 1)
+        dx, dy = stores.x and mmas.dx.accumulator(), stores.y and mmas.dy.accumulator()
+        return Consumer(args.problem, stores, buffers, turns, mmas, dx, dy)
+
+    @property
+    def gradients(self) -> list[Accumulator]:
+        return [gradient for gradient in (self.dx, self.dy) if gradient]
+
+    def open(self, job: Job, number: Int32) -> Held:
+        problem, share = self.problem, self.products.scores.share
+        statistics = None if problem.holds_keys else problem.row_statistics(job, share)
+        for gradient in self.gradients:
+            gradient.clear()
+        x, y = (stream and stream.wait(number) for stream in self.buffers.held)
+        return Held(job, x, y, statistics)
+
+    def advance(self, held: Held, step: Int32, member: Int32, i: Int32) -> None:
+        """The job's `i`-th block, in the `member`-th of its passing heads."""
+        buffers, mmas, passing = self.buffers, self.products, self.buffers.passing
+        weights, dscores = self._compute_scores(held, step, member, i)
+        if buffers.dscores:
+            dscores.store(buffers.dscores.stage(step & 1), stmatrix=True)
+            cute.arch.fence_view_async_shared()
+            buffers.meeting.arrive()
+
+        self.turns.wait()
+        if self.dy:
+            mmas.dy.issue(self.dy, weights, passing.y[step], add=True)
+        if self.dx:
+            mmas.dx.issue(self.dx, dscores, passing.x[step], add=True)
+        if buffers.dscores:
+            dq, keys = mmas.dq.accumulator(), replace(held.x, width=mmas.dq.shape[1])
+            buffers.meeting.wait(step)
+            mmas.dq.issue(dq, buffers.dscores.stage(step & 1).T, keys)
+        self.turns.pass_on()
+
+        Wgmma.wait(*self.gradients, pending=1 if buffers.dscores else 0)
+        passing.x.release(step)
+        passing.y.release(step)
+        if buffers.dscores:
+            Wgmma.wait(dq)
+            origin = self.problem.passing_origin(held.job, member, i)
+            dq_sums.add_by_tma(self.problem.dq_sums, dq, origin, buffers.results)
+
+    def _compute_scores(
+        self, held: Held, step: Int32, member: Int32, i: Int32
+    ) -> tuple[Fragment, Fragment]:
+        """P and dS, as far as this pass needs them."""
+        problem, buffers, mma = self.problem, self.buffers, self.products.scores
+        statistics = held.statistics or Statistics(buffers.statistics_at(step), None)
+        scores, dweights = mma.accumulator(), mma.accumulator()
+        weights, dscores = mma.fragment(mma.cols), mma.fragment(mma.cols)
+
+        x = buffers.passing.x.wait(step)
+        self.turns.wait()
+        mma.issue(scores, held.x, x.T)
+        y = buffers.passing.y.wait(step)
+        if held.y:
+            mma.issue(dweights, held.y, y.T)
+        self.turns.pass_on()
+
+        mma.wait(scores, pending=1 if held.y else 0)
+        problem.to_weights(scores, statistics, held.job, i)
+        if held.y:
+            mma.wait(dweights)
+            last = (i + 1 == held.job.blocks) & (member + 1 == problem.passing_heads)
+            buffers.held.y.ring.release(0, when=last)
+            problem.to_dscores(dweights, scores, statistics)
+            dscores.convert(dweights)
+        if self.dy:
+            weights.convert(scores)
+        return weights, dscores
+
+    def close(self, job: Job, number: Int32) -> None:
+        self.buffers.held.x.release(number)
+        if self.dy:
+            self.stores.y.write(self.dy, job.origin, self.buffers.results)
+        if self.dx:
+            self.dx.update(lambda value, r, c: value * self.problem.scale)
+            self.stores.x.write(self.dx, job.origin, self.buffers.results)
