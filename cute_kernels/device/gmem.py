@@ -3,18 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import BFloat16, Float16, Float32, Int32, Int64, cute
+from cutlass import BFloat16, Float16, Float32, Int32, Int64, Uint8, cute
 
-from cute_kernels.device.integers import Index
+from cute_kernels.device import ptx
+from cute_kernels.device.integers import Index, minimum
 
 DTYPES = {"float16": Float16, "bfloat16": BFloat16, "float32": Float32}
+DTYPES |= {"uint8": Uint8, "int32": Int32, "int64": Int64}
 
 
-def fake_tensor(dtype: str, rank: int) -> cute.Tensor:
+def fake_tensor(dtype: str, rank: int, align: int = 16) -> cute.Tensor:
     """A tensor of any sizes and strides. `matrices` adds what the config knows of its layout."""
     shape = tuple(cute.sym_int32() for _ in range(rank))
     strides = tuple(cute.sym_int64() for _ in range(rank))
-    return cute.runtime.make_fake_tensor(DTYPES[dtype], shape, strides, assumed_align=16)
+    return cute.runtime.make_fake_tensor(DTYPES[dtype], shape, strides, assumed_align=align)
 
 
 def matrices(tensor: cute.Tensor, modes: Sequence[int]) -> cute.Tensor:
@@ -34,3 +36,16 @@ def address_of(tensor: cute.Tensor, coordinates: Sequence[Index]) -> Int64:
     for coordinate, stride in zip(coordinates, tensor.stride, strict=True):
         offset += Int64(Int32(coordinate)) * stride
     return Int64(tensor.iterator.toint()) + offset * itemsize(tensor)
+
+
+def read(tensor: cute.Tensor, coordinates: Sequence[Index]) -> Any:
+    """One element, widened to 32 bits if it has fewer.
+
+    Coordinates past the end give the last element, so a dimension of size 1 broadcasts.
+    """
+    inside = [minimum(x, size - 1) for x, size in zip(coordinates, tensor.shape, strict=True)]
+    address, kind = address_of(tensor, inside), tensor.element_type
+    if kind.width >= 32:
+        return ptx.load(address, kind)[0]
+    (word,) = ptx.asm(f"ld.global.u{kind.width} $0, [$1];", [address], [Int32])
+    return word if kind is Uint8 else ptx.unpack(kind, word)[0]

@@ -102,8 +102,24 @@ def log2(x: Float32) -> Float32:
     return asm("lg2.approx.ftz.f32 $0, $1;", [x], [Float32], pure=True)[0]
 
 
+def tanh(x: Float32) -> Float32:
+    return asm("tanh.approx.f32 $0, $1;", [x], [Float32], pure=True)[0]
+
+
 def fma(a: Float32, b: Float32, c: Float32) -> Float32:
     return asm("fma.rn.ftz.f32 $0, $1, $2, $3;", [a, b, c], [Float32], pure=True)[0]
+
+
+def multiply_wide(a: Int32, b: int) -> list[Int32]:
+    """The low and high words of the unsigned product."""
+    text = f"{{ .reg .b64 t; mul.wide.u32 t, $2, {b:#x}; mov.b64 {{$0, $1}}, t; }}"
+    return asm(text, [a], [Int32] * 2, pure=True)
+
+
+def over_warp(operation: str, value: Int32) -> Int32:
+    """The "min", "max" or "or" of all lanes' values."""
+    kind = "b32" if operation == "or" else "s32"
+    return asm(f"redux.sync.{operation}.{kind} $0, $1, -1;", [value], [Int32])[0]
 
 
 def low_bits(count: Index) -> Int32:
