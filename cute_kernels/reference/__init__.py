@@ -3,7 +3,18 @@
 These take any floating dtype on any device, compute in at least fp32, and are differentiable.
 """
 
-from cute_kernels.reference.attention import flash_attention, merge_attention
+from cute_kernels.reference.attention import (
+    flash_attention,
+    flash_attention_varlen,
+    merge_attention,
+    scaled_dot_product_attention,
+)
 from cute_kernels.reference.gemm import matmul
 
-__all__ = ["flash_attention", "matmul", "merge_attention"]
+__all__ = [
+    "flash_attention",
+    "flash_attention_varlen",
+    "matmul",
+    "merge_attention",
+    "scaled_dot_product_attention",
+]

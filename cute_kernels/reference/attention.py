@@ -1,11 +1,37 @@
-"""What `flash_attention` and `merge_attention` compute."""
+"""What the attention functions compute, with every score in memory."""
 
 import math
 from collections.abc import Sequence
-from typing import Literal, SupportsFloat
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, Literal, SupportsFloat, SupportsIndex
 
 import torch
 from torch import Tensor
+
+from cute_kernels.reference import dropout
+
+Causal = bool | Literal["top_left"]
+Sides = Sequence[SupportsIndex | None]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The options that turn q and k into weights, with dropout's seed already drawn."""
+
+    causal: Causal = False
+    scale: SupportsFloat | None = None
+    window: Sides | None = None
+    q_valid: Tensor | None = None
+    kv_valid: Tensor | None = None
+    segment_ids: Tensor | None = None
+    attn_mask: Tensor | None = None
+    bias: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    softcap: SupportsFloat | None = None
+    sinks: Tensor | None = None
+    dropout_p: SupportsFloat = 0.0
+    seed: Tensor | None = None
 
 
 def flash_attention(
@@ -13,32 +39,197 @@ def flash_attention(
     k: Tensor,
     v: Tensor,
     *,
-    causal: bool | Literal["top_left"] = False,
+    causal: Causal = False,
     scale: SupportsFloat | None = None,
+    window: Sides | None = None,
+    q_valid: Tensor | None = None,
+    kv_valid: Tensor | None = None,
+    segment_ids: Tensor | None = None,
+    attn_mask: Any = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: SupportsFloat | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: SupportsFloat = 0.0,
     deterministic: bool = False,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`softmax(scale * q @ k.T) @ v` on (batch, seq, heads, dim), with every score in memory."""
+    """`softmax(softcap(scale * q @ k.T) + bias + alibi) @ v` over the visible keys."""
+    rule = Rule(
+        causal=causal,
+        scale=scale,
+        window=window,
+        q_valid=q_valid,
+        kv_valid=kv_valid,
+        segment_ids=segment_ids,
+        attn_mask=attn_mask,
+        bias=bias,
+        alibi_slopes=alibi_slopes,
+        softcap=softcap,
+        sinks=sinks,
+        dropout_p=dropout_p,
+        seed=dropout.draw_seed(q.device) if dropout_p else None,
+    )
+    out, lse = attend(q, k, v, rule)
+    return (out, lse) if return_lse else out
+
+
+def flash_attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    max_seqlen_q: SupportsIndex | None = None,
+    max_seqlen_k: SupportsIndex | None = None,
+    causal: Causal = False,
+    scale: SupportsFloat | None = None,
+    window: Sides | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: SupportsFloat | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: SupportsFloat = 0.0,
+    deterministic: bool = False,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`flash_attention` on each sequence of (tokens, heads, dim) tensors in turn."""
+    rule = Rule(
+        causal=causal,
+        scale=scale,
+        window=window,
+        alibi_slopes=alibi_slopes,
+        softcap=softcap,
+        sinks=sinks,
+        dropout_p=dropout_p,
+        seed=dropout.draw_seed(q.device) if dropout_p else None,
+    )
+    out, lse = attend_packed(q[None], k[None], v[None], cu_seqlens_q, cu_seqlens_k, rule)
+    return (out[0], lse[0]) if return_lse else out[0]
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`flash_attention` on (..., heads, seq, dim) tensors whose leading dimensions broadcast."""
+    if enable_gqa:
+        key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+    leading = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
+    batch, heads = math.prod(leading[:-1]), math.prod(leading[-1:])
+
+    def folded(t: Tensor) -> Tensor:
+        return t.expand(*leading, *t.shape[-2:]).reshape(batch, heads, *t.shape[-2:])
+
+    seed = dropout.draw_seed(query.device) if dropout_p else None
+    rule = Rule("top_left" if is_causal else False, scale, dropout_p=dropout_p, seed=seed)
+    if attn_mask is not None:
+        mask = folded(torch.atleast_2d(attn_mask))
+        rule = (
+            replace(rule, bias=mask) if mask.is_floating_point() else replace(rule, attn_mask=mask)
+        )
+    q, k, v = (folded(t).transpose(1, 2) for t in (query, key, value))
+    out = attend(q, k, v, rule)[0].transpose(1, 2)
+    return out.reshape(*leading, *out.shape[2:])
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, rule: Rule, first_batch: int = 0
+) -> tuple[Tensor, Tensor]:
+    """The output and the LSE. Dropout numbers the batch from `first_batch`."""
     dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
-    scale = max(q.shape[3], 1) ** -0.5 if scale is None else float(scale)
     group = q.shape[2] // max(k.shape[2], 1)
+    # A weight of 0 would not stop a NaN in the padding.
+    q, k, v = _zeroed(q, rule.q_valid), _zeroed(k, rule.kv_valid), _zeroed(v, rule.kv_valid)
     q, k, v = (t.transpose(1, 2).to(wide) for t in (q, k, v))
     k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+    k_len = k.shape[2]
 
-    hidden = _hidden(q.shape[2], k.shape[2], causal, q.device)
-    # A row of nothing but -inf would make NaN, so such rows are left unmasked and zeroed after.
-    blind = hidden.all(dim=1, keepdim=True)
     with torch.autocast(q.device.type, enabled=False):
-        scores = (scale * (q @ k.mT)).masked_fill(hidden & ~blind, -math.inf)
-        out = (scores.softmax(dim=3) @ v).masked_fill(blind, 0).transpose(1, 2).to(dtype)
-    if not return_lse:
-        return out
-    return out, scores.logsumexp(dim=3).masked_fill(blind[:, 0], -math.inf)
+        distance = _distance(q.shape[2], k_len, rule.causal, q.device)
+        scores = _scores(q, k, distance, rule).where(_visible(distance, rule), -math.inf)
+        blind = (scores == -math.inf).all(dim=3, keepdim=True)
+        if rule.sinks is not None:
+            sinks = rule.sinks.to(wide)[:, None, None].expand(blind.shape)
+            scores = torch.cat([scores, sinks], dim=3)
+        # A row of nothing but -inf would make NaN, so such rows get 0 here and are zeroed after.
+        scores = scores.masked_fill(blind, 0)
+        weights = scores.softmax(dim=3)[..., :k_len].masked_fill(blind, 0)
+        if rule.seed is not None:
+            p = float(rule.dropout_p)
+            kept = dropout.kept(rule.seed, p, weights.shape, first_batch)
+            weights = weights.where(kept, 0) * (1 / (1 - p) if p < 1 else 0)
+        out = (weights @ v).masked_fill(blind, 0).transpose(1, 2).to(dtype)
+    return out, scores.logsumexp(dim=3).masked_fill(blind[..., 0], -math.inf)
 
 
-def _hidden(q_len: int, k_len: int, causal: bool | str, device: torch.device) -> Tensor:
-    diagonal = {False: k_len, True: k_len - q_len, "top_left": 0}[causal]
-    return torch.ones(q_len, k_len, dtype=torch.bool, device=device).triu(diagonal + 1)
+def attend_packed(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, rule: Rule
+) -> tuple[Tensor, Tensor]:
+    """`attend` on each sequence of a batch of one. Queries outside every sequence see nothing."""
+    starts_q = cu_seqlens_q.clamp(0, q.shape[1]).cummax(0).values.tolist()
+    starts_k = cu_seqlens_k.clamp(0, k.shape[1]).cummax(0).values.tolist()
+    slopes = rule.alibi_slopes
+    if slopes is not None:
+        slopes = slopes.expand(len(starts_q) - 1, q.shape[2])
+
+    def outside(queries: Tensor) -> tuple[Tensor, Tensor]:
+        return attend(queries, k[:, :0], v[:, :0], Rule(sinks=rule.sinks))
+
+    parts = [outside(q[:, : starts_q[0]])]
+    for i, (rows, cols) in enumerate(zip(pairwise(starts_q), pairwise(starts_k), strict=True)):
+        own = rule if slopes is None else replace(rule, alibi_slopes=slopes[i])
+        parts.append(attend(q[:, slice(*rows)], k[:, slice(*cols)], v[:, slice(*cols)], own, i))
+    parts.append(outside(q[:, starts_q[-1] :]))
+    outs, lses = zip(*parts, strict=True)
+    return torch.cat(outs, dim=1), torch.cat(lses, dim=2)
+
+
+def _zeroed(tokens: Tensor, valid: Tensor | None) -> Tensor:
+    return tokens if valid is None else tokens.where(valid.bool()[:, :, None, None], 0)
+
+
+def _distance(q_len: int, k_len: int, causal: Causal, device: torch.device) -> Tensor:
+    """How far each key lies to the right of each query's diagonal."""
+    diagonal = torch.arange(q_len, device=device) + (0 if causal == "top_left" else k_len - q_len)
+    return torch.arange(k_len, device=device) - diagonal[:, None]
+
+
+def _scores(q: Tensor, k: Tensor, distance: Tensor, rule: Rule) -> Tensor:
+    scale = max(q.shape[3], 1) ** -0.5 if rule.scale is None else float(rule.scale)
+    scores = scale * (q @ k.mT)
+    if rule.softcap is not None:
+        scores = float(rule.softcap) * (scores / float(rule.softcap)).tanh()
+    if rule.bias is not None:
+        scores = scores + rule.bias.to(scores.dtype)
+    if rule.alibi_slopes is not None:
+        scores = scores - rule.alibi_slopes.to(scores.dtype)[..., None, None] * distance.abs()
+    return scores
+
+
+def _visible(distance: Tensor, rule: Rule) -> Tensor:
+    visible = distance <= 0 if rule.causal else torch.ones_like(distance, dtype=torch.bool)
+    left, right = (None, None) if rule.window is None else rule.window
+    if left is not None:
+        visible = visible & (-distance <= int(left))
+    if right is not None:
+        visible = visible & (distance <= int(right))
+    if rule.q_valid is not None:
+        visible = visible & rule.q_valid.bool()[:, None, :, None]
+    if rule.kv_valid is not None:
+        visible = visible & rule.kv_valid.bool()[:, None, None, :]
+    if (ids := rule.segment_ids) is not None:
+        visible = visible & (ids[:, None, :, None] == ids[:, None, None, :])
+    if rule.attn_mask is not None:
+        visible = visible & rule.attn_mask.bool()
+    return visible
 
 
 def merge_attention(
