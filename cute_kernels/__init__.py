@@ -2,8 +2,17 @@
 
 from cute_kernels import reference
 from cute_kernels.attention.api import flash_attention
+from cute_kernels.attention.block_mask.api import BlockMask, prepare_mask
 from cute_kernels.attention.merge.api import merge_attention
 from cute_kernels.gemm.api import matmul
 
 __version__ = "0.1.0"
-__all__ = ["__version__", "flash_attention", "matmul", "merge_attention", "reference"]
+__all__ = [
+    "BlockMask",
+    "__version__",
+    "flash_attention",
+    "matmul",
+    "merge_attention",
+    "prepare_mask",
+    "reference",
+]
