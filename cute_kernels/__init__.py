@@ -4,6 +4,7 @@ from cute_kernels import reference
 from cute_kernels.attention.api import flash_attention
 from cute_kernels.attention.block_mask.api import BlockMask, prepare_mask
 from cute_kernels.attention.merge.api import merge_attention
+from cute_kernels.attention.packing.api import pack, unpack
 from cute_kernels.gemm.api import matmul
 
 __version__ = "0.1.0"
@@ -13,6 +14,8 @@ __all__ = [
     "flash_attention",
     "matmul",
     "merge_attention",
+    "pack",
     "prepare_mask",
     "reference",
+    "unpack",
 ]

@@ -10,11 +10,14 @@ from cute_kernels.reference.attention import (
     scaled_dot_product_attention,
 )
 from cute_kernels.reference.gemm import matmul
+from cute_kernels.reference.packing import pack, unpack
 
 __all__ = [
     "flash_attention",
     "flash_attention_varlen",
     "matmul",
     "merge_attention",
+    "pack",
     "scaled_dot_product_attention",
+    "unpack",
 ]

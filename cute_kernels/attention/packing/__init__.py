@@ -1,0 +1,1 @@
+"""From a padded batch to packed tokens and back, with static shapes."""
