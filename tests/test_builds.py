@@ -12,6 +12,7 @@ import pytest
 
 from cute_kernels.attention.backward_launch import kernels
 from cute_kernels.attention.config import ForwardKernel, SideKernel, padded_dim
+from cute_kernels.attention.extras import Features
 from cute_kernels.attention.tiles import all_forward_tiles
 from cute_kernels.gemm.config import GemmKernel
 from cute_kernels.gemm.tiles import all_tiles
@@ -21,6 +22,17 @@ from cute_kernels.runtime.gpu import TARGETS
 DTYPES = ["bfloat16", "float16"]
 DIMS = sorted({padded_dim(dim) for dim in range(8, 257, 8)})
 UNEQUAL_DIMS = [(padded_dim(192), padded_dim(128)), (DIMS[0], DIMS[-1]), (DIMS[-1], DIMS[0])]
+
+OPTIONS = [
+    "cu_seqlens_q cu_seqlens_k",
+    "q_valid kv_valid",
+    "segment_ids",
+    "mask_bits mask_cells",
+    "bias",
+    "alibi_slopes",
+    "sinks softcap",
+    "seed dropout_p",
+]
 
 # Tiles take these in turn. Between them they hold every layout, dtype and kind of output.
 GEMM_VARIANTS = [
@@ -54,10 +66,23 @@ def gemm_sample(gpu, turn):
 
 
 def attention_sample(gpu, turn):
-    for dim, v_dim in [(dim, dim) for dim in DIMS] + UNEQUAL_DIMS:
-        for tile in all_forward_tiles(gpu, dim, v_dim):
-            turn += 1
-            yield ForwardKernel(DTYPES[turn % 2], dim, v_dim, tile)
+    """Each tile at the largest dims that take it, where registers are scarcest, and the usual dims."""
+    found = {}
+    for dims in [(dim, dim) for dim in DIMS] + UNEQUAL_DIMS:
+        for tile in all_forward_tiles(gpu, *dims):
+            config = ForwardKernel(DTYPES[(turn + len(found)) % 2], *dims, tile)
+            found[tile, dims if dims[0] in (64, 128) or dims[0] != dims[1] else None] = config
+    return found.values()
+
+
+def option_sample(gpu, turn):
+    """Every option alone. The targets take turns at them, but for Hopper's own kernels."""
+    for names in OPTIONS if gpu.arch == 90 else OPTIONS[turn::3]:
+        features = Features.of(gpu.arch, names.split(), "bfloat16" if names == "bias" else "")
+        yield ForwardKernel(
+            "bfloat16", 128, 128, all_forward_tiles(gpu, 128, 128, features)[0], features
+        )
+        yield from kernels(gpu, "bfloat16", 128, 128, False, features, wants_dbias=names == "bias")
 
 
 def backward_sample(gpu, turn):
@@ -72,12 +97,9 @@ def backward_sample(gpu, turn):
 
 def cases():
     for turn, gpu in enumerate(TARGETS.values()):
-        for config in (
-            *gemm_sample(gpu, turn),
-            *attention_sample(gpu, turn),
-            *backward_sample(gpu, turn),
-        ):
-            yield gpu, config
+        for sample in gemm_sample, attention_sample, backward_sample, option_sample:
+            for config in sample(gpu, turn):
+                yield gpu, config
     for turn, gpu in enumerate(NEWER_GPUS):
         yield gpu, next(gemm_sample(gpu, turn))
         yield gpu, ForwardKernel("bfloat16", 128, 128, next(iter(all_forward_tiles(gpu, 128, 128))))

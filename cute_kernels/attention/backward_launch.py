@@ -1,75 +1,150 @@
 """The kernels of one backward call, in order, and the memory that they pass on."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from cute_kernels.attention import tiles
-from cute_kernels.attention.config import BackwardKernel, SideKernel, padded_dim
+from cute_kernels.attention import tiles, walk_launch
+from cute_kernels.attention.config import STATISTICS_OVERRUN, BackwardKernel, SideKernel, padded_dim
+from cute_kernels.attention.extras import PLAIN, Extras, Features, Window
 from cute_kernels.gemm.blocks.sizes import round_up
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.plans import dtype_name
 
-OVERRUN = 128  # a tile reads the statistics of this many queries at most, from any that exists
+
+def kernels(
+    gpu: Gpu,
+    dtype: str,
+    dim: int,
+    v_dim: int,
+    separate_dq: bool,
+    features: Features = PLAIN,
+    wants_dbias: bool = False,
+) -> list[BackwardKernel]:
+    dim, v_dim = (padded_dim(d) if gpu.arch == 90 else round_up(d, 64) for d in (dim, v_dim))
+    features = features.without("sinks")  # the LSE holds them
+    passes = tiles.backward_passes(gpu, dim, v_dim, separate_dq, features, wants_dbias)
+    return [
+        BackwardKernel(dtype, dim, v_dim, gradients, tile, features) for gradients, tile in passes
+    ]
+
+
+@dataclass(frozen=True)
+class Pass:
+    config: BackwardKernel
+    kernel: Callable[..., None]
+    complete: Callable[[Extras], Extras]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Called as `launch(q, k, v, out, dout, lse, dlse, dq, dk, dv, scale, extras, mask_bits_t)`.
+
+    Returns the fp32 gradients of the bias and the sinks, or None for each.
+    """
+
+    numbers: tuple[int, ...]
+    passes: list[Pass]
+    begin: Callable[..., None]
+    finish: Callable[..., None] | None  # if dQ comes as sums
+    sum_groups: Callable[..., None] | None
+    parts: int  # of each group of query heads
+    statistics_shape: tuple[int, ...]
+    sums_shape: tuple[int, ...]
+    dbias_shape: tuple[int, ...] | None
+
+    def __call__(self, *arguments: Any) -> tuple[Tensor | None, Tensor | None]:
+        q, k, v, out, dout, lse, dlse, dq, dk, dv, scale, extras, mask_bits_t = arguments
+        extras = extras or Extras()
+        offsets, sinks = extras.cu_seqlens_q, extras.sinks
+        statistics, sums = lse.new_empty(self.statistics_shape), lse.new_empty(self.sums_shape)
+        strips = (*statistics.shape[:2], statistics.shape[2] // 16)
+        dsinks = None if sinks is None else lse.new_empty(strips)
+        dbias = self.dbias_shape and lse.new_zeros(self.dbias_shape)
+        results = [sums if self.finish else dq, self._in_parts(dk), self._in_parts(dv)]
+
+        self.begin((out, dout, lse, dlse, statistics, sums, sinks, dsinks), offsets)
+        for each in self.passes:
+            config, seen = each.config, extras
+            if config.holds_keys and mask_bits_t is not None:
+                seen = extras._replace(mask_bits=mask_bits_t, mask_cells=extras.mask_cells.mT)
+            written = [
+                t if wanted else None for t, wanted in zip(results, config.writes, strict=True)
+            ]
+            if config.gradients == "b":
+                written[0] = dbias
+            picked = config.features.pick(each.complete(seen))
+            each.kernel((q, k, v, dout, statistics, *written), scale, *self.numbers, picked)
+        if self.finish:
+            self.finish((sums, dq, scale), offsets)
+        if self.sum_groups:
+            self.sum_groups((results[1], dk), None)
+            self.sum_groups((results[2], dv), None)
+        return (
+            dbias.sum_to_size(extras.bias.shape) if isinstance(dbias, Tensor) else None,
+            None if dsinks is None else dsinks.sum((0, 2)).sum_to_size(sinks.shape),
+        )
+
+    def _in_parts(self, gradient: Tensor) -> Tensor:
+        batch, length, heads, dim = gradient.shape
+        return (
+            gradient.new_empty(batch, length, heads * self.parts, dim)
+            if self.parts > 1
+            else gradient
+        )
 
 
 def prepare(
-    gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, diagonal: int, deterministic: bool
-) -> Callable[..., None]:
-    """Gives `launch(q, k, v, out, dout, lse, dlse, dq, dk, dv, scale)` for these shapes."""
+    gpu: Gpu,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    window: Window,
+    extras: Extras,
+    deterministic: bool,
+    wants_dbias: bool,
+) -> Launch:
     (batch, q_len, heads, dim), (_, k_len, kv_heads, v_dim) = q.shape, v.shape
-    dtype, sm_count = dtype_name(q.dtype), gpu.sm_count
-    separate_dq = deterministic or tiles.rows_are_short(gpu, dim, q_len, k_len, diagonal)
-    configs = kernels(gpu, dtype, dim, v_dim, separate_dq)
-    passes = [(config.gradients, compiler.load(config, gpu.target)) for config in configs]
-    fused = configs[0].gradients == "qkv"
-    parts = tiles.group_parts(
-        gpu, batch * kv_heads * -(-k_len // configs[0].tile.held), heads // kv_heads
+    dtype, features = dtype_name(q.dtype), walk_launch.features_of(gpu, extras)
+    sequences = None if extras.cu_seqlens_q is None else len(extras.cu_seqlens_q) - 1
+    lengths = (n // (sequences or 1) for n in (q_len, k_len))
+    separate_dq = deterministic or tiles.rows_are_short(gpu, dim, *lengths, window)
+    configs = kernels(gpu, dtype, dim, v_dim, separate_dq, features, wants_dbias)
+    fused, group = configs[0].gradients == "qkv", heads // kv_heads
+    key_tiles = batch * kv_heads * -(-k_len // configs[0].tile.held)
+    # A job has one list of blocks, so it cannot go through heads with different masks.
+    parts = (
+        group if walk_launch.mask_heads(extras) > 1 else tiles.group_parts(gpu, key_tiles, group)
     )
 
-    def side(step: str, needed: bool) -> Callable[..., None] | None:
-        return compiler.load(SideKernel(step, dtype, gpu.arch), gpu.target) if needed else None
+    def main(config: BackwardKernel) -> Pass:
+        tile = config.tile.held, config.tile.passing
+        complete = walk_launch.prepare(gpu, q, k, window, extras, tile, config.holds_keys)
+        return Pass(config, compiler.load(config, gpu.target), complete)
 
-    begin = compiler.load(SideKernel("Prepare", dtype, gpu.arch), gpu.target)
-    finish, sum_groups = side("Finish", fused), side("SumGroups", parts > 1)
-    statistics_shape = (batch, heads, round_up(q_len, 16) + OVERRUN, 2)
-    sums_shape = (batch, heads, -(-q_len // 16) * fused, 16 * dim)
+    def side(step: str, *names: str) -> Callable[..., None]:
+        return compiler.load(SideKernel(step, dtype, gpu.arch, features.only(*names)), gpu.target)
 
-    def launch(
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        dout: Tensor,
-        lse: Tensor,
-        dlse: Tensor,
-        dq: Tensor,
-        dk: Tensor,
-        dv: Tensor,
-        scale: float,
-    ) -> None:
-        statistics = q.new_empty(statistics_shape, dtype=torch.float32)
-        sums = statistics.new_empty(sums_shape)
-        results = {"q": sums if fused else dq, "k": dk, "v": dv}
-        if sum_groups:
-            results["k"] = k.new_empty(batch, k_len, kv_heads * parts, dim)
-            results["v"] = v.new_empty(batch, k_len, kv_heads * parts, v_dim)
-        begin(out, dout, lse, dlse, statistics, sums)
-        for gradients, kernel in passes:
-            written = [result if name in gradients else None for name, result in results.items()]
-            kernel((q, k, v, dout, statistics, *written), scale, diagonal, sm_count)
-        if finish:
-            finish(sums, dq, scale)
-        if sum_groups:
-            sum_groups(results["k"], dk)
-            sum_groups(results["v"], dv)
+    def strips(gap: int) -> int:
+        """As `Span.in_workspace` places them."""
+        if sequences is None:
+            return -(-(q_len + gap) // 16)
+        return q_len // 16 + (sequences + 2) * (1 + gap // 16)
 
-    return launch
-
-
-def kernels(gpu: Gpu, dtype: str, dim: int, v_dim: int, separate_dq: bool) -> list[BackwardKernel]:
-    dim, v_dim = (padded_dim(d) if gpu.arch == 90 else round_up(d, 64) for d in (dim, v_dim))
-    passes = tiles.backward_passes(gpu, dim, v_dim, separate_dq)
-    return [BackwardKernel(dtype, dim, v_dim, gradients, tile) for gradients, tile in passes]
+    dbias_shape = None
+    if wants_dbias:  # atomic sums over a broadcast dimension have no fixed order
+        dbias_shape = (batch, heads, q_len, k_len) if deterministic else tuple(extras.bias.shape)
+    return Launch(
+        numbers=(*window, gpu.sm_count),
+        passes=list(map(main, configs)),
+        begin=side("Prepare", "cu_seqlens_q", "sinks"),
+        finish=side("Finish", "cu_seqlens_q") if fused else None,
+        sum_groups=side("SumGroups") if parts > 1 else None,
+        parts=parts,
+        statistics_shape=(batch, heads, 16 * strips(STATISTICS_OVERRUN), 2),
+        sums_shape=(batch, heads, strips(0) * fused, 16 * dim),
+        dbias_shape=dbias_shape,
+    )

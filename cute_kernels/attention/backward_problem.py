@@ -15,16 +15,23 @@ products where two passes take seven, but the order of the additions changes fro
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cutlass import Constexpr, Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 
-from cute_kernels.attention.config import BackwardKernel
-from cute_kernels.attention.problem import band_of, per_head
-from cute_kernels.attention.walk import Job, Walk
+from cute_kernels.attention.config import STATISTICS_OVERRUN, BackwardKernel
+from cute_kernels.attention.dq_sums import Sums
+from cute_kernels.attention.dropout import Dropout
+from cute_kernels.attention.extras import Window
+from cute_kernels.attention.mask import Corner, hide
+from cute_kernels.attention.problem import fake_numbers, per_head
+from cute_kernels.attention.score import Bias, Softcap, changes_of
+from cute_kernels.attention.softmax import Scale
+from cute_kernels.attention.walk import Block, Job, Walk
 from cute_kernels.device import gmem, ptx
-from cute_kernels.device.integers import Divisor, Index, quotient
+from cute_kernels.device.integers import Divisor, Index, minimum, quotient
 from cute_kernels.gemm.blocks.fragments import Accumulator, Share
 from cute_kernels.gemm.blocks.store import DirectStore
 
@@ -45,14 +52,21 @@ class Products(NamedTuple):
     dq: Any  # for the sums
 
 
+@dataclass(frozen=True)
+class Visit:
+    """One block of a job, in the `member`-th of its passing heads."""
+
+    job: Job
+    member: Index
+    block: Block
+
+
 def backward_arguments(config: BackwardKernel) -> tuple[Any, ...]:
     q, k, v, dout, dk, dv = (gmem.fake_tensor(config.dtype, 4) for _ in range(6))
-    dq = gmem.fake_tensor("float32" if config.gradients == "qkv" else config.dtype, 4)
-    gradients = [
-        t if name in config.gradients else None for name, t in zip("qkv", (dq, dk, dv), strict=True)
-    ]
-    statistics = gmem.fake_tensor("float32", 4)
-    return (q, k, v, dout, statistics, *gradients), Float32(0.0), Int32(0), Int32(0)
+    dq = gmem.fake_tensor(config.dtype if config.gradients == "q" else "float32", 4)
+    written = zip(config.writes, (dq, dk, dv), strict=True)
+    tensors = q, k, v, dout, gmem.fake_tensor("float32", 4), *(t if w else None for w, t in written)
+    return tensors, *fake_numbers(config.features)
 
 
 def sides(config: BackwardKernel, tensors: tuple[Any, ...]) -> tuple[Pair, Pair]:
@@ -77,10 +91,8 @@ class Statistics:
         if self.rows is not None:
             return lambda r, c, rows=self.rows: rows[r][which]
         address = self.block + share.col(0) * STATISTICS_BYTES + 8 * which
-        pairs = [
-            ptx.load(address + col * STATISTICS_BYTES, Float32, 2)
-            for col in range(0, share.cols, 8)
-        ]
+        cols = range(0, share.cols, 8)
+        pairs = [ptx.load(address + col * STATISTICS_BYTES, Float32, 2) for col in cols]
         return lambda r, c: pairs[c // 2][c % 2]
 
 
@@ -88,75 +100,161 @@ class Statistics:
 class BackwardProblem:
     walk: Walk
     scale: Float32
-    exponent: Float32  # the scale times log2(e)
+    exponent: Float32  # what takes the changed scores to powers of two
+    split_scale: Scale
+    changes: tuple[Any, ...]
+    dropout: Dropout | None
     heads_per_kv: Divisor  # of the held side's gradients, for each KV head
     passing_heads: Index  # that one job goes through
     statistics: cute.Tensor
     results: Pair  # the held side's gradients, as `DirectStore` or None
-    dq_sums: cute.Tensor | None  # (batch, heads, strips of 16 queries, their elements)
-    holds_keys: Constexpr[bool]
+    dq_sums: cute.Tensor | None
+    dbias: cute.Tensor | None
 
     @staticmethod
     def of(
         config: BackwardKernel,
         tensors: tuple[Any, ...],
         scale: Float32,
-        diagonal: Int32,
+        window: Window,
         ctas: Int32,
+        picked: Any,
     ) -> "BackwardProblem":
-        q, k, _, _, statistics, dq, dk, dv = tensors
-        results = (dk, dv) if config.holds_keys else (dq, None)
-        heads = next(t for t in results if t is not None).shape[2]
-        tile = config.tile.held, config.tile.passing
+        (q, k, _, _, statistics, dq, dk, dv), keys = tensors, config.holds_keys
+        extras, tile = config.features.restore(picked), (config.tile.held, config.tile.passing)
+        results = (dk, dv) if keys else (dq if config.gradients == "q" else None, None)
+        heads = next(t for t in (*results, q) if t is not None).shape[2]
+        split_scale, changes = changes_of(extras, scale, keys)
+        shape = q.shape[0], heads, q.shape[1], k.shape[1]
         return BackwardProblem(
-            walk=Walk.of(band_of(q, k, diagonal), q.shape[0], heads, ctas, tile, config.holds_keys),
+            walk=Walk.of(shape, window, extras, ctas, tile, keys),
             scale=scale,
-            exponent=scale * math.log2(math.e),
+            exponent=split_scale.exponent if changes else scale * math.log2(math.e),
+            split_scale=split_scale,
+            changes=changes,
+            dropout=Dropout.of(extras, keys),
             heads_per_kv=Divisor.of(quotient(heads, k.shape[2])),
             passing_heads=quotient(q.shape[2], heads),
             statistics=statistics,
             results=Pair(*(t if t is None else DirectStore(per_head(t), True) for t in results)),
             dq_sums=dq if config.gradients == "qkv" else None,
-            holds_keys=config.holds_keys,
+            dbias=dq if config.gradients == "b" else None,
         )
 
-    def held_origin(self, job: Job) -> tuple[Index, ...]:
-        return job._replace(head=self._kv_head(job)).origin if self.holds_keys else job.origin
+    @property
+    def holds_keys(self) -> bool:
+        return self.walk.by_keys
 
-    def passing_origin(self, job: Job, member: Index, i: Index) -> tuple[Index, ...]:
-        """Of the job's `i`-th block, in the `member`-th of its `passing_heads`."""
-        head = job.head * self.passing_heads + member if self.holds_keys else self._kv_head(job)
-        return self.walk.first_col(job, i), 0, head, job.batch
+    def visit(self, job: Job, member: Index, i: Index) -> Visit:
+        return Visit(job, member, self.walk.block(job, i))
+
+    def held_origin(self, job: Job) -> tuple[Index, ...]:
+        return self.walk.origin(job._replace(head=self._kv_head(job)) if self.holds_keys else job)
+
+    def passing_origin(self, visit: Visit) -> tuple[Index, ...]:
+        head = self._query_head(visit) if self.holds_keys else self._kv_head(visit.job)
+        return self.walk.spans(visit.job)[1].origin(visit.block.first_col, head)
 
     def _kv_head(self, job: Job) -> Index:
         return self.heads_per_kv.divmod(job.head)[0]
 
-    def statistics_address(self, origin: tuple[Index, ...]) -> Int64:
-        """Of the block of queries at `origin`."""
-        return gmem.address_of(self.statistics, (origin[3], origin[2], origin[0], 0))
+    def _query_head(self, visit: Visit) -> Index:
+        return visit.job.head * self.passing_heads + visit.member
+
+    def block_statistics(self, visit: Visit) -> Int64:
+        """The address of those of a passing block of queries."""
+        queries, first = self.walk.spans(visit.job)[1], visit.block.first_col
+        at = queries.in_workspace(first, self._query_head(visit), STATISTICS_OVERRUN)
+        return gmem.address_of(self.statistics, (*at, 0))
 
     def row_statistics(self, job: Job, share: Share) -> Statistics:
-        start, rows = self.statistics_address(job.origin), []
+        queries, rows = self.walk.spans(job)[0], []
+        at = queries.in_workspace(
+            minimum(job.first_row, queries.length & ~15), job.head, STATISTICS_OVERRUN
+        )
         for row in map(share.row, share.thread_rows):
-            address = start + Int64((row >> 1) * 2 * STATISTICS_BYTES + (row & 1) * 4)
+            address = gmem.address_of(self.statistics, (*at[:2], at[2] + (row & ~1), row & 1))
             rows.append((ptx.load(address, Float32)[0], ptx.load(address + 8, Float32)[0]))
         return Statistics(None, rows)
 
-    def to_weights(self, scores: Accumulator, statistics: Statistics, job: Job, i: Index) -> None:
-        """From Q·Kᵀ to P."""
-        lse = statistics.subtrahends(scores.share, 0)
-        scores.update(lambda s, r, c: ptx.exp2(ptx.fma(s, self.exponent, -lse(r, c))))
-        scores.pin()
-        self.walk.mask(scores, job, self.walk.first_col(job, i), 0.0)
+    def sums(self, visit: Visit) -> Sums:
+        queries, first = self.walk.spans(visit.job)[1], visit.block.first_col
+        at = queries.in_workspace(first, self._query_head(visit), gap=0)
+        return Sums(self.dq_sums, at, queries.length - first)
 
-    def to_dscores(
-        self, dweights: Accumulator, weights: Accumulator, statistics: Statistics
-    ) -> None:
-        """From dP to dS."""
-        delta = statistics.subtrahends(dweights.share, 1)
-        dweights.update(lambda dp, r, c: weights[r, c] * (dp - delta(r, c)))
+    def derive(
+        self,
+        scores: Accumulator,
+        dweights: Callable[[], Accumulator] | None,
+        statistics: Statistics,
+        visit: Visit,
+    ) -> Accumulator | None:
+        """Turns Q·Kᵀ into P, and dP into dS. It asks for dP as late as it can."""
+        job, share = visit.job, scores.share
+        corner = Corner(job.batch, self._query_head(visit), job.first_row, visit.block.first_col)
+        kept = self.dropout and self.dropout.kept(share, corner)
+
+        def less_delta(gradient: Accumulator) -> Accumulator:
+            if self.dropout and kept:
+                hide(gradient, kept, 0.0)
+                gradient.update(lambda dp, r, c, gain=self.dropout.gain: dp * gain)  # type: ignore[misc]
+            delta = statistics.subtrahends(share, 1)
+            gradient.update(lambda dp, r, c: dp - delta(r, c))
+            return gradient
+
+        dscores = None
+        if self.changes:
+            self.split_scale.apply_ahead(scores)
+        for change in self.changes:
+            change.apply(scores, corner, self.walk.diagonal(job))
+            # The capped scores are about to be overwritten. The bias is added after the cap.
+            if isinstance(change, Softcap) and dweights and self.dbias is None:
+                dscores = less_delta(dweights())
+                change.differentiate(dscores, scores)
+        self._exponentiate(scores, statistics)
+        self.walk.mask(scores, job, visit.block, corner, 0.0)
+        if dweights:
+            dscores = dscores or less_delta(dweights())
+            dscores.update(lambda difference, r, c: scores[r, c] * difference)
+            if self.dbias is not None:
+                self._add_to_dbias(dscores, corner, job)
+        if kept:
+            hide(scores, kept, 0.0)
+        return dscores
+
+    def _exponentiate(self, scores: Accumulator, statistics: Statistics) -> None:
+        lse = statistics.subtrahends(scores.share, 0)
+        scores.update(lambda score, r, c: ptx.fma(score, self.exponent, -lse(r, c)))
+        if any(isinstance(change, Bias) for change in self.changes):
+            # A bias of -1e9 throughout a row leaves its LSE too coarse to cancel it.
+            scores.update(lambda power, r, c: cute.arch.fmin(power, 0.0, nan=True))
+        scores.update(lambda power, r, c: ptx.exp2(power))
+        scores.pin()
+
+    def _add_to_dbias(self, dscores: Accumulator, corner: Corner, job: Job) -> None:
+        share, band, shape = dscores.share, self.walk.band(job), self.dbias.shape  # type: ignore[union-attr]
+        first_row = ptx.here(corner.row)
+        for r in share.thread_rows:
+            for c in share.thread_cols:
+                row, col = first_row + share.row(r), corner.col + share.col(c)
+                at = map(minimum, (corner.batch, corner.head, row, col), (n - 1 for n in shape))
+                inside = (row < band.rows) & (col < band.cols)
+                ptx.add_to(gmem.address_of(self.dbias, list(at)), dscores[r, c], when=inside)
+
+    def write(self, job: Job, gradients: Pair, stores: Pair, buffers: Any = None) -> None:
+        """Scales the held side's gradients and stores them."""
+        origin, end = self.walk.origin(job), self.walk.spans(job)[0].end
+        if gradients.y:
+            if self.dropout:
+                gradients.y.update(lambda value, r, c, gain=self.dropout.gain: value * gain)
+            stores.y.until(end).write(gradients.y, origin, buffers)
+        if gradients.x:
+            gradients.x.update(lambda value, r, c: value * self.scale)
+            stores.x.until(end).write(gradients.x, origin, buffers)
 
     def write_empty(self, job: Job) -> None:
         """By one warp: the gradients of a tile that meets nothing."""
         for result in filter(None, self.results):
-            result.clear(job.origin, self.walk.tile[0])
+            result.until(self.walk.spans(job)[0].end).clear(
+                self.walk.origin(job), self.walk.tile[0]
+            )

@@ -1,19 +1,22 @@
-"""The small passes around attention's backward. Each serves every head dim."""
+"""The small passes around attention's backward. Each serves every head dim.
+
+They are called as `kernel(arguments, offsets)`, with the offsets of packed queries or None.
+"""
 
 import math
 from dataclasses import dataclass
 from functools import reduce
-from operator import add
-from typing import Any
+from operator import add, mul
+from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, const_expr, cute
 
 from cute_kernels.attention import dq_sums
-from cute_kernels.attention.backward_problem import Pair
-from cute_kernels.attention.config import SideKernel
+from cute_kernels.attention.config import STATISTICS_OVERRUN, SideKernel
 from cute_kernels.attention.problem import per_head
+from cute_kernels.attention.sequences import Sequences, Span
 from cute_kernels.attention.softmax import INFINITY
 from cute_kernels.device import barriers, gmem, ptx
 from cute_kernels.device.integers import Divisor, Index, ceil_div, minimum, quotient, select
@@ -24,53 +27,57 @@ WARPS = 8
 
 
 @dataclass(frozen=True)
-class Strips:
-    """Gives each warp 16 tokens of one head, and the next warp those of the next head."""
+class Strip:
+    """16 tokens of one head, from `first` on: one warp's work."""
 
-    heads: Divisor
-    strips: Divisor
-    count: Index
-
-    @staticmethod
-    def of(batch: Index, heads: Index, tokens: Index) -> "Strips":
-        strips = ceil_div(tokens, 16)
-        return Strips(Divisor.of(heads), Divisor.of(strips), batch * heads * strips)
-
-    def mine(self) -> tuple[Any, Index, Index, Index]:
-        """Whether this warp has a strip, and its batch, head and first token."""
-        index = cute.arch.block_idx()[0] * WARPS + ptx.warp()
-        rest, head = self.heads.divmod(index)
-        batch, strip = self.strips.divmod(rest)
-        return index < self.count, batch, head, 16 * strip
+    span: Span
+    head: Index
+    first: Index
 
 
 class SidePass:
+    gap = 0  # rows after each sequence that also get a warp
+
     def __init__(self, config: SideKernel) -> None:
         self.config = config
+        self.dtype = gmem.DTYPES[config.dtype]
 
-    @property
-    def dtype(self) -> Any:
-        return gmem.DTYPES[self.config.dtype]
+    def fake_arguments(self) -> tuple[Any, ...]:
+        raise NotImplementedError
 
-    def launch(self, strips: Strips, stream: CUstream, *arguments: Any) -> None:
+    def describe(self, arguments: tuple[Any, ...]) -> tuple[tuple[Index, ...], Any]:
+        """The batch, heads, strips and tokens to cover, and what `run` takes."""
+        raise NotImplementedError
+
+    def run(self, strip: Strip, args: Any) -> None:
+        raise NotImplementedError
+
+    def arguments(self) -> tuple[Any, ...]:
+        packed = "cu_seqlens_q" in self.config.features
+        return self.fake_arguments(), gmem.fake_tensor("int32", 1, align=4) if packed else None
+
+    @cute.jit
+    def __call__(self, arguments: tuple, offsets: Any, stream: CUstream) -> None:
+        (batch, heads, strips, tokens), args = self.describe(arguments)
+        count, divisors = batch * heads * strips, (Divisor.of(heads), Divisor.of(strips))
         self.kernel.set_name_prefix(self.config.name)
-        self.kernel(strips, arguments).launch(
-            grid=(ceil_div(strips.count, WARPS), 1, 1),
+        self.kernel(count, divisors, Sequences(tokens, offsets), args).launch(
+            grid=(ceil_div(count, WARPS), 1, 1),
             block=(32 * WARPS, 1, 1),
             use_pdl=self.config.arch == 90,
             stream=stream,
         )
 
     @cute.kernel
-    def kernel(self, strips: Strips, arguments: tuple) -> None:
+    def kernel(self, count: Int32, divisors: tuple, sequences: Sequences, args: Any) -> None:
         if const_expr(self.config.arch == 90):
             barriers.follow_previous_kernel()
-        valid, batch, head, first = strips.mine()
-        if valid:
-            self.run((batch, head, first), *arguments)
-
-    def run(self, place: tuple[Index, ...], *arguments: Any) -> None:
-        raise NotImplementedError
+        index = cute.arch.block_idx()[0] * WARPS + ptx.warp()
+        if index < count:
+            rest, head = divisors[0].divmod(index)  # neighbouring heads are usually next in memory
+            batch, slot = divisors[1].divmod(rest)
+            span, first = sequences.locate(batch, slot, 16, self.gap)
+            self.run(Strip(span, head, first), args)
 
     def read(self, matrices: cute.Tensor, at: tuple[Index, ...]) -> list[Float32]:
         """Eight neighbouring elements."""
@@ -78,143 +85,147 @@ class SidePass:
         return [value for word in words for value in ptx.unpack(self.dtype, word)]
 
 
-class Prepare(SidePass):
-    """Writes the statistics, and clears the sums of dQ unless those are empty.
+class PrepareArguments(NamedTuple):
+    out: cute.Tensor
+    dout: cute.Tensor
+    lse: cute.Tensor
+    dlse: cute.Tensor  # empty for zeros
+    statistics: cute.Tensor
+    sums: cute.Tensor  # empty if there are none
+    sinks: cute.Tensor | None
+    dsinks: cute.Tensor | None  # one term for each strip
 
-    The statistics may have more rows than there are queries. Those, like a query that saw nothing,
-    get an LSE of +inf, so that their weights are 0. An empty `dlse` stands for zeros.
+
+class Prepare(SidePass):
+    """Writes the statistics, and clears the sums of dQ.
+
+    The rows in the gap, like a query that saw nothing, get an LSE of +inf and so weights of 0.
     """
 
-    def arguments(self) -> tuple[Any, ...]:
-        out, dout = (gmem.fake_tensor(self.config.dtype, 4) for _ in range(2))
-        return out, dout, *(gmem.fake_tensor("float32", rank) for rank in (3, 3, 4, 4))
+    gap = STATISTICS_OVERRUN
+
+    def fake_arguments(self) -> tuple[Any, ...]:
+        outs = [gmem.fake_tensor(self.config.dtype, 4) for _ in range(2)]
+        floats = [gmem.fake_tensor("float32", rank, align=4) for rank in (3, 3, 4, 4, 1, 3)]
+        return *outs, *floats[:4], *(floats[4:] if "sinks" in self.config.features else [None] * 2)
+
+    def describe(self, arguments: tuple[Any, ...]) -> tuple[tuple[Index, ...], Any]:
+        args = PrepareArguments(per_head(arguments[0]), per_head(arguments[1]), *arguments[2:])
+        batch, heads, rows, _ = args.statistics.shape
+        return (batch, heads, rows >> 4, args.out.shape[0]), args
 
     @cute.jit
-    def __call__(
-        self,
-        out: cute.Tensor,
-        dout: cute.Tensor,
-        lse: cute.Tensor,
-        dlse: cute.Tensor,
-        statistics: cute.Tensor,
-        sums: cute.Tensor,
-        stream: CUstream,
-    ) -> None:
-        strips = Strips.of(*statistics.shape[:3])
-        self.launch(
-            strips, stream, Pair(per_head(out), per_head(dout)), lse, dlse, statistics, sums
-        )
+    def run(self, strip: Strip, args: PrepareArguments) -> None:
+        lane, span = ptx.lane(), strip.span
+        row, _, head, batch = span.origin(strip.first + (lane >> 1), strip.head)
+        delta, power = Float32(0.0), Float32(INFINITY)
+        if strip.first < span.length:
+            delta = self.row_sums(strip, args)
+            power = gmem.read(args.lse, (batch, head, row)) * math.log2(math.e)
+            if args.dlse.shape[2] > 0:
+                delta -= gmem.read(args.dlse, (batch, head, row))
+            self.clear_sums(strip, args.sums)
+        blank = (power == -INFINITY) | (strip.first + (lane >> 1) >= span.length)
+        delta, power = select(blank, Float32(0.0), delta), select(blank, Float32(INFINITY), power)
+
+        at = span.in_workspace(strip.first, strip.head, self.gap)
+        place = at[2] + (lane >> 2) * 2 + (lane & 1), (lane >> 1) & 1
+        address = gmem.address_of(args.statistics, (at[0], at[1], *place))
+        ptx.store(address, [select((lane & 1) == 0, power, delta)])
+        if const_expr(args.sinks is not None):
+            weight = ptx.exp2(gmem.read(args.sinks, [head]) * math.log2(math.e) - power)
+            total = _sum_over_lanes(-weight * delta, (2, 4, 8, 16))
+            address = gmem.address_of(args.dsinks, (at[0], at[1], at[2] >> 4))
+            ptx.store(address, [total], when=lane == 0)
 
     @cute.jit
-    def run(
-        self,
-        place: tuple[Index, ...],
-        outs: Pair,
-        lse: cute.Tensor,
-        dlse: cute.Tensor,
-        statistics: cute.Tensor,
-        sums: cute.Tensor,
-    ) -> None:
-        batch, head, first = place
-        lane, (length, width) = ptx.lane(), outs.x.shape[:2]
-        # Eight lanes share a row, and take four rows each: 4i to 4i + 3 for the i-th eight.
-        totals = [Float32(0.0)] * 4
-        if first < length:
-            for col in cutlass.range((lane & 7) * 8, width, 64, unroll=1):
-                totals = self.add_products(
-                    totals, outs, (first + (lane >> 3) * 4, col, head, batch)
-                )
-        delta, query = self.own_total(totals), first + (lane >> 1)
-        exponent = Float32(INFINITY)
-        if query < length:
-            value = ptx.load(gmem.address_of(lse, (batch, head, query)), Float32)[0]
-            exponent = select(value == -INFINITY, exponent, value * math.log2(math.e))
-        if query < dlse.shape[2]:
-            delta -= ptx.load(gmem.address_of(dlse, (batch, head, query)), Float32)[0]
-        delta = select(exponent == INFINITY, Float32(0.0), delta)
-        address = gmem.address_of(statistics, (batch, head, (query & ~1) + (lane & 1), query & 1))
-        ptx.store(address, [select((lane & 1) == 0, exponent, delta)])
-        if (first >> 4) < sums.shape[2]:
-            for offset in cutlass.range(4 * lane, sums.shape[3], 128, unroll=1):
-                ptx.store(gmem.address_of(sums, (batch, head, first >> 4, offset)), [0] * 4)
+    def row_sums(self, strip: Strip, args: PrepareArguments) -> Float32:
+        """Of dO * O, for the strip's row `lane / 2`. Eight lanes share each four rows."""
+        lane, totals = ptx.lane(), [Float32(0.0)] * 4
+        for col in cutlass.range((lane & 7) * 8, args.out.shape[1], 64, unroll=1):
+            totals = self.add_products(totals, strip, args, col)
+        totals = _sum_each_over_lanes(totals, (1, 2, 4))
+        odd, upper = (lane & 2) != 0, (lane & 4) != 0
+        return select(upper, select(odd, totals[3], totals[2]), select(odd, totals[1], totals[0]))
 
     def add_products(
-        self, totals: list[Float32], outs: Pair, at: tuple[Index, ...]
+        self, totals: list[Float32], strip: Strip, args: PrepareArguments, col: Index
     ) -> list[Float32]:
-        rows = [(minimum(at[0] + i, outs.x.shape[0] - 1), *at[1:]) for i in range(4)]
-        pairs = [zip(self.read(outs.x, row), self.read(outs.y, row), strict=True) for row in rows]
-        return [
-            reduce(add, (a * b for a, b in pair), total)
-            for pair, total in zip(pairs, totals, strict=True)
-        ]
+        span, first, pairs = strip.span, strip.first + (ptx.lane() >> 3) * 4, []
+        for i in range(4):
+            row, _, head, batch = span.origin(minimum(first + i, span.length - 1), strip.head)
+            pairs.append([self.read(t, (row, col, head, batch)) for t in (args.out, args.dout)])
+        terms = [map(mul, *pair) for pair in pairs]
+        return [reduce(add, row, total) for row, total in zip(terms, totals, strict=True)]
 
-    def own_total(self, totals: list[Float32]) -> Float32:
-        """Sums over each eight lanes, and leaves the strip's row `lane / 2` with this lane."""
-        for distance in (1, 2, 4):
-            totals = [total + cute.arch.shuffle_sync_bfly(total, distance) for total in totals]
-        odd, upper = (ptx.lane() & 2) != 0, (ptx.lane() & 4) != 0
-        return select(upper, select(odd, totals[3], totals[2]), select(odd, totals[1], totals[0]))
+    @cute.jit
+    def clear_sums(self, strip: Strip, sums: cute.Tensor) -> None:
+        batch, head, row = strip.span.in_workspace(strip.first, strip.head, gap=0)
+        if sums.shape[2] > 0:
+            for offset in cutlass.range(4 * ptx.lane(), sums.shape[3], 128, unroll=1):
+                ptx.store(gmem.address_of(sums, (batch, head, row >> 4, offset)), [0] * 4)
+
+
+def _sum_over_lanes(value: Float32, distances: tuple[int, ...]) -> Float32:
+    for distance in distances:
+        value += cute.arch.shuffle_sync_bfly(value, distance)
+    return value
+
+
+def _sum_each_over_lanes(values: list[Float32], distances: tuple[int, ...]) -> list[Float32]:
+    return [_sum_over_lanes(value, distances) for value in values]
 
 
 class Finish(SidePass):
     """Scales the sums of dQ and rounds them into the gradient."""
 
-    def arguments(self) -> tuple[Any, ...]:
+    def fake_arguments(self) -> tuple[Any, ...]:
         return gmem.fake_tensor("float32", 4), gmem.fake_tensor(self.config.dtype, 4), Float32(0.0)
 
-    @cute.jit
-    def __call__(
-        self, sums: cute.Tensor, dq: cute.Tensor, scale: Float32, stream: CUstream
-    ) -> None:
-        strips = Strips.of(dq.shape[0], dq.shape[2], dq.shape[1])
-        self.launch(strips, stream, sums, DirectStore(per_head(dq), whole_vectors=True), scale)
+    def describe(self, arguments: tuple[Any, ...]) -> tuple[tuple[Index, ...], Any]:
+        sums, dq, scale = arguments
+        return (*sums.shape[:3], dq.shape[1]), (sums, DirectStore(per_head(dq), True), scale)
 
     @cute.jit
-    def run(
-        self, place: tuple[Index, ...], sums: cute.Tensor, dq: DirectStore, scale: Float32
-    ) -> None:
-        batch, head, first = place
-        for col in cutlass.range(0, dq.matrices.shape[1], 64, unroll=1):
-            acc = self.gather(sums, (batch, head, first >> 4), col)
-            acc.update(lambda value, r, c: value * scale)
-            dq.write(acc, (first, col, head, batch))
+    def run(self, strip: Strip, args: tuple) -> None:
+        if strip.first < strip.span.length:
+            for col in cutlass.range(0, args[1].matrices.shape[1], 64, unroll=1):
+                self.convert(strip, col, *args)
 
-    def gather(self, sums: cute.Tensor, strip: tuple[Index, ...], col: Index) -> Accumulator:
+    def convert(
+        self, strip: Strip, col: Index, sums: cute.Tensor, dq: DirectStore, scale: Float32
+    ) -> None:
         """64 columns. Those past the end repeat the last group, and are not stored."""
         acc = Accumulator.empty(Share(0, 0, strips=1, pitch=16, cols=64))
+        batch, head, row = strip.span.in_workspace(strip.first, strip.head, gap=0)
         for j in range(0, 64, 8):
-            address = gmem.address_of(sums, (*strip, minimum((col + j) * 16, sums.shape[3] - 128)))
+            offset = minimum((col + j) * 16, sums.shape[3] - 128)
+            address = gmem.address_of(sums, (batch, head, row >> 4, offset))
             values = dq_sums.read_group(address, self.config.arch)
             for at, value in zip(acc.positions(0, j, 8), values, strict=True):
-                acc[at] = value
-        return acc
+                acc[at] = value * scale
+        row, _, head, batch = strip.span.origin(strip.first, strip.head)
+        dq.until(strip.span.end).write(acc, (row, col, head, batch))
 
 
 class SumGroups(SidePass):
     """Adds up the parts of dK or dV that CTAs computed from different query heads of a group."""
 
-    def arguments(self) -> tuple[Any, ...]:
+    def fake_arguments(self) -> tuple[Any, ...]:
         return tuple(gmem.fake_tensor(self.config.dtype, 4) for _ in ("parts", "total"))
 
-    @cute.jit
-    def __call__(self, parts: cute.Tensor, total: cute.Tensor, stream: CUstream) -> None:
-        strips = Strips.of(total.shape[0], total.shape[2], total.shape[1])
-        self.launch(
-            strips,
-            stream,
-            per_head(parts),
-            per_head(total),
-            quotient(parts.shape[2], total.shape[2]),
-        )
+    def describe(self, arguments: tuple[Any, ...]) -> tuple[tuple[Index, ...], Any]:
+        parts, total = arguments
+        batch, tokens, heads, _ = total.shape
+        args = per_head(parts), per_head(total), quotient(parts.shape[2], heads)
+        return (batch, heads, ceil_div(tokens, 16), tokens), args
 
     @cute.jit
-    def run(
-        self, place: tuple[Index, ...], parts: cute.Tensor, total: cute.Tensor, count: Int32
-    ) -> None:
-        batch, head, first = place
-        lane, (length, width) = ptx.lane(), total.shape[:2]
-        for row in cutlass.range(first + (lane >> 3), minimum(first + 16, length), 4, unroll=1):
-            for col in cutlass.range((lane & 7) * 8, width, 64, unroll=1):
+    def run(self, strip: Strip, args: tuple) -> None:
+        (parts, total, count), lane, batch, head = args, ptx.lane(), strip.span.batch, strip.head
+        end = minimum(strip.first + 16, strip.span.length)
+        for row in cutlass.range(strip.first + (lane >> 3), end, 4, unroll=1):
+            for col in cutlass.range((lane & 7) * 8, total.shape[1], 64, unroll=1):
                 sums = [Float32(0.0)] * 8
                 for part in cutlass.range(head * count, (head + 1) * count, unroll=4):
                     sums = list(map(add, sums, self.read(parts, (row, col, part, batch))))

@@ -16,17 +16,18 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, const_expr, cute
 
-from cute_kernels.attention import dq_sums
 from cute_kernels.attention.backward_problem import (
     STATISTICS_BYTES,
     BackwardProblem,
     Pair,
     Products,
     Statistics,
+    Visit,
     backward_arguments,
     sides,
 )
 from cute_kernels.attention.config import BackwardKernel
+from cute_kernels.attention.extras import Window
 from cute_kernels.attention.walk import Job
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Index, remainder, select
@@ -72,11 +73,19 @@ class Backward:
 
     @cute.jit
     def __call__(
-        self, tensors: tuple, scale: Float32, diagonal: Int32, sm_count: Int32, stream: CUstream
+        self,
+        tensors: tuple,
+        scale: Float32,
+        left: Int32,
+        right: Int32,
+        bottom_right: Int32,
+        sm_count: Int32,
+        picked: Any,
+        stream: CUstream,
     ) -> None:
-        config, tile = self.config, self.tile
+        config, tile, window = self.config, self.tile, Window(left, right, bottom_right)
         held, passing = sides(config, tensors)
-        problem = BackwardProblem.of(config, tensors, scale, diagonal, sm_count)
+        problem = BackwardProblem.of(config, tensors, scale, window, sm_count, picked)
         args = Arguments(
             self.operands(held, tile.held), self.operands(passing, tile.passing), problem
         )
@@ -106,13 +115,14 @@ class Backward:
             loop.load_passing(0, 0, 0)
         member, i = Int32(0), Int32(0)
         for step in cutlass.range(steps, unroll=1):
+            visit = problem.visit(job, member, i)
             wraps = i + 1 == job.blocks
             following = select(wraps, member + 1, member), select(wraps, 0, i + 1)
             wait_for_copies()
             if const_expr(self.tile.stages > 1):
                 if step + 1 < steps:
                     loop.load_passing(step + 1, *following)
-            loop.compute_scores(step, i)
+            loop.compute_scores(step, visit)
             cute.arch.sync_threads()
             loop.add_to_held(step)
             if const_expr(self.tile.stages == 1):
@@ -120,7 +130,7 @@ class Backward:
                 if step + 1 < steps:
                     loop.load_passing(step + 1, *following)
             if const_expr(problem.dq_sums is not None):
-                loop.add_to_dq(member, i)
+                loop.add_to_dq(visit)
             member, i = following
         loop.write()
 
@@ -139,7 +149,7 @@ class Loop:
     statistics: Int32  # in stages
     row_statistics: Statistics | None
     products: Products
-    dx: Accumulator
+    dx: Accumulator | None
     dy: Accumulator | None
 
     @staticmethod
@@ -161,7 +171,7 @@ class Loop:
             statistics=smem.take(tile.stages * tile.passing * STATISTICS_BYTES),
             row_statistics=None if keys else args.problem.row_statistics(job, mmas.scores.share),
             products=mmas,
-            dx=mmas.dx.accumulator(),
+            dx=args.problem.results.x and mmas.dx.accumulator(),
             dy=mmas.dy.accumulator() if keys else None,
         )
         for gradient in filter(None, (loop.dx, loop.dy)):
@@ -169,51 +179,54 @@ class Loop:
         return loop
 
     def load_held(self) -> None:
+        problem = self.args.problem
         for operand, tile in zip(self.args.held, self.held, strict=True):
-            operand.load(tile, self.args.problem.held_origin(self.job))
+            operand.load(tile, problem.held_origin(self.job), problem.walk.gaps(self.job))
 
     def load_passing(self, step: Index, member: Index, i: Index) -> None:
-        problem = self.args.problem
-        origin = problem.passing_origin(self.job, member, i)
-        x, y, statistics = self._stage(step)
-        self.args.passing.x.load(x, origin)
-        self.args.passing.y.load(y, origin)
+        problem, (x, y, statistics) = self.args.problem, self._stage(step)
+        visit = problem.visit(self.job, member, i)
+        origin, gaps = problem.passing_origin(visit), problem.walk.gaps(self.job, visit.block)
+        self.args.passing.x.load(x, origin, gaps)
+        self.args.passing.y.load(y, origin, gaps)
         if problem.holds_keys:
             offset = 16 * cute.arch.thread_idx()[0]
-            source = problem.statistics_address(origin) + Int64(offset)
+            source = problem.block_statistics(visit) + Int64(offset)
             ptx.copy_async(statistics + offset, source, when=offset < x.lines * STATISTICS_BYTES)
 
-    def compute_scores(self, step: Index, i: Index) -> None:
+    def compute_scores(self, step: Index, visit: Visit) -> None:
         """Leaves P and dS in shared memory."""
         problem, mma, (x, y, block) = self.args.problem, self.products.scores, self._stage(step)
-        statistics = self.row_statistics or Statistics(block, None)
         scores, dweights = mma.accumulator(), mma.accumulator()
+
+        def compute_dweights() -> Accumulator:
+            mma.issue(dweights, self.held.y, y.T)
+            return dweights
+
         mma.issue(scores, self.held.x, x.T)
-        problem.to_weights(scores, statistics, self.job, i)
+        problem.derive(
+            scores, compute_dweights, self.row_statistics or Statistics(block, None), visit
+        )
         if self.weights:
             self._share(scores, self.weights)
-        mma.issue(dweights, self.held.y, y.T)
-        problem.to_dscores(dweights, scores, statistics)
-        self._share(dweights, self.dscores)
+        if self.dx:
+            self._share(dweights, self.dscores)
 
     def add_to_held(self, step: Index) -> None:
         x, y, _ = self._stage(step)
         if self.dy and self.weights:
             self.products.dy.issue(self.dy, self.weights, y, add=True)
-        self.products.dx.issue(self.dx, self.dscores, x, add=True)
+        if self.dx:
+            self.products.dx.issue(self.dx, self.dscores, x, add=True)
 
-    def add_to_dq(self, member: Index, i: Index) -> None:
-        problem, mma = self.args.problem, self.products.dq
-        dq = mma.accumulator()
-        mma.issue(dq, self.dscores.T, self.held.x)
-        dq_sums.add_directly(problem.dq_sums, dq, problem.passing_origin(self.job, member, i))
+    def add_to_dq(self, visit: Visit) -> None:
+        dq = self.products.dq.accumulator()
+        self.products.dq.issue(dq, self.dscores.T, self.held.x)
+        self.args.problem.sums(visit).add_directly(dq)
 
     def write(self) -> None:
-        problem, origin = self.args.problem, tuple(map(ptx.here, self.job.origin))
-        self.dx.update(lambda value, r, c: value * problem.scale)
-        problem.results.x.write(self.dx, origin)
-        if self.dy:
-            problem.results.y.write(self.dy, origin)
+        problem = self.args.problem
+        problem.write(self.job.here(), Pair(self.dx, self.dy), problem.results)
 
     def _stage(self, step: Index) -> tuple[Tile, Tile, Int32]:
         stage, (x, y) = remainder(step, self.stages), self.passing

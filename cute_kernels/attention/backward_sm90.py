@@ -25,22 +25,23 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, const_expr, cute
 
-from cute_kernels.attention import dq_sums
 from cute_kernels.attention.backward_problem import (
     STATISTICS_BYTES,
     BackwardProblem,
     Pair,
     Products,
     Statistics,
+    Visit,
     backward_arguments,
     sides,
 )
 from cute_kernels.attention.config import BackwardKernel
+from cute_kernels.attention.extras import Window
 from cute_kernels.attention.jobs_sm90 import Jobs
 from cute_kernels.attention.walk import Job
 from cute_kernels.device import barriers, gmem, ptx, tma
 from cute_kernels.device.barriers import WARPGROUP, Meeting, Turns
-from cute_kernels.device.integers import Index
+from cute_kernels.device.integers import Flag, Index
 from cute_kernels.device.smem import SharedMemory, Tile
 from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment
 from cute_kernels.gemm.blocks.mma import Wgmma
@@ -97,16 +98,24 @@ class Backward:
 
     @cute.jit
     def __call__(
-        self, tensors: tuple, scale: Float32, diagonal: Int32, sm_count: Int32, stream: CUstream
+        self,
+        tensors: tuple,
+        scale: Float32,
+        left: Int32,
+        right: Int32,
+        bottom_right: Int32,
+        sm_count: Int32,
+        picked: Any,
+        stream: CUstream,
     ) -> None:
-        args = self.describe(
-            tensors, BackwardProblem.of(self.config, tensors, scale, diagonal, sm_count)
-        )
-        self.kernel.set_name_prefix(self.config.name)
+        config, tile, window = self.config, self.tile, Window(left, right, bottom_right)
+        problem = BackwardProblem.of(config, tensors, scale, window, sm_count, picked)
+        args = self.describe(tensors, problem)
+        self.kernel.set_name_prefix(config.name)
         self.kernel(args).launch(
             grid=(args.problem.walk.schedule.ctas, 1, 1),
-            block=(32 * self.tile.warps + WARPGROUP, 1, 1),
-            smem=self.config.smem_bytes,
+            block=(32 * tile.warps + WARPGROUP, 1, 1),
+            smem=config.smem_bytes,
             min_blocks_per_mp=1,
             use_pdl=True,
             stream=stream,
@@ -147,22 +156,22 @@ class Backward:
             elif warp == warps + 2:
                 self.produce_passing(args.problem, buffers, buffers.passing.y, False)
             else:
-                buffers.jobs.deal(args.problem.walk, args.problem.write_empty)
+                buffers.jobs.deal(args.problem.write_empty)
 
     def allocate(self, args: Arguments, warp: Int32) -> Buffers:
         config, tile, smem = self.config, self.tile, SharedMemory(self.config.smem_bytes)
-        held = args.held._replace(y=None) if config.gradients == "v" else args.held
+        walk, store = args.problem.walk, args.results.x or args.results.y
+
+        def stream(operand: TmaOperand, stages: int, side: int) -> Stream:
+            return Stream.allocate(smem, operand, stages, tile.warps, walk.has_gaps(side))
+
+        held_y = None if config.gradients == "v" else stream(args.held.y, 1, 0)
         return Buffers(
-            jobs=Jobs.allocate(smem, readers=tile.warps + 3),
-            held=Pair(
-                Stream.allocate(smem, held.x, tile.held_stages, tile.warps),
-                held.y and Stream.allocate(smem, held.y, 1, tile.warps),
-            ),
-            passing=Pair(
-                *(Stream.allocate(smem, x, tile.stages, tile.warps) for x in args.passing)
-            ),
+            jobs=Jobs.allocate(smem, walk, readers=tile.warps + 3),
+            held=Pair(stream(args.held.x, tile.held_stages, 0), held_y),
+            passing=Pair(*(stream(operand, tile.stages, 1) for operand in args.passing)),
             statistics=smem.take(tile.stages * tile.passing * STATISTICS_BYTES),
-            results=next(filter(None, args.results)).allocate(smem, tile.warps, warp),
+            results=store and store.allocate(smem, tile.warps, warp),
             dscores=smem.tile(tile.held, tile.passing, 2) if config.gradients == "qkv" else None,
             meeting=Meeting.allocate(smem, tile.warps),
         )
@@ -177,9 +186,9 @@ class Backward:
     def produce_held(self, problem: BackwardProblem, buffers: Buffers) -> None:
         number, job = Int32(0), buffers.jobs.take(0)
         while job.blocks > 0:
-            buffers.held.x.load(number, problem.held_origin(job))
+            buffers.held.x.load(number, problem.held_origin(job), problem.walk.gaps(job))
             if const_expr(buffers.held.y is not None):
-                buffers.held.y.load(number, problem.held_origin(job))
+                buffers.held.y.load(number, problem.held_origin(job), problem.walk.gaps(job))
             number += 1
             job = buffers.jobs.take(number)
 
@@ -192,10 +201,11 @@ class Backward:
         while job.blocks > 0:
             for member in cutlass.range(problem.passing_heads, unroll=1):
                 for i in cutlass.range(job.blocks, unroll=1):
-                    origin = problem.passing_origin(job, member, i)
-                    full = stream.load(step, origin, extra_bytes=size)
+                    visit = problem.visit(job, member, i)
+                    gaps = problem.walk.gaps(job, visit.block)
+                    full = stream.load(step, problem.passing_origin(visit), gaps, size)
                     if const_expr(statistics):
-                        source = problem.statistics_address(origin)
+                        source = problem.block_statistics(visit)
                         tma.load_bytes(buffers.statistics_at(step), source, size, full)
                     step += 1
             number += 1
@@ -261,7 +271,9 @@ class Consumer:
     def advance(self, held: Held, step: Int32, member: Int32, i: Int32) -> None:
         """The job's `i`-th block, in the `member`-th of its passing heads."""
         buffers, mmas, passing = self.buffers, self.products, self.buffers.passing
-        weights, dscores = self._compute_scores(held, step, member, i)
+        visit = self.problem.visit(held.job, member, i)
+        last = (i + 1 == held.job.blocks) & (member + 1 == self.problem.passing_heads)
+        weights, dscores = self._compute_scores(held, visit, step, last)
         if buffers.dscores:
             dscores.store(buffers.dscores.stage(step & 1), stmatrix=True)
             cute.arch.fence_view_async_shared()
@@ -283,11 +295,10 @@ class Consumer:
         passing.y.release(step)
         if buffers.dscores:
             Wgmma.wait(dq)
-            origin = self.problem.passing_origin(held.job, member, i)
-            dq_sums.add_by_tma(self.problem.dq_sums, dq, origin, buffers.results)
+            self.problem.sums(visit).add_by_tma(dq, buffers.results)
 
     def _compute_scores(
-        self, held: Held, step: Int32, member: Int32, i: Int32
+        self, held: Held, visit: Visit, step: Int32, last: Flag
     ) -> tuple[Fragment, Fragment]:
         """P and dS, as far as this pass needs them."""
         problem, buffers, mma = self.problem, self.buffers, self.products.scores
@@ -303,22 +314,17 @@ class Consumer:
             mma.issue(dweights, held.y, y.T)
         self.turns.pass_on()
 
-        mma.wait(scores, pending=1 if held.y else 0)
-        problem.to_weights(scores, statistics, held.job, i)
-        if held.y:
+        def finish_dweights() -> Accumulator:
             mma.wait(dweights)
-            last = (i + 1 == held.job.blocks) & (member + 1 == problem.passing_heads)
             buffers.held.y.ring.release(0, when=last)
-            problem.to_dscores(dweights, scores, statistics)
+            return dweights
+
+        mma.wait(scores, pending=1 if held.y else 0)
+        if problem.derive(scores, finish_dweights if held.y else None, statistics, visit):
             dscores.convert(dweights)
-        if self.dy:
-            weights.convert(scores)
+        weights.convert(scores)
         return weights, dscores
 
     def close(self, job: Job, number: Int32) -> None:
         self.buffers.held.x.release(number)
-        if self.dy:
-            self.stores.y.write(self.dy, job.origin, self.buffers.results)
-        if self.dx:
-            self.dx.update(lambda value, r, c: value * self.problem.scale)
-            self.stores.x.write(self.dx, job.origin, self.buffers.results)
+        self.problem.write(job, Pair(self.dx, self.dy), self.stores, self.buffers.results)

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from cute_kernels.attention.extras import PLAIN, Features
 from cute_kernels.gemm.blocks.sizes import BARRIER_BYTES, SHORT_NAMES, STORE_SLOT_BYTES, round_up
 
 MAX_DIM = 256
+STATISTICS_OVERRUN = 128  # the most queries whose statistics a tile reads, from any that exists
 
 
 def padded_dim(dim: int) -> int:
@@ -37,17 +39,17 @@ class ForwardTile:
 
 @dataclass(frozen=True)
 class ForwardKernel:
-    """Called as `kernel(q, k, v, out, lse, scale, diagonal, sm_count)`.
+    """Called as `kernel(q, k, v, out, lse, scale, *window, sm_count, features.pick(extras))`.
 
     The first four are (batch, seq, heads, dim) and contiguous along `dim`; addresses and the other
     strides are multiples of 16 bytes. `lse` is (batch, heads, seq), or empty if it is not wanted.
-    Query `i` sees the keys up to `i + diagonal`.
     """
 
     dtype: str
     dim: int  # padded
     v_dim: int
     tile: ForwardTile
+    features: Features = PLAIN
 
     @property
     def program(self) -> str:
@@ -60,7 +62,7 @@ class ForwardKernel:
     @property
     def name(self) -> str:
         tile = self.tile
-        problem = f"{SHORT_NAMES[self.dtype]}_d{self.dim}_v{self.v_dim}"
+        problem = f"{SHORT_NAMES[self.dtype]}_d{self.dim}_v{self.v_dim}{self.features.name}"
         return f"attention_forward_sm{tile.arch}_{problem}_{tile.queries}x{tile.keys}"
 
 
@@ -92,9 +94,10 @@ class BackwardTile:
 class BackwardKernel:
     """One pass of the backward; `backward_launch` shows the call.
 
-    `gradients` names those that it computes: "q", "k", "v", "kv" or "qkv". In the last, `dq` stands
-    for fp32 sums, which `FinishKernel` turns into the gradient. `dk` and `dv` may have a multiple
-    of K's heads, and then each takes a part of the group of query heads.
+    `gradients` names those that it computes: "q", "k", "v", "kv", "qkv", or "b" for the bias. In
+    "qkv", `dq` stands for fp32 sums, which `Finish` turns into the gradient; in "b" for the bias's
+    fp32 gradient, to which the pass adds. `dk` and `dv` may have a multiple of K's heads, and then
+    each takes a part of the group of query heads.
     """
 
     dtype: str
@@ -102,10 +105,16 @@ class BackwardKernel:
     v_dim: int
     gradients: str
     tile: BackwardTile
+    features: Features = PLAIN
+
+    @property
+    def writes(self) -> tuple[bool, ...]:
+        """Which of `dq`, `dk` and `dv` it takes."""
+        return tuple(name in self.gradients.replace("b", "q") for name in "qkv")
 
     @property
     def holds_keys(self) -> bool:
-        return self.gradients != "q"
+        return self.gradients not in ("q", "b")
 
     @property
     def program(self) -> str:
@@ -117,7 +126,10 @@ class BackwardKernel:
 
     @property
     def name(self) -> str:
-        tile, problem = self.tile, f"{SHORT_NAMES[self.dtype]}_d{self.dim}_v{self.v_dim}"
+        tile, problem = (
+            self.tile,
+            f"{SHORT_NAMES[self.dtype]}_d{self.dim}_v{self.v_dim}{self.features.name}",
+        )
         return f"attention_d{self.gradients}_sm{tile.arch}_{problem}_{tile.held}x{tile.passing}"
 
 
@@ -128,6 +140,7 @@ class SideKernel:
     step: str  # "Prepare", "Finish" or "SumGroups"
     dtype: str
     arch: int
+    features: Features = PLAIN
 
     smem_bytes = 0
 
@@ -138,3 +151,20 @@ class SideKernel:
     @property
     def name(self) -> str:
         return f"attention_{self.step.lower()}_sm{self.arch}_{SHORT_NAMES[self.dtype]}"
+
+
+@dataclass(frozen=True)
+class ListKernel:
+    """Called as `kernel(q_len, k_len, *window, features.pick(extras))`; fills `block_lists`."""
+
+    tile: tuple[int, int]  # rows, columns
+    by_keys: bool
+    arch: int
+    features: Features
+
+    program = "cute_kernels.attention.block_lists:ListBlocks"
+    smem_bytes = 0
+
+    @property
+    def name(self) -> str:
+        return f"attention_list_sm{self.arch}{self.features.name}_{self.tile[0]}x{self.tile[1]}"

@@ -6,50 +6,55 @@ That is lane by lane on Hopper, which adds vectors, and register by register on 
 not.
 """
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from cutlass import Float32, Int32, Int64, cute
 
 from cute_kernels.device import gmem, ptx, tma
-from cute_kernels.device.integers import Index, minimum
-from cute_kernels.gemm.blocks.fragments import Accumulator
+from cute_kernels.device.integers import Index, minimum, select
+from cute_kernels.gemm.blocks.fragments import Accumulator, Share
 
 GROUP_BYTES = 16 * 8 * 4
 
 
-def _place(
-    sums: cute.Tensor, acc: Accumulator, origin: Sequence[Index], strip: int
-) -> tuple[Int64, Index]:
-    """Where a strip of `acc` goes, and how many bytes there are from there to its row's end."""
-    share = acc.share
-    index = (origin[0] + share.first_row + strip * share.pitch) >> 4
-    address = gmem.address_of(sums, (origin[3], origin[2], index, share.first_col * 16))
-    return address, (sums.shape[3] - share.first_col * 16) * 4 * Int32(index < sums.shape[2])
+@dataclass(frozen=True)
+class Sums:
+    """Those of one block of queries."""
+
+    tensor: cute.Tensor
+    at: tuple[Index, ...]  # batch, head, first row
+    queries: Index  # that the sequence has from there on
+
+    def add_directly(self, acc: Accumulator) -> None:
+        for strip in range(acc.share.strips):
+            address, room = self._place(acc.share, strip)
+            address += Int64(4 * ptx.lane())
+            for j, values in enumerate(_groups(acc, strip)):
+                start = j * GROUP_BYTES
+                for i, value in enumerate(values):
+                    ptx.add_to(address + start + i * 128, value, when=start < room)
+
+    @cute.jit
+    def add_by_tma(self, acc: Accumulator, buffers: Any) -> None:
+        """Through the warp's own `TmaStore` buffers, for an accumulator of one strip."""
+        address, room = self._place(acc.share, 0)
+        _stage(acc, buffers.address)
+        if room > 0:
+            size = minimum(room, acc.share.cols // 8 * GROUP_BYTES)
+            tma.add_bytes(address, buffers.address, size)
+            cute.arch.cp_async_bulk_commit_group()
+
+    def _place(self, share: Share, strip: int) -> tuple[Int64, Index]:
+        """Where a strip goes, and how many bytes there are from there to its end."""
+        row, offset = share.first_row + strip * share.pitch, share.first_col * 16
+        address = gmem.address_of(self.tensor, (*self.at[:2], (self.at[2] + row) >> 4, offset))
+        return address, select(row < self.queries, (self.tensor.shape[3] - offset) * 4, 0)
 
 
 def _groups(acc: Accumulator, strip: int) -> list[list[Float32]]:
     cols = range(0, acc.share.cols, 8)
     return [[acc[at] for at in acc.positions(strip, col, 8)] for col in cols]
-
-
-def add_directly(sums: cute.Tensor, acc: Accumulator, origin: Sequence[Index]) -> None:
-    for strip in range(acc.share.strips):
-        address, room = _place(sums, acc, origin, strip)
-        address += Int64(4 * ptx.lane())
-        for j, values in enumerate(_groups(acc, strip)):
-            for i, value in enumerate(values):
-                ptx.add_to(address + j * GROUP_BYTES + i * 128, value, when=j * GROUP_BYTES < room)
-
-
-@cute.jit
-def add_by_tma(sums: cute.Tensor, acc: Accumulator, origin: Sequence[Index], buffers: Any) -> None:
-    """Through the warp's own `TmaStore` buffers, for an accumulator of one strip."""
-    address, room = _place(sums, acc, origin, 0)
-    _stage(acc, buffers.address)
-    if room > 0:
-        tma.add_bytes(address, buffers.address, minimum(room, acc.share.cols // 8 * GROUP_BYTES))
-        cute.arch.cp_async_bulk_commit_group()
 
 
 def _stage(acc: Accumulator, buffer: Int32) -> None:

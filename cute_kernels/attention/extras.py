@@ -1,5 +1,7 @@
 """What an attention call hands its kernels beyond q, k and v. Pure Python."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 OPEN = 2**29  # a window's side without a limit
@@ -32,3 +34,52 @@ class Extras(NamedTuple):
     seed: Any = None  # int64 (1,), with `dropout_p`
     dropout_p: Any = None  # a float in (0, 1]
     softcap: Any = None  # a positive float
+    # `forward_launch` and `backward_launch` add these:
+    block_lists: Any = None  # int32 (batch, heads, tiles, 1 + blocks), from `block_lists`
+    counter: Any = None  # int32 (1,), at 0: hands out tiles of unequal cost on SM90
+
+
+@dataclass(frozen=True)
+class Features:
+    """Which extras a kernel is compiled for."""
+
+    names: tuple[str, ...] = ()  # in the order of the fields
+    bias_dtype: str = ""
+
+    @staticmethod
+    def of(arch: int, given: Iterable[str], bias_dtype: str = "") -> "Features":
+        """For the extras that a call gives, and those that the launch will add."""
+        names = set(given)
+        if names.intersection(LISTED):
+            names.add("block_lists")
+        if arch == 90 and names & {"block_lists", "cu_seqlens_q"}:
+            names.add("counter")
+        return Features(tuple(name for name in Extras._fields if name in names), bias_dtype)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.names
+
+    def has_any(self, *names: str) -> bool:
+        return any(name in self.names for name in names)
+
+    def only(self, *names: str) -> "Features":
+        return Features(tuple(name for name in self.names if name in names))
+
+    def without(self, name: str) -> "Features":
+        return replace(self, names=tuple(other for other in self.names if other != name))
+
+    @property
+    def name(self) -> str:
+        return "".join(f"_{name}" for name in self.names if name not in _IMPLIED)
+
+    def pick(self, extras: Extras) -> tuple[Any, ...] | None:
+        """What the kernel takes as its last argument."""
+        return tuple(getattr(extras, name) for name in self.names) or None
+
+    def restore(self, picked: tuple[Any, ...] | None) -> Extras:
+        return Extras(**dict(zip(self.names, picked or (), strict=True)))
+
+
+PLAIN = Features()
+LISTED = ("q_valid", "kv_valid", "segment_ids", "mask_bits", "mask_cells")  # what lists come from
+_IMPLIED = ("cu_seqlens_k", "mask_cells", "seed", "block_lists", "counter")

@@ -13,9 +13,9 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
 
 from cute_kernels.attention.config import ForwardKernel
+from cute_kernels.attention.extras import Window
 from cute_kernels.attention.problem import Problem, forward_arguments, per_head
 from cute_kernels.attention.softmax import Softmax, scale_rows
-from cute_kernels.attention.walk import Job
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.smem import SharedMemory
 from cute_kernels.gemm.blocks.mma import WarpMma
@@ -48,22 +48,22 @@ class Forward:
     @cute.jit
     def __call__(
         self,
-        q: cute.Tensor,
-        k: cute.Tensor,
-        v: cute.Tensor,
-        out: cute.Tensor,
-        lse: cute.Tensor,
+        tensors: tuple,
         scale: Float32,
-        diagonal: Int32,
+        left: Int32,
+        right: Int32,
+        bottom_right: Int32,
         sm_count: Int32,
+        picked: Any,
         stream: CUstream,
     ) -> None:
-        config, tile, threads = self.config, self.tile, 32 * self.tile.warps
+        config, tile, window = self.config, self.tile, Window(left, right, bottom_right)
+        (q, k, v), threads = tensors[:3], 32 * tile.warps
         args = Arguments(
             q=AsyncOperand(per_head(q), tile.queries, config.dim, threads, whole_vectors=True),
             k=AsyncOperand(per_head(k), tile.keys, config.dim, threads, whole_vectors=True),
             v=AsyncOperand(per_head(v), tile.keys, config.v_dim, threads, whole_vectors=True),
-            problem=Problem.of(config, (q, k, v, out, lse), scale, diagonal, 2 * sm_count),
+            problem=Problem.of(config, tensors, scale, window, 2 * sm_count, picked),
         )
         self.kernel.set_name_prefix(config.name)
         self.kernel(args).launch(
@@ -82,27 +82,28 @@ class Forward:
         scores, weights, out = qk.accumulator(), pv.fragment(tile.keys), pv.accumulator()
         softmax = Softmax.empty(problem.scale, qk.share)
 
-        job = problem.walk.job(problem.walk.schedule.nth(cute.arch.block_idx()[0]))
+        walk = problem.walk
+        job = walk.job(walk.schedule.nth(cute.arch.block_idx()[0]))
         if job.blocks > 0:
-            args.q.load(q, job.origin)
-            args.k.load(k, problem.kv_origin(job, 0))
+            args.q.load(q, walk.origin(job))
+            args.k.load(k, problem.kv_origin(job, walk.block(job, 0)))
         out.clear()
         softmax.reset()
         for i in cutlass.range(job.blocks, unroll=1):
+            block = walk.block(job, i)
             wait_for_copies()
-            args.v.load(v, problem.kv_origin(job, i))
+            args.v.load(v, problem.kv_origin(job, block), walk.gaps(job, block))
             qk.issue(scores, q, k.T)
             wait_for_copies()
             if i + 1 < job.blocks:
-                args.k.load(k, problem.kv_origin(job, i + 1))
-            problem.shape_scores(scores, job, i)
+                args.k.load(k, problem.kv_origin(job, walk.block(job, i + 1)))
+            problem.shape_scores(scores, job, block)
             if softmax.advance(scores):
                 softmax.correct(out)
+            problem.drop(scores, job, block)
             weights.convert(scores)
             pv.issue(out, weights, v, add=True)
 
-        job = Job(*map(ptx.here, job))
-        factors, lse = softmax.finish()
-        problem.write_lse(lse, out.share, job)
-        scale_rows(out, factors)
-        problem.out.write(out, job.origin)
+        job = job.here()
+        scale_rows(out, problem.finish(softmax, out.share, job))
+        problem.out.until(walk.spans(job)[0].end).write(out, walk.origin(job))

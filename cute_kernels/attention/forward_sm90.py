@@ -20,9 +20,10 @@ from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, const_expr, cute
 
 from cute_kernels.attention.config import ForwardKernel
+from cute_kernels.attention.extras import Window
 from cute_kernels.attention.jobs_sm90 import Jobs
 from cute_kernels.attention.problem import Problem, forward_arguments, per_head
 from cute_kernels.attention.softmax import Softmax, scale_rows
@@ -73,18 +74,18 @@ class Forward:
     @cute.jit
     def __call__(
         self,
-        q: cute.Tensor,
-        k: cute.Tensor,
-        v: cute.Tensor,
-        out: cute.Tensor,
-        lse: cute.Tensor,
+        tensors: tuple,
         scale: Float32,
-        diagonal: Int32,
+        left: Int32,
+        right: Int32,
+        bottom_right: Int32,
         sm_count: Int32,
+        picked: Any,
         stream: CUstream,
     ) -> None:
-        config, tile = self.config, self.tile
-        problem = Problem.of(config, (q, k, v, out, lse), scale, diagonal, sm_count)
+        config, tile, window = self.config, self.tile, Window(left, right, bottom_right)
+        q, k, v = tensors[:3]
+        problem = Problem.of(config, tensors, scale, window, sm_count, picked)
         args = Arguments(
             q=TmaOperand.of(per_head(q), tile.queries, config.dim),
             k=TmaOperand.of(per_head(k), tile.keys, config.dim),
@@ -105,11 +106,12 @@ class Forward:
     @cute.kernel
     def kernel(self, args: Arguments) -> None:
         tile, warp, smem = self.tile, ptx.warp(), SharedMemory(self.config.smem_bytes)
+        walk = args.problem.walk
         buffers = Buffers(
-            jobs=Jobs.allocate(smem, readers=tile.warps + 3),
+            jobs=Jobs.allocate(smem, walk, readers=tile.warps + 3),
             q=Stream.allocate(smem, args.q, tile.q_stages, tile.warps),
             k=Stream.allocate(smem, args.k, tile.stages, tile.warps),
-            v=Stream.allocate(smem, args.v, tile.stages, tile.warps),
+            v=Stream.allocate(smem, args.v, tile.stages, tile.warps, walk.has_gaps(1)),
             out=args.out.allocate(smem, tile.warps, warp),
         )
         if warp == tile.warps:
@@ -134,13 +136,13 @@ class Forward:
             elif warp == tile.warps + 2:
                 self.produce_blocks(args.problem, buffers.jobs, buffers.v)
             else:
-                buffers.jobs.deal(args.problem.walk, args.problem.write_empty)
+                buffers.jobs.deal(args.problem.write_empty)
 
     @cute.jit
     def produce_queries(self, jobs: Jobs, q: Stream) -> None:
         number, job = Int32(0), jobs.take(0)
         while job.blocks > 0:
-            q.load(number, job.origin)
+            q.load(number, jobs.walk.origin(job))
             number += 1
             job = jobs.take(number)
 
@@ -149,7 +151,10 @@ class Forward:
         number, step, job = Int32(0), Int32(0), jobs.take(0)
         while job.blocks > 0:
             for i in cutlass.range(job.blocks, unroll=1):
-                stream.load(step + i, problem.kv_origin(job, i))
+                block = jobs.walk.block(job, i)
+                # The mask overwrites what K's gaps give, so only V's stream has a landing.
+                gaps = jobs.walk.gaps(job, block) if const_expr(stream.landing) else None
+                stream.load(step + i, problem.kv_origin(job, block), gaps)
             number, step = number + 1, step + job.blocks
             job = jobs.take(number)
 
@@ -207,21 +212,28 @@ class Consumer:
 
     def open(self, job: Job) -> None:
         """The CTA's first block."""
+        block = self.problem.walk.block(job, 0)
         self.turns.start()
         self._start_scores(self.buffers.q.wait(0), 0)
         self.turns.pass_on()
-        self._finish_scores(job, 0, 0, 0, pending=0)
+        self._finish_scores(0, 0, last=job.blocks == 1, pending=0)
+        self.problem.shape_scores(self.scores, job, block)
         self.softmax.start(self.scores)
+        self.problem.drop(self.scores, job, block)
         self.weights.convert(self.scores)
 
     @cute.jit
     def advance(self, job: Job, number: Int32, step: Int32, i: Int32) -> None:
         """The job's `i`-th block, for `i` > 0."""
+        block = self.problem.walk.block(job, i)
         self._start_scores(self.buffers.q[number], step)
         self._start_output(step - 1, add=i > 1)
-        self._finish_scores(job, number, step, i, pending=1)
+        self._finish_scores(number, step, last=job.blocks == i + 1, pending=1)
+        self.problem.shape_scores(self.scores, job, block)
+        stale = self.softmax.advance(self.scores)
+        self.problem.drop(self.scores, job, block)
         # The branch also keeps ptxas from lifting the wait for P·V above the exponentials.
-        if self.softmax.advance(self.scores):
+        if stale:
             self.pv.wait(self.out)
             self.softmax.correct(self.out)
         self._finish_output(step - 1)
@@ -229,11 +241,14 @@ class Consumer:
 
     def cross(self, job: Job, following: Job, number: Int32, step: Int32) -> None:
         """The end of one tile and the first block of the following one."""
+        block = self.problem.walk.block(following, 0)
         self._start_scores(self.buffers.q.wait(number), step)
         self._start_output(step - 1, add=job.blocks > 1)
-        factors = self._finish_softmax(job)
-        self._finish_scores(following, number, step, 0, pending=1)
+        factors = self.problem.finish(self.softmax, self.out.share, job)
+        self._finish_scores(number, step, last=following.blocks == 1, pending=1)
+        self.problem.shape_scores(self.scores, following, block)
         self.softmax.start(self.scores)
+        self.problem.drop(self.scores, following, block)
         self._finish_output(step - 1)
         self.weights.convert(self.scores)
         self._write(job, factors)
@@ -242,7 +257,7 @@ class Consumer:
         """The end of the CTA's last tile."""
         self.turns.wait()
         self._start_output(step - 1, add=job.blocks > 1)
-        factors = self._finish_softmax(job)
+        factors = self.problem.finish(self.softmax, self.out.share, job)
         self.pv.wait(self.out)
         self._write(job, factors)
 
@@ -255,21 +270,16 @@ class Consumer:
         self.pv.issue(self.out, self.weights, self.buffers.v.wait(step), add)
         self.turns.pass_on()
 
-    def _finish_scores(self, job: Job, number: Index, step: Index, i: Index, pending: int) -> None:
+    def _finish_scores(self, number: Index, step: Index, last: Boolean, pending: int) -> None:
         self.qk.wait(self.scores, pending=pending)
         self.buffers.k.release(step)
-        self.buffers.q.ring.release(number, when=job.blocks == i + 1)
-        self.problem.shape_scores(self.scores, job, i)
+        self.buffers.q.ring.release(number, when=last)
 
     def _finish_output(self, step: Index) -> None:
         self.pv.wait(self.out)
         self.buffers.v.release(step)
 
-    def _finish_softmax(self, job: Job) -> list[Float32]:
-        factors, lse = self.softmax.finish()
-        self.problem.write_lse(lse, self.out.share, job)
-        return factors
-
     def _write(self, job: Job, factors: list[Float32]) -> None:
+        walk = self.problem.walk
         scale_rows(self.out, factors)
-        self.store.write(self.out, job.origin, self.buffers.out)
+        self.store.until(walk.spans(job)[0].end).write(self.out, walk.origin(job), self.buffers.out)

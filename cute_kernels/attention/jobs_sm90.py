@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from cutlass import Boolean, Int32, cute
+from cutlass import Boolean, Int32, const_expr, cute
 
+from cute_kernels.attention.schedule import Work
 from cute_kernels.attention.walk import Job, Walk
-from cute_kernels.device import ptx
+from cute_kernels.device import gmem, ptx
 from cute_kernels.device.barriers import Ring
 from cute_kernels.device.integers import Index
 from cute_kernels.device.smem import SharedMemory
 
-FIELDS = len(Job._fields)
+FIELDS, EXTENTS = 5, 4  # integers in every job, and in one of packed sequences besides
 
 
 @dataclass(frozen=True)
@@ -21,40 +22,57 @@ class Jobs:
     A job without blocks ends the series.
     """
 
+    walk: Walk
     slot: Int32
     ring: Ring
 
     @staticmethod
-    def allocate(smem: SharedMemory, readers: int) -> "Jobs":
-        return Jobs(smem.take(-(-FIELDS // 4) * 16), Ring.allocate(smem, 1, readers))
+    def allocate(smem: SharedMemory, walk: Walk, readers: int) -> "Jobs":
+        return Jobs(walk, smem.take(48), Ring.allocate(smem, 1, readers))
 
     def take(self, number: Index) -> Job:
         """Every reading warp takes every job, counting from 0."""
         self.ring.wait(number)
-        fields = [ptx.load(self.slot + 4 * i, Int32)[0] for i in range(FIELDS)]
-        job = Job(*map(cute.arch.make_warp_uniform, fields))
+        count = FIELDS + EXTENTS * self.walk.is_packed
+        loaded = [ptx.load(self.slot + 4 * i, Int32)[0] for i in range(count)]
+        fields = tuple(map(cute.arch.make_warp_uniform, loaded))
         self.ring.release(number)
-        return job
+        return Job._make((*fields[:FIELDS], fields[FIELDS:]))
 
     @cute.jit
-    def deal(self, walk: Walk, write_empty: Callable[[Job], None]) -> None:
+    def deal(self, write_empty: Callable[[Job], None]) -> None:
         """The dealing warp's whole life. It keeps the tiles that see nothing to itself."""
-        cta, round, number = cute.arch.block_idx()[0], Int32(0), Int32(0)
-        more = Boolean(True)
+        round, number, more = Int32(0), Int32(0), Boolean(True)
         while more:
-            work = walk.schedule.work(cta, round)
+            work = self._work(round, number)
             more, round = work.valid, round + 1
             if more:
-                job = walk.job(work)
+                job = self.walk.job(work)
                 if job.blocks > 0:
                     self._post(number, job)
                     number += 1
                 else:
                     write_empty(job)
-        self._post(number, Job(*[0] * FIELDS))
+        self._post(number, Job(0, 0, 0, 0, 0))
+
+    @cute.jit
+    def _work(self, round: Index, number: Index) -> Work:
+        schedule, index = self.walk.schedule, cute.arch.block_idx()[0]
+        if const_expr(self.walk.counter is None):
+            return schedule.work(index, round)
+        # Costs are known only on the device. A CTA claims a tile when it has room for one.
+        self.ring.reserve(number)
+        if round > 0:
+            index = schedule.ctas + self._claim()
+        return schedule.nth(index)
+
+    def _claim(self) -> Index:
+        text, counter = "atom.relaxed.gpu.global.add.s32 $0, [$1], 1;", self.walk.counter
+        (index,) = ptx.asm(text, [gmem.address_of(counter, [0])], [Int32], when=ptx.lane() == 0)
+        return cute.arch.shuffle_sync(index, 0)
 
     def _post(self, number: Index, job: Job) -> None:
         self.ring.reserve(number)
-        for i, field in enumerate(job):
+        for i, field in enumerate((*job[:FIELDS], *job.extents)):
             ptx.store(self.slot + 4 * i, [field], when=ptx.lane() == 0)
         self.ring.expect(number, 0)

@@ -1,23 +1,57 @@
 """A forward call as both architectures' kernels see it."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from cutlass import Float32, Int32, cute
 
 from cute_kernels.attention.config import ForwardKernel
-from cute_kernels.attention.mask import Band
-from cute_kernels.attention.softmax import INFINITY, Scale
-from cute_kernels.attention.walk import Job, Walk
+from cute_kernels.attention.dropout import Dropout
+from cute_kernels.attention.extras import Features, Window
+from cute_kernels.attention.mask import Corner, hide
+from cute_kernels.attention.score import changes_of
+from cute_kernels.attention.softmax import INFINITY, Scale, Softmax
+from cute_kernels.attention.walk import Block, Job, Walk
 from cute_kernels.device import gmem, ptx
-from cute_kernels.device.integers import Divisor, Index, quotient
+from cute_kernels.device.integers import Divisor, Flag, Index, quotient, select
 from cute_kernels.gemm.blocks.fragments import Accumulator, Share
 from cute_kernels.gemm.blocks.store import DirectStore
+
+EXTRA_TENSORS = {
+    "cu_seqlens_q": ("int32", 1),
+    "cu_seqlens_k": ("int32", 1),
+    "q_valid": ("uint8", 2),
+    "kv_valid": ("uint8", 2),
+    "segment_ids": ("int32", 2),
+    "mask_bits": ("int32", 5),
+    "mask_cells": ("uint8", 4),
+    "alibi_slopes": ("float32", 2),
+    "sinks": ("float32", 1),
+    "seed": ("int64", 1),
+    "block_lists": ("int32", 4),
+    "counter": ("int32", 1),
+}
+
+
+def fake_extras(features: Features) -> tuple[Any, ...] | None:
+    def fake(name: str) -> Any:
+        if name in ("softcap", "dropout_p"):
+            return Float32(0.0)
+        dtype, rank = (features.bias_dtype, 4) if name == "bias" else EXTRA_TENSORS[name]
+        return gmem.fake_tensor(dtype, rank, align=gmem.DTYPES[dtype].width // 8)
+
+    return tuple(map(fake, features.names)) or None
+
+
+def fake_numbers(features: Features) -> tuple[Any, ...]:
+    """What follows the tensors in a call: scale, window, SM count and extras."""
+    return Float32(0.0), *(Int32(0) for _ in range(4)), fake_extras(features)
 
 
 def forward_arguments(config: ForwardKernel) -> tuple[Any, ...]:
     tensors = [gmem.fake_tensor(config.dtype, 4) for _ in ("q", "k", "v", "out")]
-    return *tensors, gmem.fake_tensor("float32", 3), Float32(0.0), Int32(0), Int32(0)
+    return (*tensors, gmem.fake_tensor("float32", 3)), *fake_numbers(config.features)
 
 
 def per_head(tensor: cute.Tensor) -> cute.Tensor:
@@ -25,14 +59,13 @@ def per_head(tensor: cute.Tensor) -> cute.Tensor:
     return gmem.matrices(tensor, (1, 3, 2, 0))
 
 
-def band_of(q: cute.Tensor, k: cute.Tensor, diagonal: Int32) -> Band:
-    return Band(q.shape[1], k.shape[1], -q.shape[1], diagonal)
-
-
 @dataclass(frozen=True)
 class Problem:
     walk: Walk
     scale: Scale
+    changes: tuple[Any, ...]
+    dropout: Dropout | None
+    sinks: cute.Tensor | None
     group: Divisor  # query heads for each KV head
     out: DirectStore
     lse: cute.Tensor
@@ -42,40 +75,71 @@ class Problem:
         config: ForwardKernel,
         tensors: tuple[cute.Tensor, ...],
         scale: Float32,
-        diagonal: Int32,
+        window: Window,
         ctas: Int32,
+        picked: Any,
     ) -> "Problem":
-        q, k, _, out, lse = tensors
-        tile = config.tile.queries, config.tile.keys
+        (q, k, _, out, lse), extras = tensors, config.features.restore(picked)
+        shape = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
         return Problem(
-            Walk.of(band_of(q, k, diagonal), q.shape[0], q.shape[2], ctas, tile),
-            Scale.of(scale),
+            Walk.of(shape, window, extras, ctas, (config.tile.queries, config.tile.keys)),
+            *changes_of(extras, scale, by_keys=False),
+            Dropout.of(extras, by_keys=False),
+            extras.sinks,
             Divisor.of(quotient(q.shape[2], k.shape[2])),
             DirectStore(per_head(out), whole_vectors=True),
             lse,
         )
 
-    def kv_origin(self, job: Job, i: Index) -> tuple[Index, ...]:
-        """Of the job's `i`-th block of K and V."""
-        return self.walk.first_col(job, i), 0, self.group.divmod(job.head)[0], job.batch
+    def kv_origin(self, job: Job, block: Block) -> tuple[Index, ...]:
+        return self.walk.spans(job)[1].origin(block.first_col, self.group.divmod(job.head)[0])
 
-    def shape_scores(self, scores: Accumulator, job: Job, i: Index) -> None:
+    def shape_scores(self, scores: Accumulator, job: Job, block: Block) -> None:
         """From Q·Kᵀ to what the softmax takes."""
         self.scale.apply_ahead(scores)
-        self.walk.mask(scores, job, self.walk.first_col(job, i), -INFINITY)
+        for change in self.changes:
+            change.apply(scores, _corner(job, block), self.walk.diagonal(job))
+        self.walk.mask(scores, job, block, _corner(job, block), -INFINITY)
 
-    def write_lse(self, values: list[Float32], share: Share, job: Job) -> None:
-        for r, value in enumerate(values):
-            self._write_lse(value, job, share.row(r), (ptx.lane() & 3) == 0)
+    def drop(self, weights: Accumulator, job: Job, block: Block) -> None:
+        if self.dropout:
+            hide(weights, self.dropout.kept(weights.share, _corner(job, block)), 0.0)
+
+    def finish(self, softmax: Softmax, share: Share, job: Job) -> list[Float32]:
+        """Writes the LSE, and returns the factors for the output's rows."""
+        factors, lse = softmax.finish()
+        for r in share.thread_rows:
+            if self.sinks is not None:
+                lse[r], left = _add_sink(lse[r], gmem.read(self.sinks, [job.head]))
+                factors[r] *= left
+            if self.dropout:
+                factors[r] *= self.dropout.gain
+            self._write_lse(lse[r], job, share.row(r), (ptx.lane() & 3) == 0)
+        return factors
 
     def write_empty(self, job: Job) -> None:
         """By one warp: the result of a tile that sees no key."""
-        self.out.clear(job.origin, self.walk.tile[0])
-        for row in range(0, self.walk.tile[0], 32):
+        walk = self.walk
+        self.out.until(walk.spans(job)[0].end).clear(walk.origin(job), walk.tile[0])
+        for row in range(0, walk.tile[0], 32):
             self._write_lse(Float32(-INFINITY), job, row + ptx.lane(), True)
 
-    def _write_lse(self, value: Float32, job: Job, row: Index, wanted: Any) -> None:
+    def _write_lse(self, value: Float32, job: Job, row: Index, wanted: Flag) -> None:
         """An empty `lse` has no row to write."""
-        query = job.first_row + row
-        address = gmem.address_of(self.lse, (job.batch, job.head, query))
-        ptx.store(address, [value], when=(query < self.lse.shape[2]) & wanted)
+        first, _, head, batch = self.walk.origin(job)
+        exists = (job.first_row + row < self.walk.spans(job)[0].length) & (self.lse.shape[2] > 0)
+        address = gmem.address_of(self.lse, (batch, head, first + row))
+        ptx.store(address, [value], when=exists & wanted)
+
+
+def _corner(job: Job, block: Block) -> Corner:
+    return Corner(job.batch, job.head, job.first_row, block.first_col)
+
+
+def _add_sink(lse: Float32, sink: Float32) -> tuple[Float32, Float32]:
+    """The LSE with the sink, and the share of the weight that stays with the keys."""
+    top = cute.arch.fmax(lse, sink)
+    keys, rest = (ptx.exp2((x - top) * math.log2(math.e)) for x in (lse, sink))
+    empty = lse == -INFINITY
+    with_sink = select(empty, lse, ptx.fma(ptx.log2(keys + rest), Float32(math.log(2)), top))
+    return with_sink, select(empty, Float32(0.0), keys * cute.arch.rcp_approx(keys + rest))

@@ -75,11 +75,11 @@ class Schedule:
         return self._choose(paired | (index < self.count), head, tile, late, place)
 
     def nth(self, index: Index) -> Work:
-        """For one CTA per tile. The hardware balances those, if the cheap tiles come last."""
+        """For tiles that go to whoever is free. That balances them, if the cheap ones come last."""
         head, rank = self.tiles.divmod(index)
         late = self.uneven & (head >= self.first_last_head)
         place = index - 2 * self.early_pairs
-        return self._choose(True, head, self.tiles.value - 1 - rank, late, place)
+        return self._choose(index < self.count, head, self.tiles.value - 1 - rank, late, place)
 
     def _choose(self, valid: Flag, head: Index, tile: Index, late: Flag, place: Index) -> Work:
         """That tile of that head or, if `late`, the one at `place` among the last heads' tiles."""

@@ -8,7 +8,7 @@ exchange of maxima between lanes and the rescaling of the output.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add, or_
 
@@ -41,6 +41,11 @@ class Scale:
         return Scale(
             select(usual, one, scale), exponent, SLACK / exponent, LARGE_EXPONENT / exponent
         )
+
+    @staticmethod
+    def in_units(scale: Float32, unit: Float32) -> "Scale":
+        """For scores that are changed on the way: all of the scale goes ahead, but for `unit`."""
+        return replace(Scale.of(unit), ahead=scale / unit)
 
     @cute.jit
     def apply_ahead(self, scores: Accumulator) -> None:
@@ -94,11 +99,11 @@ class Softmax:
 
     def finish(self) -> tuple[list[Float32], list[Float32]]:
         """Each row's normalising factor and log-sum-exp: 0 and -inf for a row that saw nothing."""
-        factors, lse = [], []
+        factors, lse, unit = [], [], self.scale.exponent * math.log(2)
         for r in self.rows:
             total = _over_quad(add, self.total[r])
             factors.append(select(total == 0.0, Float32(0.0), cute.arch.rcp_approx(total)))
-            lse.append(ptx.fma(self.peak[r], self.scale.exponent, ptx.log2(total)) * math.log(2))
+            lse.append(ptx.fma(self.peak[r], unit, ptx.log2(total) * math.log(2)))
         return factors, lse
 
     def _is_stale(self, maxima: list[Float32]) -> Boolean:
@@ -112,7 +117,10 @@ class Softmax:
     def _raise_peaks(self, scores: Accumulator, maxima: list[Float32]) -> None:
         peaks = []
         for r in self.rows:
-            peaks.append(cute.arch.fmax(self.peak[r], _over_quad(cute.arch.fmax, maxima[r])))
+            # Only where needed: a row's rounding must not depend on its neighbours, which may be
+            # junk.
+            top = _over_quad(cute.arch.fmax, maxima[r])
+            peaks.append(select(top - self.peak[r] > self.scale.slack, top, self.peak[r]))
             self.correction[r] = ptx.exp2((self.peak[r] - _finite(peaks[r])) * self.scale.exponent)
             self.total[r] *= self.correction[r]
         self._set_peaks(scores, peaks)
@@ -127,8 +135,13 @@ class Softmax:
     def _subtract_if_large(self, scores: Accumulator, peaks: list[Float32]) -> None:
         if cute.arch.vote_any_sync(self._is_large(peaks)):
             ptx.keep_branch()
-            scores.update(lambda score, r, c: score - peaks[r])
-            self.offset.fill(0.0)
+            self._subtract_large(scores, peaks)
+
+    def _subtract_large(self, scores: Accumulator, peaks: list[Float32]) -> None:
+        zero, large = Float32(0.0), [self._is_large([peak]) for peak in peaks]
+        scores.update(lambda score, r, c: score - select(large[r], peaks[r], zero))
+        for r in self.rows:
+            self.offset[r] = select(large[r], zero, self.offset[r])
 
     def _exponentiate(self, scores: Accumulator, first: bool) -> None:
         exponent, offsets = self.scale.exponent, [-self.offset[r] for r in self.rows]

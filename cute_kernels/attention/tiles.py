@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from cute_kernels.attention.config import BackwardTile, ForwardTile
+from cute_kernels.attention.extras import PLAIN, Features, Window
 from cute_kernels.runtime.gpu import Gpu
 
 # Up to head dim 64 the exponentials take as long as the products, and more warpgroups hide them
@@ -12,23 +13,35 @@ NARROW_SM90 = {
     ForwardTile(90, 256, 64, 16, 4, q_stages=2, store_slots=1): 0.89,
     ForwardTile(90, 128, 128, 8, 3, q_stages=2, store_slots=1): 0.76,
 }
+HUNGRY = ("bias", "seed")  # extras that need many registers in every block
 SHORT_ROW = 6  # keys, for each element of the head dim
 
 
-def all_forward_tiles(gpu: Gpu, dim: int, v_dim: int) -> tuple[ForwardTile, ...]:
+def all_forward_tiles(
+    gpu: Gpu, dim: int, v_dim: int, features: Features = PLAIN
+) -> tuple[ForwardTile, ...]:
     if gpu.arch == 90 and max(dim, v_dim) <= 64:
-        return tuple(NARROW_SM90)
-    candidates = _forward_sm90(v_dim) if gpu.arch == 90 else _forward_sm80(dim, v_dim)
+        # Short tiles skip more of a mask, and two warpgroups have registers to spare.
+        return tuple(NARROW_SM90)[-1 if features.has_any("block_lists", *HUNGRY) else 0 :]
+    candidates = (_forward_sm90 if gpu.arch == 90 else _forward_sm80)(dim, v_dim, features)
     return (next(tile for tile in candidates if tile.smem_bytes(dim, v_dim) <= gpu.smem_limit),)
 
 
 def choose_forward_tile(
-    gpu: Gpu, dim: int, v_dim: int, q_len: int, k_len: int, heads: int, causal: bool
+    gpu: Gpu,
+    dim: int,
+    v_dim: int,
+    q_len: int,
+    k_len: int,
+    heads: int,
+    causal: bool,
+    features: Features = PLAIN,
 ) -> ForwardTile:
-    """`heads` counts those of all batches."""
+    """`heads` counts those of all batches. Packed sequences give their mean lengths."""
 
     def cost(tile: ForwardTile) -> float:
-        count = -(-q_len // tile.queries)
+        packed = "cu_seqlens_q" in features
+        count = q_len / tile.queries + 0.5 if packed else -(-q_len // tile.queries)
         keys = float(-(-k_len // tile.keys) * tile.keys)
         rounds: float = -(-count * heads // gpu.sm_count)
         if causal and rounds > 1:  # tiles of unequal cost fill the last round
@@ -36,10 +49,10 @@ def choose_forward_tile(
             rounds = count * heads / gpu.sm_count
         return rounds * tile.queries * (keys + tile.keys) / NARROW_SM90.get(tile, 1.0)
 
-    return min(all_forward_tiles(gpu, dim, v_dim), key=cost)
+    return min(all_forward_tiles(gpu, dim, v_dim, features), key=cost)
 
 
-def _forward_sm90(v_dim: int) -> Iterator[ForwardTile]:
+def _forward_sm90(dim: int, v_dim: int, features: Features) -> Iterator[ForwardTile]:
     # Wider blocks paid for with the output's buffers or the second Q are slower.
     for keys in (128, 96, 64):
         if 3 * keys // 4 + v_dim // 2 <= 192:  # registers for the scores, weights and output
@@ -47,25 +60,33 @@ def _forward_sm90(v_dim: int) -> Iterator[ForwardTile]:
                 yield ForwardTile(90, 128, keys, 8, 2, q_stages, store_slots)
 
 
-def _forward_sm80(dim: int, v_dim: int) -> Iterator[ForwardTile]:
+def _forward_sm80(dim: int, v_dim: int, features: Features) -> Iterator[ForwardTile]:
     # 32 queries to a warp halve the reads of K and V. The blocks are as wide as goes without
     # spills.
-    if dim == v_dim == 64:
+    if dim == v_dim == 64 and not features.names:
         yield ForwardTile(80, 128, 128, 4, 1)
-    if v_dim <= 128:
+    if v_dim <= (64 if features.names else 128):
         yield ForwardTile(80, 128, 64 if v_dim <= 96 else 48, 4, 1)
+    elif v_dim <= 128:
+        yield ForwardTile(80, 128, 32, 4, 1)
     yield ForwardTile(80, 128, 64, 8, 1)  # an A100 has room for one such CTA, and wants 8 warps
     yield ForwardTile(80, 64, 64, 4, 1)
 
 
-def rows_are_short(gpu: Gpu, dim: int, q_len: int, k_len: int, diagonal: int) -> bool:
+def rows_are_short(gpu: Gpu, dim: int, q_len: int, k_len: int, window: Window) -> bool:
     """Whether clearing and rounding the sums of dQ would cost more than two more products."""
-    mean_keys = min(max(diagonal + q_len / 2, 0), k_len)
+    middle = q_len / 2 + window.bottom_right * (k_len - q_len)
+    mean_keys = max(min(middle + window.right, k_len) - max(middle - window.left, 0), 0)
     return gpu.arch == 90 and mean_keys < SHORT_ROW * dim
 
 
 def backward_passes(
-    gpu: Gpu, dim: int, v_dim: int, separate_dq: bool
+    gpu: Gpu,
+    dim: int,
+    v_dim: int,
+    separate_dq: bool,
+    features: Features = PLAIN,
+    wants_dbias: bool = False,
 ) -> tuple[tuple[str, BackwardTile], ...]:
     """The gradients that each pass computes, and its tile. One that holds keys comes first."""
     if not separate_dq and (gpu.arch == 80 or max(dim, v_dim) <= 128):
@@ -76,24 +97,33 @@ def backward_passes(
         names = ["k", "v", "q"]
 
     def first_to_fit(gradients: str) -> BackwardTile:
-        listed = (_backward_sm90 if gpu.arch == 90 else _backward_sm80)(dim, v_dim, gradients)
+        listed = (_backward_sm90 if gpu.arch == 90 else _backward_sm80)(
+            dim, v_dim, gradients, features
+        )
         return next(t for t in listed if t.smem_bytes(dim, v_dim, gradients) <= gpu.smem_limit)
 
-    return tuple((gradients, first_to_fit(gradients)) for gradients in names)
+    return tuple((gradients, first_to_fit(gradients)) for gradients in names + ["b"] * wants_dbias)
 
 
-def _backward_sm90(dim: int, v_dim: int, gradients: str) -> Iterator[BackwardTile]:
+def _backward_sm90(
+    dim: int, v_dim: int, gradients: str, features: Features
+) -> Iterator[BackwardTile]:
+    hungry = features.has_any(*HUNGRY)
     if gradients == "qkv":  # dQ comes in parts of 64 x 64 at most
-        yield BackwardTile(90, 128, 128 if max(dim, v_dim) <= 64 else 64, 8, 2, 2, 2)
+        yield BackwardTile(90, 128, 128 if max(dim, v_dim) <= 64 and not hungry else 64, 8, 2, 2, 2)
         return
     held = (dim * (gradients != "v") + v_dim * ("v" in gradients)) // 2
-    for passing in (128, 96, 64, 48, 32):
-        if held + (passing * 3 // 4 if gradients == "v" else passing) <= 208:
+    registers = 176 if hungry else 192 if features.names else 208
+    for passing in (128, 96, 64, 48, 32, 16):
+        if held + (passing * 3 // 4 if gradients == "v" else passing) <= registers:
             for held_stages, store_slots in ((2, 2), (1, 2), (1, 1), (1, 0)):
                 yield BackwardTile(90, 128, passing, 8, 2, held_stages, store_slots)
 
 
-def _backward_sm80(dim: int, v_dim: int, gradients: str) -> Iterator[BackwardTile]:
+def _backward_sm80(
+    dim: int, v_dim: int, gradients: str, features: Features
+) -> Iterator[BackwardTile]:
+    registers = 160 if features.has_any(*HUNGRY) else 192  # for the gradients, the scores and dP
     for held, passing, warps in (
         (128, 128, 8),
         (128, 64, 8),
@@ -102,7 +132,7 @@ def _backward_sm80(dim: int, v_dim: int, gradients: str) -> Iterator[BackwardTil
         (32, 32, 4),
     ):
         widths = dim + v_dim * (gradients != "q") + 2 * passing
-        if held * widths // (32 * warps) <= 192:  # registers for the gradients, the scores and dP
+        if held * widths // (32 * warps) <= registers:
             for stages in (2, 1):
                 yield BackwardTile(80, held, passing, warps, stages)
 

@@ -40,13 +40,13 @@ class Ring:
 
     def reserve(self, step: Index) -> None:
         """Producer: waits for the stage to be free."""
-        _wait(self._full(step) + 8, self._lap(step) ^ 1)
+        _wait(self.full(step) + 8, self._lap(step) ^ 1)
 
     def expect(self, step: Index, size: int) -> Int32:
         """Producer: the stage is full once `size` bytes have arrived at the returned barrier."""
         text = "mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;"
-        ptx.asm(text, [self._full(step), size], when=ptx.lane() == 0)
-        return self._full(step)
+        ptx.asm(text, [self.full(step), size], when=ptx.lane() == 0)
+        return self.full(step)
 
     def acquire(self, step: Index, size: int) -> Int32:
         self.reserve(step)
@@ -59,11 +59,11 @@ class Ring:
 
     def wait(self, step: Index) -> None:
         """Consumer: waits for the stage's data."""
-        _wait(self._full(step), self._lap(step))
+        _wait(self.full(step), self._lap(step))
 
     def release(self, step: Index, when: Flag = True) -> None:
         """Consumer: this warp has read the stage. Lane `i` tells CTA `i`."""
-        empty, lane = self._full(step) + 8, ptx.lane()
+        empty, lane = self.full(step) + 8, ptx.lane()
         space = "shared"
         if self.ctas > 1:
             text = "mapa.shared::cluster.u32 $0, $1, $2;"
@@ -71,7 +71,7 @@ class Ring:
             space = "shared::cluster"
         ptx.asm(f"mbarrier.arrive.{space}.b64 _, [$0];", [empty], when=(lane < self.ctas) & when)
 
-    def _full(self, step: Index) -> Int32:
+    def full(self, step: Index) -> Int32:
         return self.address + 16 * self.stage(step)
 
     def _lap(self, step: Index) -> Index:

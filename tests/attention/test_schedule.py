@@ -1,13 +1,16 @@
 """Schedules and block ranges, on Python integers against brute force."""
 
-from itertools import chain, count, product, takewhile
+from itertools import accumulate, chain, count, pairwise, product, takewhile
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cute_kernels.attention.extras import OPEN, Window
 from cute_kernels.attention.mask import Band, thread_cols_before
 from cute_kernels.attention.schedule import Schedule
+from cute_kernels.attention.sequences import first_slot
+from cute_kernels.attention.walk import band_of
 
 problems = given(
     batch=st.integers(1, 9),
@@ -69,3 +72,27 @@ def test_thread_columns_before_a_limit():
     for end, lane in product(range(-20, 130), range(4)):
         mine = [col for col in range(end) if col % 8 // 2 == lane]
         assert max(thread_cols_before(end, lane), 0) == len(mine)
+
+
+@given(
+    lengths=st.lists(st.integers(0, 300), min_size=1, max_size=8), size=st.sampled_from([16, 128])
+)
+def test_packed_sequences_have_slots_of_their_own(lengths, size):
+    starts = [0, *accumulate(lengths)]
+    for gap in 0, 128:
+        slots = [first_slot(number, start, size, gap) for number, start in enumerate(starts)]
+        for length, (first, following) in zip(lengths, pairwise(slots), strict=True):
+            assert (following - first) * size >= length + gap
+            assert following > first
+
+
+@given(
+    lengths=st.tuples(st.integers(1, 12), st.integers(1, 12)),
+    window=st.builds(Window, *[st.sampled_from([0, 1, 5, OPEN])] * 2, st.integers(0, 1)),
+)
+def test_a_window_is_the_same_by_queries_and_by_keys(lengths, window):
+    (q_len, k_len), shift = lengths, window.bottom_right * (lengths[1] - lengths[0])
+    by_queries, by_keys = band_of(window, q_len, k_len, False), band_of(window, k_len, q_len, True)
+    for i, j in product(range(q_len), range(k_len)):
+        visible = -window.left <= j - (i + shift) <= window.right
+        assert by_queries.covers(i, 1, j, 1) == by_keys.covers(j, 1, i, 1) == visible

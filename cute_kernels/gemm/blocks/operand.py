@@ -4,17 +4,18 @@ Both kinds read a `gmem.matrices` view, take a tile's origin as (line, offset, *
 zeros for whatever lies outside the matrix.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import Any, cast
 
 import cutlass
-from cutlass import Constexpr, Int16, Int32, Int64, cute
+from cutlass import Boolean, Constexpr, Int16, Int32, Int64, const_expr, cute
 from cutlass.cute.nvgpu import cpasync
 
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.barriers import Ring
-from cute_kernels.device.integers import Index, quotient, remainder
+from cute_kernels.device.integers import Flag, Index, quotient, remainder
 from cute_kernels.device.smem import SharedMemory, Tile
 from cute_kernels.device.tma import TensorMap
 from cute_kernels.gemm.blocks.sizes import round_up
@@ -53,29 +54,88 @@ class TmaOperand:
 
 
 @dataclass(frozen=True)
+class Gaps:
+    """Lines of a tile that must arrive as zeros although the matrix has them.
+
+    They may hold NaN, which a weight of 0 would not cancel.
+    """
+
+    possible: Flag
+    at: Callable[[Index], Flag]  # of a line within the tile
+
+
+@dataclass(frozen=True)
 class Stream:
     """A `TmaOperand` with stages and barriers of its own."""
 
     operand: TmaOperand
     tiles: Tile
     ring: Ring
+    landing: Ring | None  # where a tile with gaps arrives, to be cleaned before the readers see it
+    landed: cute.Tensor  # how many have, in a register
 
     @staticmethod
-    def allocate(smem: SharedMemory, operand: TmaOperand, stages: int, readers: int) -> "Stream":
-        return Stream(operand, operand.allocate(smem, stages), Ring.allocate(smem, stages, readers))
+    def allocate(
+        smem: SharedMemory, operand: TmaOperand, stages: int, readers: int, gaps: bool = False
+    ) -> "Stream":
+        tiles, ring = operand.allocate(smem, stages), Ring.allocate(smem, stages, readers)
+        landed = cute.make_rmem_tensor(1, Int32)
+        landed.fill(0)
+        return Stream(operand, tiles, ring, Ring.allocate(smem, 1, 1) if gaps else None, landed)
 
     def initialize(self) -> None:
         self.operand.map.prefetch()
-        self.ring.initialize()
+        for ring in filter(None, (self.ring, self.landing)):
+            ring.initialize()
 
     def __getitem__(self, step: Index) -> Tile:
         return self.tiles.stage(self.ring.stage(step))
 
-    def load(self, step: Index, origin: Sequence[Index], extra_bytes: int = 0) -> Int32:
+    @cute.jit
+    def load(
+        self, step: Index, origin: Sequence[Index], gaps: Gaps | None = None, extra_bytes: int = 0
+    ) -> Int32:
         """Returns the stage's barrier, to which the caller sends the `extra_bytes`."""
-        full = self.ring.acquire(step, self.tiles.nbytes + extra_bytes)
-        self.operand.load(self[step], origin, full)
-        return full
+        self.ring.reserve(step)
+        if const_expr(gaps is None):
+            self._load_whole(step, origin, extra_bytes)
+        elif self._has(gaps):
+            self._load_and_clean(step, origin, gaps)
+            self.ring.expect(step, extra_bytes)
+        else:
+            self._load_whole(step, origin, extra_bytes)
+        return self.ring.full(step)
+
+    def _load_whole(self, step: Index, origin: Sequence[Index], extra_bytes: int) -> None:
+        self.operand.load(
+            self[step], origin, self.ring.expect(step, self.tiles.nbytes + extra_bytes)
+        )
+
+    @cute.jit
+    def _has(self, gaps: Gaps) -> Flag:
+        found = Boolean(False)
+        if gaps.possible:
+            for line in cutlass.range(ptx.lane(), self.tiles.lines, 32, unroll_full=True):
+                found |= gaps.at(line)
+        return cute.arch.vote_any_sync(found)
+
+    @cute.jit
+    def _load_and_clean(self, step: Index, origin: Sequence[Index], gaps: Any) -> None:
+        tile, landing, lane = self[step], cast(Ring, self.landing), ptx.lane()
+        self.operand.load(tile, origin, landing.expect(0, tile.nbytes))
+        landing.wait(self.landed[0])
+        self._count_landing()
+        for line in cutlass.range(lane, tile.lines, 32, unroll=1):
+            if gaps.at(line):
+                for i in cutlass.range(8 * tile.panels, unroll=4):
+                    chunk = (i + lane) & 7  # the lanes are in different banks
+                    start = tile.address + (i >> 3) * tile.panel_bytes + line * tile.span
+                    ptx.store(start + 16 * chunk, [0] * 4)
+        cute.arch.fence_view_async_shared()
+        cute.arch.sync_warp()
+
+    def _count_landing(self) -> None:
+        self.landed[0] += 1
 
     def wait(self, step: Index) -> Tile:
         self.ring.wait(step)
@@ -108,7 +168,13 @@ class AsyncOperand:
         return smem.tile(self.lines, self.width, stages, span=self.span)
 
     def load(
-        self, tile: Tile, origin: Sequence[Index], *, inside: bool = False, part: slice = EVERY
+        self,
+        tile: Tile,
+        origin: Sequence[Index],
+        gaps: Gaps | None = None,
+        *,
+        inside: bool = False,
+        part: slice = EVERY,
     ) -> None:
         """Starts a `part` of the copies. A tile known to lie `inside` needs no checks."""
         thread = cute.arch.thread_idx()[0]
@@ -123,15 +189,18 @@ class AsyncOperand:
         lines_left, width_left = (self.matrices.shape[i] - corner[i] for i in (0, 1))
         per_pass = self.threads // chunks
         steps = product(range(0, tile.lines, per_pass), range(0, tile.width, tile.panel_width))
+        if gaps is not None:
+            present = {i: gaps.at(line + i) ^ True for i in range(0, tile.lines, per_pass)}
         checks_tails = not (inside or self.whole_vectors)
         for across, along in list(steps)[part]:
             wanted = across + per_pass <= tile.lines or line < tile.lines - across
             if checks_tails:
                 wanted &= (width_left <= along) | (width_left >= along + 8)
+            exists = inside or (across < lines_left) & (along < width_left)
             ptx.copy_async(
                 tile.address_of(line, offset, (across, along)),
                 source + across * pitch + along * tile.itemsize,
-                exists=inside or (across < lines_left) & (along < width_left),
+                exists=exists if gaps is None else exists & present[across],
                 when=wanted,
             )
         if checks_tails and not part.start:

@@ -5,7 +5,7 @@ whatever lies outside the matrix. Each warp stores its own share, so no warp wai
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
@@ -36,6 +36,10 @@ class TmaStore:
         op = cpasync.CopyBulkTensorTileS2GOp()
         return TmaStore(TensorMap.of(op, edge.matrices, 16, 128), slots, edge)
 
+    def until(self, end: Index | None) -> "TmaStore":
+        """Drops the rows from `end` on. Needs `whole_vectors`."""
+        return replace(self, edge=self.edge.until(end))
+
     def allocate(self, smem: SharedMemory, warps: int, warp: Index) -> Tile:
         """This warp's buffers."""
         itemsize, span = self.map.dtype.width // 8, self.map.span
@@ -44,7 +48,12 @@ class TmaStore:
 
     @cute.jit
     def write(self, acc: Accumulator, origin: Sequence[Index], buffers: Tile) -> None:
-        if const_expr(self.edge.whole_vectors):
+        if const_expr(self.edge.end is not None):
+            if origin[0] + acc.share.first_row + acc.share.height <= self.edge.end:
+                self._send(acc, origin, buffers)
+            else:
+                self.edge.write(acc, origin)
+        elif const_expr(self.edge.whole_vectors):
             self._send(acc, origin, buffers)
         elif self.edge.splits_vector(acc, origin):
             self.edge.write_runs(acc, origin, 1)
@@ -95,6 +104,15 @@ class DirectStore:
 
     matrices: cute.Tensor
     whole_vectors: Constexpr[bool] = False
+    end: Index | None = None
+
+    def until(self, end: Index | None) -> "DirectStore":
+        """Drops the rows from `end` on."""
+        return replace(self, end=end)
+
+    @property
+    def height(self) -> Index:
+        return self.matrices.shape[0] if self.end is None else self.end
 
     def allocate(self, smem: SharedMemory, warps: int, warp: Index) -> None:
         return None
@@ -119,7 +137,7 @@ class DirectStore:
     @cute.jit
     def clear(self, origin: Sequence[Index], rows: int) -> None:
         """By one warp: zeros in whole rows of 16-bit elements. Needs `whole_vectors`."""
-        lane, height, width = ptx.lane(), self.matrices.shape[0], self.matrices.shape[1]
+        lane, height, width = ptx.lane(), self.height, self.matrices.shape[1]
         for row in cutlass.range(
             origin[0] + (lane >> 3), minimum(origin[0] + rows, height), 4, unroll=1
         ):
@@ -135,7 +153,7 @@ class DirectStore:
             row = origin[0] + share.row(r)
             col = origin[1] + share.first_col + 8 * quad
             address = gmem.address_of(self.matrices, (row, col, *origin[2:]))
-            room = select(row < self.matrices.shape[0], self.matrices.shape[1] - col, 0)
+            room = select(row < self.height, self.matrices.shape[1] - col, 0)
             values = acc.row(r)
             words = [ptx.pack(dtype, *values[c : c + 2]) for c in range(0, len(values), 2)]
             for j in range(0, len(words), 4):
@@ -149,7 +167,7 @@ class DirectStore:
         for r in share.thread_rows:
             row, col = origin[0] + share.row(r), origin[1] + share.col(0)
             address: Int64 = gmem.address_of(self.matrices, (row, col, *origin[2:]))
-            room = select(row < self.matrices.shape[0], self.matrices.shape[1] - col, 0)
+            room = select(row < self.height, self.matrices.shape[1] - col, 0)
             for c in share.thread_cols[::run]:
                 offset = c // 2 * 8 + c % 2
                 values = [_round(dtype, acc[r, c + i]) for i in range(run)]

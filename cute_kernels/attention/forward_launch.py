@@ -1,0 +1,43 @@
+"""The kernels of one forward call."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from cute_kernels.attention import tiles, walk_launch
+from cute_kernels.attention.config import ForwardKernel, padded_dim
+from cute_kernels.attention.extras import OPEN, Extras, Window
+from cute_kernels.runtime import compiler
+from cute_kernels.runtime.gpu import Gpu
+from cute_kernels.runtime.plans import dtype_name
+
+
+def prepare(
+    gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, window: Window, extras: Extras
+) -> Callable[..., None]:
+    """Gives `launch(q, k, v, out, lse, scale, extras)` for these shapes and kinds of extras."""
+    (batch, q_len, heads, dim), (_, k_len, _, v_dim) = q.shape, v.shape
+    dim, v_dim, features = padded_dim(dim), padded_dim(v_dim), walk_launch.features_of(gpu, extras)
+    if extras.cu_seqlens_q is not None:
+        batch = max(len(extras.cu_seqlens_q) - 1, 1)
+        q_len, k_len = -(-q_len // batch), -(-k_len // batch)
+    if window.left < OPEN:
+        k_len = min(k_len, window.left + window.right + 1)
+    causal = window.right == 0 and window.left >= k_len
+    tile = tiles.choose_forward_tile(gpu, dim, v_dim, q_len, k_len, heads * batch, causal, features)
+    config = ForwardKernel(dtype_name(q.dtype), dim, v_dim, tile, features)
+    kernel, numbers = compiler.load(config, gpu.target), (*window, gpu.sm_count)
+    complete = walk_launch.prepare(gpu, q, k, window, extras, (tile.queries, tile.keys))
+
+    def launch(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        scale: float,
+        extras: Extras | None,
+    ) -> None:
+        kernel(q, k, v, out, lse, scale, *numbers, extras and features.pick(complete(extras)))
+
+    return launch
