@@ -22,7 +22,6 @@ from cute_kernels.attention.block_mask.config import (
 )
 from cute_kernels.device import barriers, gmem, ptx
 from cute_kernels.device.integers import (
-    Flag,
     Index,
     ceil_div,
     clamp,
@@ -216,7 +215,7 @@ def _store_cells(cells: cute.Tensor, tile: Tile, visible: Int32, hidden: Int32) 
         cell |= select(half != 0, flag, 0)
     col = 2 * tile.group + lane
     address = gmem.address_of(cells, (tile.batch, tile.head, quotient(tile.row, CELL), col))
-    exists: Flag = (lane < 2) & (col < cells.shape[3])
+    exists = (lane < 2) & (col < cells.shape[3])
     ptx.asm("st.global.u8 [$0], $1;", [address, cell], when=exists)
 
 
