@@ -12,12 +12,14 @@ from unittest.mock import patch
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from cute_kernels.attention import backward_launch
-from cute_kernels.attention.config import ForwardKernel, padded_dim
+from cute_kernels.attention import backward_launch, forward_launch
+from cute_kernels.attention.block_mask.api import unpack_bits
+from cute_kernels.attention.extras import Extras, Window
 from cute_kernels.attention.merge.config import MergeKernel
 from cute_kernels.gemm.config import GemmKernel
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
+from tests import mock_attention
 
 
 class Launch(NamedTuple):
@@ -26,13 +28,24 @@ class Launch(NamedTuple):
     pointers: list
 
 
-class Backward(NamedTuple):
-    """The arguments of `backward_launch.prepare`, whose kernels count as one launch."""
+class Forward(NamedTuple):
+    """The arguments of `forward_launch.prepare`, whose kernels count as one launch."""
 
     dtype: torch.dtype
     shapes: list
-    diagonal: int
+    window: Window
+    extras: Extras  # as `_kinds` describes them
+
+
+class Backward(NamedTuple):
+    """Likewise for `backward_launch.prepare`."""
+
+    dtype: torch.dtype
+    shapes: list
+    window: Window
+    extras: Extras
     deterministic: bool
+    wants_dbias: bool
 
 
 @contextmanager
@@ -44,22 +57,25 @@ def installed(gpu=TARGETS["sm_90"]):
         tensors = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)]
         shapes, pointers = [tuple(t.shape) for t in tensors], [t.data_ptr() for t in tensors]
         launches.append(Launch(config, shapes, pointers))
-        if type(config) in (GemmKernel, ForwardKernel):
+        if type(config) is GemmKernel:
             *arguments, sm_count = arguments
             assert sm_count == gpu.sm_count
         # Like a real kernel, write through `.data`, behind the back of the version counter.
         raw = tree_map_only(torch.Tensor, lambda tensor: tensor.data, arguments)
         with torch.autocast("cpu", enabled=False):
-            _KERNELS[type(config)](config, *raw)
+            return _KERNELS[type(config)](config, *raw)
 
-    def prepare(gpu, q, k, v, diagonal, deterministic):
+    def prepare(kind, given_gpu, q, k, v, window, extras, *flags):
+        assert given_gpu is gpu and type(window) is Window and type(extras) is Extras
+        assert all(type(flag) is bool for flag in flags)
         shapes = [t.shape for t in (q, k, v)]
-        return partial(launch, Backward(q.dtype, shapes, diagonal, deterministic))
+        return partial(launch, kind(q.dtype, shapes, window, _kinds(extras), *flags))
 
     with (
         patch.object(plans, "gpu_for", lambda device: gpu),
         patch.object(compiler, "load", lambda config, target: partial(launch, config)),
-        patch.object(backward_launch, "prepare", prepare),
+        patch.object(forward_launch, "prepare", partial(prepare, Forward)),
+        patch.object(backward_launch, "prepare", partial(prepare, Backward)),
         patch.dict(plans.PLANS, clear=True),
     ):
         yield launches
@@ -97,61 +113,51 @@ def _gemm(config, a, b, out):
     out.copy_(a.float().contiguous() @ b.float().contiguous())
 
 
-def _attention(config, q, k, v, out, lse, scale, diagonal):
-    assert config.dtype in ("float16", "bfloat16")
-    assert type(scale) is float and math.isfinite(scale) and type(diagonal) is int
-    for tensor in q, k, v, out:
+def _kinds(extras):
+    """All that `prepare` may read of the extras."""
+    return Extras(*((x.shape, x.dtype) if torch.is_tensor(x) else type(x) for x in extras))
+
+
+def _check_attention(config, q, k, v, scale, extras, *others):
+    assert config.dtype in (torch.float16, torch.bfloat16)
+    assert type(scale) is float and math.isfinite(scale)
+    assert [q.shape, k.shape, v.shape] == config.shapes and _kinds(extras) == config.extras
+    for tensor in q, k, v, *others:
         assert tensor.ndim == 4 and tensor.shape[3] % 8 == 0 and tensor.shape[3] <= 256
-        _check_addressable(tensor, config.dtype, -1)
+        _check_addressable(tensor, plans.dtype_name(config.dtype), -1)
+    mock_attention.check_extras(q, k, config.window, extras)
+
+
+def _attention(config, q, k, v, out, lse, scale, extras):
+    extras = extras or Extras()
+    _check_attention(config, q, k, v, scale, extras, out)
     _check_apart(out, q, k, v)
-    batch, q_len, heads, dim = q.shape
-    assert (config.dim, config.v_dim) == (padded_dim(dim), padded_dim(v.shape[3]))
+    batch, q_len, heads, _ = q.shape
     assert out.shape == (batch, q_len, heads, v.shape[3])
     assert lse.dtype == torch.float32 and lse.is_contiguous()
     assert lse.shape in ((0, 0, 0), (batch, heads, q_len))
-
-    kv_head = torch.arange(heads) // (heads // k.shape[2])
-    q, k, v = (
-        t.float().transpose(1, 2).contiguous() for t in (q, k[:, :, kv_head], v[:, :, kv_head])
-    )
-    hidden = torch.arange(k.shape[2]) > torch.arange(q_len)[:, None] + diagonal
-    scores = (q @ k.mT * scale).masked_fill(hidden, -math.inf)
-    weights = (scores - scores.amax(3, keepdim=True)).exp().masked_fill(hidden, 0)
-    total = weights.sum(3, keepdim=True).clamp(min=1)
-    out.copy_((weights.to(out.dtype).float() @ v / total).transpose(1, 2))
-    if lse.numel():
-        lse.copy_(scores.logsumexp(3))
+    mock_attention.forward(q, k, v, out, lse, scale, config.window, extras)
 
 
-def _attention_backward(config, q, k, v, out, dout, lse, dlse, dq, dk, dv, scale):
-    """Rounds where the kernels do: the weights, the scores' gradient and each head's dK and dV."""
-    assert type(scale) is float and type(config.diagonal) is int
-    assert type(config.deterministic) is bool
-    assert [q.shape, k.shape, v.shape] == [dq.shape, dk.shape, dv.shape] == config.shapes
+def _attention_backward(config, *arguments):
+    *tensors, scale, extras, mask_bits_t = arguments
+    q, k, v, out, dout, lse, dlse, dq, dk, dv = tensors
+    extras = extras or Extras()
+    _check_attention(config, q, k, v, scale, extras, out, dout, dq, dk, dv)
+    assert [dq.shape, dk.shape, dv.shape] == config.shapes
     assert out.shape == dout.shape == (*q.shape[:3], v.shape[3])
-    for tensor in q, k, v, out, dout, dq, dk, dv:
-        assert tensor.shape[3] % 8 == 0 and tensor.shape[3] <= 256
-        _check_addressable(tensor, plans.dtype_name(config.dtype), -1)
     batch, q_len, heads, _ = q.shape
     assert lse.shape == (batch, heads, q_len) and dlse.shape in (lse.shape, (0, 0, 0))
     for tensor in lse, dlse:
         assert tensor.dtype == torch.float32 and tensor.is_contiguous()
         assert tensor.data_ptr() % 16 == 0 and not tensor.is_neg()
     assert dlse.data_ptr() or not dlse.numel()
-
-    def rounded(x):
-        return x.to(config.dtype).float()
-
-    group = heads // k.shape[2]
-    k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
-    q, k, v, out, dout = (t.float().transpose(1, 2).contiguous() for t in (q, k, v, out, dout))
-    hidden = torch.arange(k.shape[2]) > torch.arange(q_len)[:, None] + config.diagonal
-    weights = (q @ k.mT * scale - lse[..., None]).exp().masked_fill(hidden, 0)
-    delta = (out * dout).sum(3) - (dlse if dlse.numel() else 0)
-    dscores = rounded(weights * (dout @ v.mT - delta[..., None])).masked_fill(hidden, 0)
-    dq.copy_((dscores @ k * scale).transpose(1, 2))
-    for gradient, per_head in (dk, dscores.mT @ q * scale), (dv, rounded(weights).mT @ dout):
-        gradient.copy_(rounded(per_head).unflatten(1, (-1, group)).sum(2).transpose(1, 2))
+    assert (mask_bits_t is None) == (extras.mask_bits is None)
+    if mask_bits_t is not None:
+        by_queries = unpack_bits(extras.mask_bits, k.shape[1])
+        assert (unpack_bits(mask_bits_t, q_len).mT == by_queries).all()
+    dscores, dsinks = mock_attention.backward(tensors, scale, config.window, extras)
+    return dscores.sum_to_size(extras.bias.shape) if config.wants_dbias else None, dsinks
 
 
 def _merge(config, outs, lses, out, lse, douts=(), dlses=()):
@@ -191,7 +197,7 @@ def _merge(config, outs, lses, out, lse, douts=(), dlses=()):
 
 _KERNELS = {
     GemmKernel: _gemm,
-    ForwardKernel: _attention,
+    Forward: _attention,
     Backward: _attention_backward,
     MergeKernel: _merge,
 }

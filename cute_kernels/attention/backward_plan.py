@@ -2,29 +2,30 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cute_kernels import reference
-from cute_kernels.attention import backward_launch
-from cute_kernels.attention.options import Options
+from cute_kernels.attention import backward_launch, on_cpu
+from cute_kernels.attention.block_mask.api import transposed_bits
+from cute_kernels.attention.extras import Extras
+from cute_kernels.attention.options import Options, extras_key
 from cute_kernels.attention.plan import default_scale, has_no_scores
-from cute_kernels.attention.staging import kernel_shape, staged
+from cute_kernels.attention.staging import kernel_extras, staged, stand_ins
 from cute_kernels.runtime import plans
-from cute_kernels.runtime.autograd import gradients_of
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.layout import Layout, dense_like
 from cute_kernels.runtime.plans import PLANS, remember, signature
 from cute_kernels.runtime.staging import has_usable_pointer, layout_of
 
+Others = tuple[Tensor | None, Tensor | None]  # bias and sinks, or their gradients
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:
     gradients: tuple[Layout, ...]
-    write: Callable[..., object]  # (q, k, v, out, dout, lse, dlse, dq, dk, dv, options)
+    write: Callable[..., Others]  # (q, k, v, out, dout, lse, dlse, dq, dk, dv, options)
 
 
 def run(
@@ -36,27 +37,48 @@ def run(
     lse: Tensor,
     dlse: Tensor | None,
     options: Options,
-) -> tuple[Tensor, ...]:
-    """The gradients of q, k and v."""
+    wants_dbias: bool,
+) -> tuple[Tensor | None, ...]:
+    """The gradients of q, k, v and `other_inputs`."""
     inputs = q, k, v, out, dout
-    deterministic = options.deterministic or torch.are_deterministic_algorithms_enabled()
-    key = ("flash_attention_backward", *map(signature, inputs), options.mask, deterministic)
-    plan: Plan = PLANS.get(key) or remember(key, _make_plan(inputs, options, deterministic))
-    gradients = tuple(q.new_empty_strided(*layout) for layout in plan.gradients)
-    plan.write(*inputs, lse, dlse, *gradients, options)
-    return gradients
+    mask, _, deterministic, left, right, extras = options
+    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
+    choices = mask, left, right, extras and extras_key(extras), deterministic, wants_dbias
+    key = ("flash_attention_backward", *map(signature, inputs), choices)
+    plan: Plan = PLANS.get(key) or remember(
+        key, _make_plan(inputs, options._replace(deterministic=deterministic), wants_dbias)
+    )
+    gradients = [q.new_empty_strided(*layout) for layout in plan.gradients]
+    others = plan.write(*inputs, lse, dlse, *gradients, options)
+    if extras is None:
+        return *gradients, None, None
+    return *gradients, *map(_gradient_for, other_inputs(options, wants_dbias), others)
 
 
-def _make_plan(inputs: tuple[Tensor, ...], options: Options, deterministic: bool) -> Plan:
+def other_inputs(options: Options, wants_dbias: bool) -> Others:
+    """The bias and the sinks, or None for one that gets no gradient."""
+    extras = options.extras or Extras()
+    return extras.bias if wants_dbias else None, extras.sinks
+
+
+def _gradient_for(tensor: Tensor | None, gradient: Tensor | None) -> Tensor | None:
+    if tensor is None:
+        return None
+    if gradient is None:
+        return tensor.new_zeros(tensor.shape)
+    return gradient.to(tensor.dtype).contiguous()
+
+
+def _make_plan(inputs: tuple[Tensor, ...], options: Options, wants_dbias: bool) -> Plan:
     q, k, v = inputs[:3]
     gpu = plans.gpu_for(q.device)
-    write: Callable[..., object]
-    if has_no_scores(q, k):
+    write: Callable[..., Others]
+    if has_no_scores(q, k, options):
         write = _write_zeros
     elif gpu is None:
         write = _write_reference
     else:
-        launch = _prepare_kernels(gpu, q, k, v, options, deterministic)
+        launch = _prepare_kernels(gpu, q, k, v, options, wants_dbias)
         write = staged(launch, inputs, outputs=range(7, 10))
     return Plan(result_layouts(q, k, v), write)
 
@@ -66,18 +88,24 @@ def result_layouts(q: Tensor, k: Tensor, v: Tensor) -> tuple[Layout, ...]:
 
 
 def _prepare_kernels(
-    gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, options: Options, deterministic: bool
-) -> Callable[..., None]:
-    diagonal, default = options.diagonal(q.shape[1], k.shape[1]), default_scale(q)
-    q, k, v = (t.new_empty(()).expand(kernel_shape(t)) for t in (q, k, v))  # for their shapes
-    kernels = backward_launch.prepare(gpu, q, k, v, diagonal, deterministic)
+    gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, options: Options, wants_dbias: bool
+) -> Callable[..., Others]:
+    default, lengths = default_scale(q), (q.shape[1], k.shape[1])
+    q, k, v = stand_ins(q, k, v)
+    extras = kernel_extras(options.extras or Extras())
+    kernels = backward_launch.prepare(
+        gpu, q, k, v, options.window, extras, options.deterministic, wants_dbias
+    )
     no_dlse = q.new_empty((0, 0, 0), dtype=torch.float32)
 
-    def launch(*arguments: Any) -> None:
+    def launch(*arguments: Any) -> Others:
         *inputs, lse, dlse, dq, dk, dv, options = arguments
         dlse = no_dlse if dlse is None else _packed(dlse)
         scale = default if options.scale is None else options.scale
-        kernels(*inputs, _packed(lse), dlse, dq, dk, dv, scale)
+        extras, by_keys = options.extras and kernel_extras(options.extras), None
+        if extras and extras.mask_bits is not None:
+            by_keys = transposed_bits(extras.mask_bits, extras.mask_cells, *lengths)
+        return kernels(*inputs, _packed(lse), dlse, dq, dk, dv, scale, extras, by_keys)
 
     return launch
 
@@ -88,15 +116,16 @@ def _packed(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _write_zeros(*arguments: Any) -> None:
+def _write_zeros(*arguments: Any) -> Others:
     *_, dq, dk, dv, _options = arguments
     for gradient in dq, dk, dv:
         gradient.zero_()
+    return None, None
 
 
-def _write_reference(*arguments: Any) -> None:
+def _write_reference(*arguments: Any) -> Others:
     q, k, v, _out, dout, _lse, dlse, *gradients, options = arguments
-    attend = partial(reference.flash_attention, return_lse=True, **options.for_reference())
-    results = gradients_of(attend, (q, k, v), (dout, dlse))
-    for gradient, result in zip(gradients, results, strict=True):
-        gradient.copy_(result)
+    results = on_cpu.gradients(q, k, v, dout, dlse, options)
+    for gradient, name in zip(gradients, "qkv", strict=True):
+        gradient.copy_(results[name])
+    return results.get("bias"), results.get("sinks")

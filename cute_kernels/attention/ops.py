@@ -1,6 +1,6 @@
 """`flash_attention` for autograd, tracers, modes and tensor subclasses.
 
-Each function here takes its tensors, then the fields of `Options`.
+Each function here takes its tensors, then the `FIELDS` of `Options`, or the first few of them.
 """
 
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.attention import backward_plan, plan
-from cute_kernels.attention.options import SCHEMA, Options
+from cute_kernels.attention.options import FIELDS, SCHEMA, Options
 from cute_kernels.runtime.autograd import (
     differentiable,
     is_zero,
@@ -17,41 +17,57 @@ from cute_kernels.runtime.autograd import (
     save_nothing,
 )
 
+_INPUTS = ("q", "k", "v", *FIELDS)
+_FIRST_EXTRA, _BIAS, _SINKS, _SEED = map(_INPUTS.index, ("cu_seqlens_q", "bias", "sinks", "seed"))
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
     # Always with the LSE: a graph traced without gradients may be run with them.
-    return plan.run(q, k, v, Options(*options), return_lse=True)
+    return plan.run(q, k, v, Options.from_flat(fields), return_lse=True)
 
 
-def _fake_results(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+def _fake_results(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
     plan.validate(q, k, v)
     out, lse = plan.result_layouts(q, v)
     return q.new_empty_strided(*out), q.new_empty_strided(*lse, dtype=torch.float32)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output)
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[_FIRST_EXTRA:_SEED])
     ctx.set_materialize_grads(False)
-    ctx.options = Options(*inputs[3:])
-    if torch.are_deterministic_algorithms_enabled():
-        ctx.options = ctx.options._replace(deterministic=True)
+    mask, scale, deterministic, *window = inputs[3:_FIRST_EXTRA]
+    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
+    # The seed is kept, not saved: a selective checkpoint would draw a saved one again, perhaps from
+    # another state of the generator, while it reuses the output.
+    ctx.first_fields, ctx.last_fields = (mask, scale, deterministic, *window), inputs[_SEED:]
 
 
 def _backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    q, k, v, out, lse = ctx.saved_tensors
+    q, k, v, out, lse, *tensors = ctx.saved_tensors
     dout = torch.zeros_like(out) if is_zero(dout) else dout
     dlse = None if is_zero(dlse) else dlse
-    gradients = flash_attention_backward(q, k, v, out, dout, lse, dlse, *ctx.options)
-    return *gradients, *[None] * len(ctx.options)
+    needed = ctx.needs_input_grad
+    wants_dbias = len(needed) > _BIAS and needed[_BIAS]
+    fields = *ctx.first_fields, *tensors, *ctx.last_fields
+    *gradients, dbias, dsinks = flash_attention_backward(
+        q, k, v, out, dout, lse, dlse, wants_dbias, *fields
+    )
+    gradients += [None] * len(FIELDS)
+    gradients[_BIAS], gradients[_SINKS] = dbias, dsinks
+    return tuple(gradients[: len(needed)])
 
 
-def _gradients(*arguments: Any) -> tuple[Tensor, ...]:
-    q, k, v, out, dout, lse, dlse, *options = arguments
-    return backward_plan.run(q, k, v, out, dout, lse, dlse, Options(*options))
+def _gradients(*arguments: Any) -> tuple[Tensor | None, ...]:
+    q, k, v, out, dout, lse, dlse, wants_dbias = arguments[:8]
+    options = Options.from_flat(arguments[8:])
+    return backward_plan.run(q, k, v, out, dout, lse, dlse, options, wants_dbias)
 
 
-def _fake_gradients(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    return tuple(q.new_empty_strided(*layout) for layout in backward_plan.result_layouts(q, k, v))
+def _fake_gradients(*arguments: Any) -> tuple[Tensor | None, ...]:
+    (q, k, v), wants_dbias = arguments[:3], arguments[7]
+    gradients = [q.new_empty_strided(*layout) for layout in backward_plan.result_layouts(q, k, v)]
+    others = backward_plan.other_inputs(Options.from_flat(arguments[8:]), wants_dbias)
+    return *gradients, *[None if t is None else t.new_empty(t.shape) for t in others]
 
 
 flash_attention = differentiable(
@@ -63,10 +79,11 @@ flash_attention = differentiable(
     backward=_backward,
 )
 
+# The last two results, the gradients of `bias` and `sinks`, may be None.
 flash_attention_backward = differentiable(
     "flash_attention_backward",
     "(Tensor q, Tensor k, Tensor v, Tensor output, Tensor dout, Tensor lse, Tensor? dlse, "
-    f"{SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    f"bool wants_dbias, {SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     run=_gradients,
     fake=_fake_gradients,
     save=save_nothing,

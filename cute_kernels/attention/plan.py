@@ -7,16 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cute_kernels import reference
-from cute_kernels.attention import tiles
-from cute_kernels.attention.config import MAX_DIM, ForwardKernel, padded_dim
-from cute_kernels.attention.options import Options
-from cute_kernels.attention.staging import kernel_shape, staged
-from cute_kernels.runtime import compiler, plans
+from cute_kernels.attention import forward_launch, on_cpu
+from cute_kernels.attention.config import MAX_DIM
+from cute_kernels.attention.extras import Extras
+from cute_kernels.attention.options import Options, extras_key
+from cute_kernels.attention.staging import kernel_extras, staged, stand_ins
+from cute_kernels.runtime import plans
 from cute_kernels.runtime.checks import check_operands
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.layout import Layout, dense, dense_like
-from cute_kernels.runtime.plans import PLANS, dtype_name, remember, signature
+from cute_kernels.runtime.plans import PLANS, remember, signature
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,10 +31,12 @@ def run(
     q: Tensor, k: Tensor, v: Tensor, options: Options, return_lse: bool
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE, which is empty unless asked for."""
-    key = ("flash_attention", signature(q), signature(k), signature(v), options.mask)
+    mask, scale, _, left, right, extras = options
+    shapes = extras and extras_key(extras)
+    key = ("flash_attention", signature(q), signature(k), signature(v), mask, left, right, shapes)
     plan: Plan = PLANS.get(key) or remember(key, _make_plan(q, k, v, options))
-    if options.scale is not None and not math.isfinite(options.scale):
-        raise ValueError(f"scale is {options.scale}; it must be finite")
+    if scale is not None and not math.isfinite(scale):
+        raise ValueError(f"scale is {scale}; it must be finite")
     out = q.new_empty_strided(*plan.out)
     lse = plan.no_lse.new_empty_strided(*plan.lse) if return_lse else plan.no_lse
     plan.write(q, k, v, out, lse, options)
@@ -45,7 +47,7 @@ def _make_plan(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Plan:
     validate(q, k, v)
     gpu = plans.gpu_for(q.device)
     write: Callable[..., object]
-    if has_no_scores(q, k):
+    if has_no_scores(q, k, options):
         write = _write_nothing_seen
     elif gpu is None:
         write = _write_reference
@@ -54,8 +56,10 @@ def _make_plan(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Plan:
     return Plan(*result_layouts(q, v), q.new_empty((0, 0, 0), dtype=torch.float32), write)
 
 
-def has_no_scores(q: Tensor, k: Tensor) -> bool:
-    return 0 in q.shape[:3] or k.shape[1] == 0 or q.is_meta
+def has_no_scores(q: Tensor, k: Tensor, options: Options) -> bool:
+    offsets = options.extras and options.extras.cu_seqlens_q
+    no_sequences = offsets is not None and len(offsets) == 1
+    return 0 in q.shape[:3] or k.shape[1] == 0 or no_sequences or q.is_meta
 
 
 def default_scale(q: Tensor) -> float:
@@ -105,17 +109,14 @@ def result_layouts(q: Tensor, v: Tensor) -> tuple[Layout, Layout]:
 def _prepare_kernel(
     gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, options: Options
 ) -> Callable[..., None]:
-    (batch, q_len, heads, _), k_len = q.shape, k.shape[1]
-    dim, v_dim = (padded_dim(kernel_shape(t)[3]) for t in (q, v))
-    causal = options.mask != "none"
-    tile = tiles.choose_forward_tile(gpu, dim, v_dim, q_len, k_len, heads * batch, causal)
-    config = ForwardKernel(dtype=dtype_name(q.dtype), dim=dim, v_dim=v_dim, tile=tile)
-    kernel, sm_count = compiler.load(config, gpu.target), gpu.sm_count
-    diagonal, default = options.diagonal(q_len, k_len), default_scale(q)
+    default = default_scale(q)
+    q, k, v = stand_ins(q, k, v)
+    extras = kernel_extras(options.extras or Extras())
+    kernel = forward_launch.prepare(gpu, q, k, v, options.window, extras)
 
     def launch(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, options: Options) -> None:
         scale = default if options.scale is None else options.scale
-        kernel(q, k, v, out, lse, scale, diagonal, sm_count)
+        kernel(q, k, v, out, lse, scale, options.extras and kernel_extras(options.extras))
 
     return launch
 
@@ -131,7 +132,7 @@ def _write_nothing_seen(
 def _write_reference(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, options: Options
 ) -> None:
-    result, sums = reference.flash_attention(q, k, v, return_lse=True, **options.for_reference())
+    result, sums = on_cpu.results(q, k, v, options)
     out.copy_(result)
     if lse.numel():
         lse.copy_(sums)

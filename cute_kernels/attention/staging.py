@@ -7,8 +7,10 @@ with zeros: such columns add nothing to a product, and their results are dropped
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from cute_kernels.attention.extras import Extras
 from cute_kernels.runtime.staging import has_usable_pointer, layout_of
 
 DIM_STEP = 8
@@ -19,30 +21,45 @@ def kernel_shape(tensor: Tensor) -> tuple[int, ...]:
     return *rows, max(dim + -dim % DIM_STEP, DIM_STEP)
 
 
+def stand_ins(*tensors: Tensor) -> list[Tensor]:
+    """Tensors with the dtypes, devices and shapes that a kernel will get, and no memory."""
+    return [tensor.new_empty(()).expand(kernel_shape(tensor)) for tensor in tensors]
+
+
+def kernel_extras(extras: Extras) -> Extras:
+    """Extras are read by element, so any strides do."""
+    return Extras._make([_readable(x) if isinstance(x, Tensor) else x for x in extras])
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor.resolve_neg()
+
+
 def is_addressable(tensor: Tensor) -> bool:
     aligned = has_usable_pointer(tensor) and layout_of(tensor).has_aligned_rows(tensor.itemsize)
     return aligned and tensor.shape == kernel_shape(tensor)
 
 
 def staged(
-    launch: Callable[..., object], inputs: Sequence[Tensor], outputs: range
-) -> Callable[..., object]:
+    launch: Callable[..., Any], inputs: Sequence[Tensor], outputs: range
+) -> Callable[..., Any]:
     """`launch`, for first arguments laid out like `inputs` and new results at `outputs`."""
     # Results are dense and have an input's dim, so they are addressable if all inputs are.
     repacked = [i for i, tensor in enumerate(inputs) if not is_addressable(tensor)]
     if not repacked:
         return launch
 
-    def launch_staged(*arguments: Any) -> None:
+    def launch_staged(*arguments: Any) -> Any:
         passed = list(arguments)
         for i in repacked:
             passed[i] = _widened(arguments[i])
         narrow = [i for i in outputs if arguments[i].shape != kernel_shape(arguments[i])]
         for i in narrow:
             passed[i] = arguments[i].new_empty(kernel_shape(arguments[i]))
-        launch(*passed)
+        result = launch(*passed)
         for i in narrow:
             arguments[i].copy_(passed[i][..., : arguments[i].shape[3]])
+        return result
 
     return launch_staged
 

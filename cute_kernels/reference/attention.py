@@ -9,7 +9,7 @@ from typing import Any, Literal, SupportsFloat, SupportsIndex
 import torch
 from torch import Tensor
 
-from cute_kernels.reference import dropout
+from cute_kernels.reference import block_mask, dropout
 
 Causal = bool | Literal["top_left"]
 Sides = Sequence[SupportsIndex | None]
@@ -25,7 +25,7 @@ class Rule:
     q_valid: Tensor | None = None
     kv_valid: Tensor | None = None
     segment_ids: Tensor | None = None
-    attn_mask: Tensor | None = None
+    attn_mask: Any = None  # a tensor or a `BlockMask`
     bias: Tensor | None = None
     alibi_slopes: Tensor | None = None
     softcap: SupportsFloat | None = None
@@ -130,7 +130,9 @@ def scaled_dot_product_attention(
 
     seed = dropout.draw_seed(query.device) if dropout_p else None
     rule = Rule("top_left" if is_causal else False, scale, dropout_p=dropout_p, seed=seed)
-    if attn_mask is not None:
+    if (variant := getattr(attn_mask, "variant", None)) is not None:  # `torch.nn.attention.bias`
+        rule = replace(rule, causal=True if variant.name == "LOWER_RIGHT" else "top_left")
+    elif attn_mask is not None:
         mask = folded(torch.atleast_2d(attn_mask))
         rule = (
             replace(rule, bias=mask) if mask.is_floating_point() else replace(rule, attn_mask=mask)
@@ -228,8 +230,15 @@ def _visible(distance: Tensor, rule: Rule) -> Tensor:
     if (ids := rule.segment_ids) is not None:
         visible = visible & (ids[:, None, :, None] == ids[:, None, None, :])
     if rule.attn_mask is not None:
-        visible = visible & rule.attn_mask.bool()
+        visible = visible & _unpacked(rule.attn_mask)
     return visible
+
+
+def _unpacked(mask: Any) -> Tensor:
+    if isinstance(mask, Tensor):
+        return mask.bool()
+    cols = mask.shape[3]  # fewer are stored only if all are the same
+    return block_mask.unpack_bits(mask.bits, cols if cols <= 128 * mask.bits.shape[3] else 1)
 
 
 def merge_attention(

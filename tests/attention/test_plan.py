@@ -1,5 +1,9 @@
 """The planner meets the kernel's contract for any strides, and copies no more than it must."""
 
+import gc
+import weakref
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +12,8 @@ from hypothesis import strategies as st
 
 import cute_kernels as ck
 from cute_kernels.attention import tiles
+from cute_kernels.attention.extras import OPEN, Window
+from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
 from tests import mock_kernels, strategies
 from tests.harness import (
@@ -86,11 +92,91 @@ def test_a_broadcast_q_gives_a_contiguous_output():
     assert ck.flash_attention(q[:1].expand_as(q), k, v).is_contiguous()
 
 
-def test_lengths_and_scales_compile_nothing_new(launches):
+@pytest.fixture
+def configs(monkeypatch):
+    """The kernels that the real launch code asks for. They do nothing."""
+    loaded = set()
+    monkeypatch.setattr(plans, "gpu_for", lambda device: TARGETS["sm_90"])
+    monkeypatch.setattr(compiler, "load", lambda config, _: loaded.add(config) or (lambda *_: None))
+    with patch.dict(plans.PLANS, clear=True):
+        yield loaded
+
+
+def test_lengths_and_scales_compile_nothing_new(configs):
     q, k, v = AttentionCase(100, 100, batch=1, heads=1).draw(integers, "cpu")
     for n in range(1, 101):
         scale = [n, np.int64(n), torch.tensor(n)][n % 3]
         ck.flash_attention(q[:, :n], k[:, : 101 - n], v[:, : 101 - n], scale=scale, causal=n > 50)
-    configs = {launch.config for launch in launches}
-    assert len(launches) == 100
-    assert len(configs) <= len(tiles.all_forward_tiles(TARGETS["sm_90"], 64, 64))
+    assert 1 <= len(configs) <= len(tiles.all_forward_tiles(TARGETS["sm_90"], 64, 64))
+
+
+def test_the_values_of_options_compile_nothing_new(configs):
+    q, k, v = (t.requires_grad_() for t in AttentionCase(9, 9).draw(integers, "cpu"))
+    counts = []
+    for n in range(1, 5):
+        options = {"window": (n, n), "softcap": n, "dropout_p": n / 10, **tensor_options(q, k)}
+        ck.flash_attention(q, k, v, **options).sum().backward()
+        counts.append(len(configs))
+    assert counts[0] == counts[-1] > 0
+
+
+def tensor_options(q, k):
+    (batch, q_len, heads, _), k_len = q.shape, k.shape[1]
+    return {
+        "q_valid": torch.rand(batch, q_len) < 0.9,
+        "kv_valid": torch.rand(batch, k_len) < 0.9,
+        "segment_ids": torch.randint(2, (batch, q_len), dtype=torch.int32),
+        "attn_mask": torch.rand(q_len, k_len) < 0.9,
+        "bias": torch.randn(heads, 1, k_len, requires_grad=True),
+        "alibi_slopes": torch.rand(heads),
+        "sinks": torch.randn(heads, requires_grad=True),
+    }
+
+
+@pytest.mark.parametrize(
+    "causal, window, expected",
+    [
+        (False, None, Window(OPEN, OPEN, 1)),
+        (True, (3, 5), Window(3, 0, 1)),
+        ("top_left", [None, np.int64(2)], Window(OPEN, 0, 0)),
+        (False, (np.int32(0), 2**40), Window(0, OPEN, 1)),
+    ],
+)
+def test_causal_and_window_become_one_interval(launches, causal, window, expected):
+    ck.flash_attention(*AttentionCase(5, 9).draw(integers, "cpu"), causal=causal, window=window)
+    assert launches[0].config.window == expected
+
+
+def test_options_are_neither_copied_nor_expanded(launches):
+    q, k, v = AttentionCase(9, 9).draw(integers, "cpu")
+    options = tensor_options(q, k)
+    scores = (len(q), q.shape[2], 9, 9)
+    options["bias"] = options["bias"].expand(scores)
+    mask = options.pop("attn_mask").expand(scores)
+    ck.flash_attention(q, k, v, attn_mask=mask, **options)
+    assert {t.data_ptr() for t in options.values()} <= set(launches[-1].pointers)
+    assert launches[-1].config.extras.mask_bits == ((1, 1, 9, 1, 4), torch.int32)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_constant_bias_gets_no_gradient_pass(launches, trained):
+    q, k, v = AttentionCase(5, 9).draw(integers, "cpu")
+    bias = torch.zeros(5, 9, requires_grad=trained)
+    ck.flash_attention(q.requires_grad_(), k, v, bias=bias).sum().backward()
+    assert launches[-1].config.wants_dbias == trained
+
+
+def test_plans_keep_no_option_alive(configs):
+    q, k, v = AttentionCase(9, 9).draw(integers, "cpu")
+    options = tensor_options(q, k)
+    references = [weakref.ref(t.untyped_storage()) for t in options.values()]
+    ck.flash_attention(q, k, v, **options).sum().backward()
+    del options
+    gc.collect()
+    assert not any(reference() is not None for reference in references)
+
+
+def test_wide_segment_ids_stay_apart(launches):
+    ids = torch.tensor([[0, 2**32, 2**33, -1, 2**32 - 1, -(2**63), 2**63 - 1, 2**31, -(2**31)]])
+    q, k, v = AttentionCase(9, 9, batch=1, heads=1).draw(integers, "cpu")
+    check_equal(ck.flash_attention(q, k, v, segment_ids=ids), v)

@@ -203,7 +203,9 @@ def test_opcheck_backward(device):
     out, lse = attend(q, k, v)
     op = torch.ops.cute_kernels.flash_attention_backward.default
     for given in dlse, None:
-        torch.library.opcheck(op, (q, k, v, out, dout, lse, given, "bottom_right", None, True))
+        torch.library.opcheck(
+            op, (q, k, v, out, dout, lse, given, False, "bottom_right", None, True)
+        )
 
 
 @host_side

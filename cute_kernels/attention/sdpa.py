@@ -1,0 +1,115 @@
+"""PyTorch's `scaled_dot_product_attention`, as a `flash_attention` call on views."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cute_kernels.attention.api import Causal, flash_attention
+from cute_kernels.attention.arguments import check_broadcast
+from cute_kernels.runtime.checks import check_tensors
+from cute_kernels.runtime.dispatch import autocast
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, for fp16 or bf16 and dims up to 256.
+
+    Args:
+        query, key, value: (..., heads, seq, dim), or (seq, dim). Leading dimensions broadcast.
+        attn_mask: broadcastable to (..., heads, q_len, k_len). In a bool mask True means visible.
+            A float mask is added to the scores, and is differentiable.
+        is_causal: aligns the first query with the first key.
+        enable_gqa: lets `key` and `value` have any divisor of `query`'s heads.
+    """
+    check_tensors(query=query, key=key, value=value)
+    leading = _leading_shape(query, key, value, enable_gqa)
+    causal: Causal = "top_left" if is_causal else False
+    masks: dict[str, Any] = {}
+    # `torch.nn.attention.bias` spells causal masks as tensors whose contents mean nothing.
+    if (variant := getattr(attn_mask, "variant", None)) is not None:
+        causal = True if variant.name == "LOWER_RIGHT" else "top_left"
+    elif attn_mask is not None:
+        masks = _mask_argument(attn_mask, leading, query.shape[-2], key.shape[-2])
+
+    batch, heads = leading[:-1], math.prod(leading[-1:])
+    k_heads, v_heads = _heads(key), _heads(value)
+    kv_heads = max(k_heads, v_heads) if k_heads == v_heads or 1 in (k_heads, v_heads) else heads
+    q = _folded(query, batch, heads)
+    k, v = _folded(key, batch, kv_heads), _folded(value, batch, kv_heads)
+    out = flash_attention(q, k, v, causal=causal, scale=scale, dropout_p=dropout_p, **masks)
+    out = out.transpose(1, 2)
+    return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
+
+
+def _heads(tensor: Tensor) -> int:
+    return tensor.shape[-3] if tensor.ndim > 2 else 1
+
+
+def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[int, ...]:
+    """The result's (..., heads)."""
+
+    def error(problem: str) -> ValueError:
+        return ValueError(
+            f"query has shape {tuple(query.shape)}, key {tuple(key.shape)} and value "
+            f"{tuple(value.shape)}, read as (..., heads, seq, dim); {problem}"
+        )
+
+    if min(query.ndim, key.ndim, value.ndim) < 2:
+        raise error("each must have at least 2 dimensions")
+    if query.shape[-1] != key.shape[-1]:
+        raise error("query and key must have the same dim")
+    if key.shape[-2] != value.shape[-2]:
+        raise error("key and value must have the same length")
+    leading, heads = tuple(query.shape[:-2]), _heads(query)
+    for tensor in key, value:
+        shape = tuple(tensor.shape[:-2])
+        if enable_gqa and _heads(tensor) != heads:
+            if _heads(tensor) == 0 or heads % _heads(tensor) != 0:
+                raise error("the heads of key and value must divide those of query")
+            shape = (*shape[:-1], heads)
+        if shape != leading:
+            if any(
+                a != b and a != 1 and b != 1
+                for a, b in zip(shape[::-1], leading[::-1], strict=False)
+            ):
+                raise error("leading dimensions must broadcast; grouped heads need enable_gqa=True")
+            leading = tuple(torch.broadcast_shapes(shape, leading))
+    return leading
+
+
+def _folded(tensor: Tensor, batch: Sequence[int], heads: int) -> Tensor:
+    """As (batch, seq, heads, dim)."""
+    if _heads(tensor) != heads and _heads(tensor) != 1:
+        tensor = tensor.repeat_interleave(heads // _heads(tensor), dim=-3)
+    return _one_batch(tensor, batch, heads).transpose(1, 2)
+
+
+def _one_batch(tensor: Tensor, batch: Sequence[int], heads: int) -> Tensor:
+    """Copies only if several batch dimensions have strides that do not merge."""
+    inner = heads, *tensor.shape[-2:]
+    if tensor.shape != (*batch, *inner):
+        tensor = tensor.expand(*batch, *inner)
+    return tensor if len(batch) == 1 else tensor.reshape(math.prod(batch), *inner)
+
+
+def _mask_argument(mask: Tensor, leading: Sequence[int], q_len: int, k_len: int) -> dict[str, Any]:
+    check_tensors(attn_mask=mask)
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(f"attn_mask is {mask.dtype}; it must be bool or floating")
+    check_broadcast("attn_mask", mask.shape, "(..., heads, q_len, k_len)", (*leading, q_len, k_len))
+    if mask.ndim > 3 and len(leading) > 2:
+        shared = math.prod(mask.shape[:-3]) == 1
+        mask = _one_batch(mask, mask.shape[:-3] if shared else leading[:-1], mask.shape[-3])
+    return {"attn_mask": mask} if mask.dtype == torch.bool else {"bias": autocast(mask)}
