@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, SupportsFloat, SupportsIndex, overload
 
+import torch
 from torch import Tensor
 
 from cute_kernels.attention import ops, plan, scalars
@@ -14,6 +15,8 @@ from cute_kernels.runtime.dispatch import autocast, is_plain, refuse_tangents
 
 Causal = bool | Literal["top_left"]
 Sides = Sequence[SupportsIndex | None]
+
+_DEFAULTS = {mask: Options(mask, None, False) for mask in MASKS.values()}
 
 
 @overload
@@ -28,7 +31,7 @@ def flash_attention(
 ) -> tuple[Tensor, Tensor]: ...
 
 
-def flash_attention(
+def flash_attention(  # type: ignore[misc]  # the overloads do not spell out the options
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -127,7 +130,7 @@ def flash_attention_varlen(
 ) -> tuple[Tensor, Tensor]: ...
 
 
-def flash_attention_varlen(
+def flash_attention_varlen(  # type: ignore[misc]
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -185,6 +188,8 @@ def _options(causal: Any, scale: Any, window: Any, deterministic: Any) -> Option
     mask = MASKS.get(causal)
     if mask is None:
         raise ValueError(f'causal is {causal!r}; it must be False, True or "top_left"')
+    if scale is None and window is None and not deterministic:
+        return _DEFAULTS[mask]  # to spare a plain call's host time
     if scale is not None and type(scale) is not float:
         scale = scalars.as_float("scale", scale)
     left, right = (None, None) if window is None else scalars.window_sides(window)
@@ -194,6 +199,8 @@ def _options(causal: Any, scale: Any, window: Any, deterministic: Any) -> Option
 def _operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     check_tensors(q=q, k=k, v=v)
     refuse_tangents("flash_attention", q=q, k=k, v=v)
+    if not torch._C._is_any_autocast_enabled():
+        return q, k, v
     return autocast(q), autocast(k), autocast(v)
 
 
@@ -203,6 +210,6 @@ def _attend(
     plan.validate(q, k, v)
     extras = to_extras(q, k, given)
     options = options._replace(extras=extras)
-    if is_plain(q, k, v, *[extra for extra in extras if isinstance(extra, Tensor)]):
+    if is_plain(q, k, v, *[x for x in extras if x is not None and isinstance(x, Tensor)]):
         return plan.run(q, k, v, options, return_lse)
     return ops.flash_attention(q, k, v, *options.flat())

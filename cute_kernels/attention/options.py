@@ -3,8 +3,6 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from cute_kernels.attention.extras import OPEN, Extras, Window
 
 MASKS = {False: "none", True: "bottom_right", "top_left": "top_left"}  # by the value of `causal`
@@ -46,7 +44,7 @@ class Options(NamedTuple):
 
 def extras_key(extras: Extras) -> Hashable:
     """What a plan may depend on: which extras there are, and their shapes and dtypes."""
-    return tuple([(x.shape, x.dtype) if isinstance(x, Tensor) else x is None for x in extras])
+    return tuple([None if x is None else type(x) is float or (x.shape, x.dtype) for x in extras])
 
 
 FIELDS = (*Options._fields[:5], *_EXTRAS)

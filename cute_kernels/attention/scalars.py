@@ -8,6 +8,8 @@ from torch import Tensor
 
 from cute_kernels.runtime.dispatch import refuse_gradients
 
+_INTEGERS: tuple[type, ...] = (int, torch.SymInt)
+
 
 def as_float(name: str, value: Any) -> float:
     return torch.sym_float(_as_number(name, value))
@@ -17,8 +19,8 @@ def as_count(name: str, value: Any) -> int | None:
     """An integer from 0 up, or None."""
     if value is None:
         return None
-    count = _as_number(name, value)
-    if not isinstance(count, (int, torch.SymInt)):
+    count: int = _as_number(name, value)
+    if not isinstance(count, _INTEGERS):
         raise TypeError(f"{name} is {value!r}; it must be an integer, or None for no limit")
     if count < 0:
         raise ValueError(f"{name} is {count}; it must be at least 0, or None for no limit")

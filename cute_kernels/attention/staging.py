@@ -28,11 +28,13 @@ def stand_ins(*tensors: Tensor) -> list[Tensor]:
 
 def kernel_extras(extras: Extras) -> Extras:
     """Extras are read by element, so any strides do."""
-    return Extras._make([_readable(x) if isinstance(x, Tensor) else x for x in extras])
+    return Extras._make([x if x is None or type(x) is float else _readable(x) for x in extras])
 
 
 def _readable(tensor: Tensor) -> Tensor:
-    return tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor.resolve_neg()
+    if tensor.dtype == torch.bool:
+        return tensor.view(torch.uint8)
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
 def is_addressable(tensor: Tensor) -> bool:

@@ -237,7 +237,9 @@ def test_inductor_agrees_on_strides(device):
     torch.compiler.reset()
     (q, k, v), incoming = draw(device)
     inputs = q, k, place(v, ORDERS["bhsd"], guard=0)
-    actual = gradients(torch.compile(attend, fullgraph=True), inputs, incoming)
+    # A cached graph would hide a change to the ops.
+    with torch.compiler.config.patch(force_disable_caches=True):
+        actual = gradients(torch.compile(attend, fullgraph=True), inputs, incoming)
     check_equal(actual, gradients(attend, inputs, incoming), check_stride=True)
 
 
