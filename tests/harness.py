@@ -316,7 +316,7 @@ def check_gradients_result(actual, q, k, v, dout, dlse=None, causal=False, scale
         _unfused_gradients(dtype, q, k, v, dout, dlse, causal, scale)
         for dtype in (torch.float64, q.dtype)
     )
-    floors = [_cancellation_floor(q, k, v, dout, scale)] * 2 + [0.0]
+    floors = [cancellation_floor(q, k, v, dout, scale)] * 2 + [0.0]
     for name, *gradient, floor in zip("qkv", actual, exact, baseline, floors, strict=True):
         assert gradient[0].dtype == q.dtype
         try:
@@ -328,7 +328,7 @@ def check_gradients_result(actual, q, k, v, dout, dlse=None, causal=False, scale
     assert not any(t[:, counts.max() :].any() for t in actual[1:]), "an unseen key has dK, dV 0"
 
 
-def _cancellation_floor(q, k, v, dout, scale):
+def cancellation_floor(q, k, v, dout, scale):
     """With one key, dQ and dK are 0: dout·v less dout·out, which is the same product.
 
     PyTorch subtracts one number from itself. A fused kernel sums the two in different orders, each
