@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
+from random import Random
+from typing import Any, cast
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -60,34 +61,64 @@ SHAPES = [
 ]
 
 
+def uneven_lengths(shape: Shape) -> list[int]:
+    """Uniform from an eighth of the shape's length to all of it, and the same in every run."""
+    random = Random(0)
+    return [random.randint(shape.length // 8, shape.length) for _ in range(shape.batch)]
+
+
 def sdpa(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, backend: SDPBackend
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    *,
+    causal: bool = False,
+    backend: SDPBackend,
 ) -> torch.Tensor:
     q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
     with sdpa_kernel(backend):
         out = scaled_dot_product_attention(
-            q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
+            q, k, v, mask, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
         )
     return out.transpose(1, 2)
 
 
-def fa4(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:
+def fa4(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> torch.Tensor:
     from flash_attn.cute import flash_attn_func
 
-    out, _lse = flash_attn_func(q, k, v, causal=causal)
+    out, _lse = flash_attn_func(q, k, v, **options)
     return cast(torch.Tensor, out)
 
 
 def exact(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, queries: slice = slice(None)
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    *,
+    causal: bool = False,
+    queries: slice = slice(None),
+    left: int | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Self-attention in fp32, for the given queries only."""
     k, v = (tensor.repeat_interleave(q.shape[2] // k.shape[2], dim=2) for tensor in (k, v))
     scores = torch.einsum("bqhd,bkhd->bhqk", q[:, queries].float() / q.shape[3] ** 0.5, k.float())
+    position = torch.arange(q.shape[1], device=q.device)
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
     if causal:
-        position = torch.arange(q.shape[1], device=q.device)
         scores = scores.masked_fill(position > position[queries, None], -torch.inf)
-    return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v.float())
+    if left is not None:
+        scores = scores.masked_fill(position < position[queries, None] - left, -torch.inf)
+    if mask is not None:
+        scores = scores.where(mask.expand(-1, -1, len(position), -1)[:, :, queries], -torch.inf)
+    weights = scores.softmax(-1)
+    if sinks is not None:
+        weights = weights * (scores.logsumexp(-1, keepdim=True) - sinks[:, None, None]).sigmoid()
+    return torch.einsum("bhqk,bkhd->bqhd", weights, v.float())
 
 
 def forward_row(shape: Shape) -> Row:

@@ -58,7 +58,8 @@ def measure(group: str, row: Row) -> Result:
 def check(row: Row, call: Call, inputs: Inputs, expected: torch.Tensor) -> None:
     """Judge each row of the output by its own scale, so that large rows hide no small one."""
     output = call(*inputs)
-    errors = (row.sample(output) - expected).abs().amax(-1) / expected.abs().amax(-1)
+    scales = expected.abs().amax(-1).clamp(min=1e-30)  # Padding's gradients are 0.
+    errors = (row.sample(output) - expected).abs().amax(-1) / scales
     error = errors.max().item()
     # The next contender is handed this memory, and must not find the answer in it.
     for tensor in output if isinstance(output, tuple) else (output,):

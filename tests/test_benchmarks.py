@@ -1,16 +1,26 @@
 import json
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import flex_attention
 from typer.testing import CliRunner
 
 import benchmarks.row
+import cute_kernels as ck
 from benchmarks.__main__ import app
 from benchmarks.attention import Shape, forward_row
 from benchmarks.gemm import gemm_row
-from benchmarks.groups import attention_forward, attention_train, gemm_large, host
+from benchmarks.groups import (
+    attention_forward,
+    attention_masked,
+    attention_options,
+    attention_train,
+    gemm_large,
+    host,
+)
 from benchmarks.measure import WrongResultError, check, measure
 from benchmarks.row import sampled
 from cute_kernels.runtime import gpu as gpus
@@ -206,6 +216,50 @@ def test_training_rows_let_v_have_its_own_head_dim(gpu):
 def test_training_counts_three_and_a_half_forwards():
     for train, forward in zip(attention_train.ROWS, attention_forward.ROWS, strict=True):
         assert train.flops == 3.5 * forward.flops
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize("kind", attention_masked.MASKS)
+def test_masked_rows_accept_only_their_own_mask(gpu, kind, monkeypatch):
+    monkeypatch.setattr(attention_masked, "SPAN", 64)
+    monkeypatch.setattr(attention_masked, "compiled_flex", lambda: flex_attention)
+    shape = Shape(3, 256, 2, 2, 64, causal=False)
+    forward = attention_masked.masked_row(kind, shape)
+    forward.peers["no mask"] = lambda q, k, v, mask: ck.flash_attention(q, k, v)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # or flex's tracer looks for it
+    inputs = forward.make_inputs()
+    check(forward, forward.peers.pop("flex"), inputs, forward.expected(*inputs))
+    for row in forward, attention_train.with_backward(forward, shape):
+        result = measure("attention_masked", row)
+        assert "ours" in result.microseconds
+        assert result.failures["no mask"].startswith("WrongResultError")
+
+
+def test_option_rows_against_two_kinds_of_peer(gpu, monkeypatch):
+    def dense(q, k, v, causal, window_size=None, softcap=None, learnable_sink=None):
+        options = {"window": window_size, "softcap": softcap, "sinks": learnable_sink}
+        return ck.reference.flash_attention(q, k, v, causal=causal, **options), None
+
+    def packed(q, k, v, **options):
+        return ck.reference.flash_attention_varlen(q, k, v, **options), None
+
+    fa4 = SimpleNamespace(flash_attn_func=dense, flash_attn_varlen_func=packed)
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", fa4)
+    shape = Shape(3, 200, 2, 2, 64, causal=True)
+    changed = [
+        attention_options.window_row(shape, 50),
+        attention_options.softcap_row(shape),
+        attention_options.sinks_row(shape),
+    ]
+    for row in changed:
+        row.peers["plain"] = lambda q, k, v, *_: ck.flash_attention(q, k, v, causal=True)
+    rows = [attention_options.varlen_row(shape), *changed, attention_options.padded_row(shape)]
+    monkeypatch.setattr(attention_options, "ROWS", rows)
+    result = run("attention_options")
+    assert result.exit_code == 0
+    assert tables(result)[0] == "case fa4 varlen ours vs fa4 vs varlen vs best"
+    assert tables(result)[-1] == "worst row 1.000 (4/5 rows) 1.000 (1/5 rows) 1.000"
+    assert all(f"plain was not timed in {row.name}: Wrong" in result.stdout for row in changed)
 
 
 @pytest.mark.parametrize("row", host.ROWS, ids=lambda row: row.name)

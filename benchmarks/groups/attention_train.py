@@ -13,18 +13,18 @@ from cute_kernels.runtime.timing import Call, Inputs
 
 def gradients(attention: Call, *inputs: torch.Tensor) -> Inputs:
     # Fresh leaves: autograd ties a leaf to a stream, and a capture runs on its own.
-    *qkv, out_grad = inputs
-    leaves = [tensor.detach().requires_grad_() for tensor in qkv]
-    return torch.autograd.grad(attention(*leaves), leaves, out_grad)
+    q, k, v, out_grad, *masks = inputs
+    leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
+    return torch.autograd.grad(attention(*leaves, *masks), leaves, out_grad)
 
 
-def train_row(shape: Shape) -> Row:
-    forward = forward_row(shape)
+def with_backward(forward: Row, shape: Shape) -> Row:
+    """`forward` takes q, k, v and perhaps a mask."""
     ours, width = forward.ours["ours"], max(shape.dim, shape.v_dim)
 
     def make_inputs() -> Inputs:
-        q, k, v = shape.make_inputs()
-        return q, k, v, normal(*q.shape[:3], shape.v_dim)
+        q, k, v, *masks = forward.make_inputs()
+        return q, k, v, normal(*q.shape[:3], shape.v_dim), *masks
 
     def last_group(tensors: Inputs) -> Inputs:
         """The last sequence's last KV head, with the query heads that share it."""
@@ -36,7 +36,8 @@ def train_row(shape: Shape) -> Row:
         return torch.cat(widened, dim=2).transpose(1, 2).reshape(-1, 64 * width)
 
     def expected(*inputs: torch.Tensor) -> torch.Tensor:
-        return in_blocks(gradients(partial(exact, causal=shape.causal), *last_group(inputs)))
+        last = *last_group(inputs[:4]), *(mask[-1:] for mask in inputs[4:])
+        return in_blocks(gradients(partial(exact, causal=shape.causal), *last))
 
     return replace(
         forward,
@@ -46,9 +47,13 @@ def train_row(shape: Shape) -> Row:
         peers={name: partial(gradients, call) for name, call in forward.peers.items()},
         expected=expected,
         sample=lambda grads: in_blocks(last_group(grads)),
-        # Backward is five products: the scores, dQ and dK over `dim`, dP and dV over `v_dim`.
-        flops=shape.flops + shape.flops_per_column * (3 * shape.dim + 2 * shape.v_dim),
     )
+
+
+def train_row(shape: Shape) -> Row:
+    # Backward is five products: the scores, dQ and dK over `dim`, dP and dV over `v_dim`.
+    flops = shape.flops + shape.flops_per_column * (3 * shape.dim + 2 * shape.v_dim)
+    return replace(with_backward(forward_row(shape), shape), flops=flops)
 
 
 ROWS = [train_row(shape) for shape in SHAPES]
