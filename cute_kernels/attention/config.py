@@ -39,7 +39,7 @@ class ForwardTile:
 
 @dataclass(frozen=True)
 class ForwardKernel:
-    """Called as `kernel(q, k, v, out, lse, scale, *window, sm_count, features.pick(extras))`.
+    """Called as `kernel((q, k, v, out, lse), scale, *window, sm_count, features.pick(extras))`.
 
     The first four are (batch, seq, heads, dim) and contiguous along `dim`; addresses and the other
     strides are multiples of 16 bytes. `lse` is (batch, heads, seq), or empty if it is not wanted.

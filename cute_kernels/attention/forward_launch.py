@@ -38,6 +38,7 @@ def prepare(
         scale: float,
         extras: Extras | None,
     ) -> None:
-        kernel(q, k, v, out, lse, scale, *numbers, extras and features.pick(complete(extras)))
+        picked = extras and features.pick(complete(extras))
+        kernel((q, k, v, out, lse), scale, *numbers, picked)
 
     return launch
