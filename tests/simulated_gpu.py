@@ -1,6 +1,6 @@
 """Graphs and events on a simulated clock, to run the timing code without a GPU."""
 
-from contextlib import contextmanager
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
@@ -15,17 +15,21 @@ class SimulatedGpu:
         self.now = 0.0
         self.launched = []
         self._captured = None
+        properties = SimpleNamespace(L2_cache_size=l2_bytes, total_memory=2**30)
         replacements = {
             "is_available": lambda: True,
             "get_device_name": lambda: "Simulated GPU",
-            "get_device_properties": lambda device: SimpleNamespace(L2_cache_size=l2_bytes),
+            "get_device_properties": lambda device: properties,
+            "current_device": lambda: 0,
+            "memory_reserved": lambda: 0,
             "synchronize": lambda: None,
-            "CUDAGraph": SimpleNamespace,
-            "graph": self._capture,
+            "CUDAGraph": self._graph,
+            "stream": nullcontext,
             "Event": self._event,
         }
         for name, replacement in replacements.items():
             monkeypatch.setattr(torch.cuda, name, replacement)
+        monkeypatch.setattr(timing, "_capture_stream", lambda device: None)
 
     def launch(self, microseconds, label=None):
         if self._captured is None:
@@ -34,14 +38,13 @@ class SimulatedGpu:
         else:
             self._captured.append((microseconds, label))
 
-    @contextmanager
-    def _capture(self, graph):
-        self._captured = kernels = []
-        try:
-            yield
-        finally:
-            self._captured = None
-        graph.replay = lambda: [self.launch(*k) for k in kernels or [(timing.REPLAY_US, None)]]
+    def _graph(self):
+        kernels = []
+        return SimpleNamespace(
+            capture_begin=lambda: setattr(self, "_captured", kernels),
+            capture_end=lambda: setattr(self, "_captured", None),
+            replay=lambda: [self.launch(*k) for k in kernels or [(timing.REPLAY_US, None)]],
+        )
 
     def _event(self, enable_timing):
         event = SimpleNamespace(synchronize=lambda: None)

@@ -17,14 +17,43 @@ def test_input_sets_overflow_l2(monkeypatch, l2_bytes, count):
     assert len({inputs[0].data_ptr() for inputs in sets}) == count
 
 
+def test_input_sets_keep_values_strides_and_alignment(monkeypatch):
+    SimulatedGpu(monkeypatch, l2_bytes=1000)
+    first, *rest = timing.input_sets(lambda: (torch.randn(9, 7).T[1:], torch.arange(3).short()))
+    assert rest
+    for inputs in rest:
+        torch.testing.assert_close(inputs, first, rtol=0, atol=0, check_stride=True)
+        assert [t.data_ptr() % 64 for t in inputs] == [t.data_ptr() % 64 for t in first]
+
+
 @pytest.mark.parametrize(("microseconds", "passes"), [(20, 200), (2000, 2), (30_000, 1)])
 def test_a_replay_lasts_12_ms_and_rotates_inputs(monkeypatch, microseconds, passes):
     gpu = SimulatedGpu(monkeypatch)
     recording = timing.record(lambda x: gpu.launch(microseconds, x), [("a",), ("b",), ("c",)])
     gpu.launched.clear()
-    recording.graph.replay()
-    assert gpu.launched == ["a", "b", "c"] * passes
-    assert recording.calls == 3 * passes
+    assert timing.replay_times({"call": recording}) == pytest.approx({"call": microseconds})
+    assert gpu.launched == ["a", "b", "c"] * passes * timing.ROUNDS
+
+
+@pytest.mark.parametrize("count", [1, 7, 300, 400, 2000])
+def test_tiny_calls_repeat_a_short_graph_that_holds_every_set(monkeypatch, count):
+    gpu = SimulatedGpu(monkeypatch)
+    recording = timing.record(lambda x: gpu.launch(2, x), [(i,) for i in range(count)])
+    assert recording.calls <= max(count, 1.5 * timing.GRAPH_CALLS)
+    gpu.launched.clear()
+    assert timing.replay_times({"call": recording}) == pytest.approx({"call": 2})
+    assert gpu.launched == list(range(count)) * (len(gpu.launched) // count)
+    assert 2 * len(gpu.launched) / timing.ROUNDS == pytest.approx(timing.REPLAY_US, rel=0.25)
+
+
+@pytest.mark.parametrize(("reserved", "expected"), [(2**20, False), (2**29, True)])
+def test_cached_memory_is_freed_only_once_it_piles_up(monkeypatch, reserved, expected):
+    SimulatedGpu(monkeypatch)
+    freed = []
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: reserved)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: freed.append(True))
+    timing.record(lambda x: None, ONE_SET)
+    assert any(freed) == expected
 
 
 def test_contenders_take_turns_in_rotating_order(monkeypatch):

@@ -6,9 +6,10 @@ A card's clock follows its power draw, so one kernel's time moves by tens of per
 Contenders therefore take turns, and only times from the same call can be compared.
 """
 
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
@@ -19,15 +20,17 @@ Call = Callable[..., Any]
 
 ROUNDS = 7
 REPLAY_US = 12_000
+GRAPH_CALLS = 512  # Enough to dwarf the gap between two graphs, and quick to capture.
 HOST_CALLS = 300  # Few enough to fit the driver's launch queue, so the host never waits.
 
 
 @dataclass(frozen=True)
 class Recording:
-    """A CUDA graph of `calls` calls."""
+    """A CUDA graph of `calls` calls, which one replay launches `repeats` times."""
 
     graph: torch.cuda.CUDAGraph
     calls: int
+    repeats: int = 1
     # A library may keep a workspace in the memory of the first graph that captured it.
     earlier: "Recording | None" = None
 
@@ -37,7 +40,7 @@ def input_sets(make_inputs: Callable[[], Inputs]) -> list[Inputs]:
     first = make_inputs()
     l2_bytes = torch.cuda.get_device_properties(first[0].device).L2_cache_size
     more = 2 * l2_bytes // sum(tensor.nbytes for tensor in first)
-    return [first, *(make_inputs() for _ in range(more))]
+    return [first, *zip(*(_copies(tensor, more) for tensor in first), strict=True)]
 
 
 def gpu_times(contenders: Mapping[str, Call], sets: Sequence[Inputs]) -> dict[str, float]:
@@ -46,14 +49,18 @@ def gpu_times(contenders: Mapping[str, Call], sets: Sequence[Inputs]) -> dict[st
 
 
 def record(call: Call, sets: Sequence[Inputs]) -> Recording:
-    """Capture about REPLAY_US of calls that rotate through `sets`."""
+    """About REPLAY_US of calls that rotate through `sets`."""
     call(*sets[0])  # Compiling and loading a kernel cannot be captured.
     probe = _capture(call, sets)
     probe.graph.replay()  # The first replay also uploads the graph.
     start, end = _replay(probe)
     end.synchronize()
-    passes = round(REPLAY_US / (1000 * start.elapsed_time(end)))
-    return probe if passes <= 1 else _capture(call, list(sets) * passes, earlier=probe)
+    passes = max(1, round(REPLAY_US / (1000 * start.elapsed_time(end))))
+    repeats = min(passes, -(-passes * len(sets) // GRAPH_CALLS))
+    captured = round(passes / repeats)
+    if captured == 1:
+        return replace(probe, repeats=repeats)
+    return replace(_capture(call, list(sets) * captured), repeats=repeats, earlier=probe)
 
 
 def replay_times(recordings: Mapping[str, Recording]) -> dict[str, float]:
@@ -63,7 +70,8 @@ def replay_times(recordings: Mapping[str, Recording]) -> dict[str, float]:
     torch.cuda.synchronize()
     samples: dict[str, list[float]] = {name: [] for name in recordings}
     for name, start, end in replays:
-        samples[name].append(1000 * start.elapsed_time(end) / recordings[name].calls)
+        calls = recordings[name].calls * recordings[name].repeats
+        samples[name].append(1000 * start.elapsed_time(end) / calls)
     return {name: median(times) for name, times in samples.items()}
 
 
@@ -87,17 +95,43 @@ def _turns(names: list[str]) -> Iterator[str]:
             yield names[(first + turn) % len(names)]
 
 
-def _capture(call: Call, sets: Sequence[Inputs], earlier: Recording | None = None) -> Recording:
+def _copies(tensor: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
+    """Copies with the same strides and alignment, made in one launch: there may be thousands."""
+    size = tensor.untyped_storage().nbytes() // tensor.itemsize
+    pitch = size + -size % (512 // tensor.itemsize)  # The allocator aligns to 512 bytes.
+    memory = tensor.new_empty(count, pitch)
+    memory[:, :size] = tensor.as_strided((size,), (1,), 0)
+    shape, strides = (count, *tensor.shape), (pitch, *tensor.stride())
+    return memory.as_strided(shape, strides, tensor.storage_offset()).unbind()
+
+
+def _capture(call: Call, sets: Sequence[Inputs]) -> Recording:
+    # `torch.cuda.graph` empties the allocator's cache every time, which outlasts a short timing.
+    # Nothing else frees the memory of dead graphs during a capture, so do it once that piles up.
+    if torch.cuda.memory_reserved() > torch.cuda.get_device_properties(None).total_memory / 4:
+        torch.cuda.empty_cache()
+    torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for inputs in sets:
-            call(*inputs)
-    return Recording(graph, len(sets), earlier)
+    with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
+        graph.capture_begin()
+        try:
+            for inputs in sets:
+                call(*inputs)
+        finally:
+            graph.capture_end()
+    return Recording(graph, len(sets))
+
+
+@functools.cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    """Always the same one, because libraries keep a workspace for each stream they meet."""
+    return torch.cuda.Stream(device)
 
 
 def _replay(recording: Recording) -> tuple[torch.cuda.Event, torch.cuda.Event]:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     start.record()
-    recording.graph.replay()
+    for _ in range(recording.repeats):
+        recording.graph.replay()
     end.record()
     return start, end
