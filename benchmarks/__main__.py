@@ -1,6 +1,7 @@
 """The command line: `python -m benchmarks [GROUP...]`."""
 
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from rich.progress import Progress
 from typer import Argument, Option
 
 from benchmarks.measure import measure
+from benchmarks.precompile import precompile
 from benchmarks.report import Run, print_report
 from benchmarks.row import Row
 from benchmarks.selection import GROUPS, select
@@ -41,6 +43,9 @@ def main(
     also: Annotated[
         list[str] | None, Option(help="Also time this mode of ours, such as deterministic.")
     ] = None,
+    jobs: Annotated[
+        int, Option(min=1, help="Compile our kernels beforehand in this many processes.")
+    ] = 1,
     json: Annotated[
         Path | None, Option(dir_okay=False, help="Save the results here after every row.")
     ] = None,
@@ -54,12 +59,15 @@ def main(
         return
     chosen_peers = None if peers is None else peers.replace(",", " ").split()
     archs = [chip.value for chip in arch or []]
+    select_rows = partial(select, groups or GROUPS, match or [], chosen_peers, archs, also or [])
     try:
-        rows = select(groups or GROUPS, match or [], chosen_peers, archs, also or [])
+        rows = select_rows()
     except ValueError as error:
         raise typer.BadParameter(str(error)) from error
     if not torch.cuda.is_available():
         raise SystemExit("The benchmarks need a CUDA GPU, and PyTorch sees none.")
+    if jobs > 1:
+        precompile(select_rows, min(jobs, len(rows)))
     run = run_rows(rows, json)
     if any(name in row.failures for row in run.rows for name in row.ours):
         raise SystemExit("FAILED: one of our kernels raised or gave a wrong result.")

@@ -1,6 +1,8 @@
 """GEMM rows and their peers."""
 
 import math
+import random
+from dataclasses import replace
 from typing import cast
 
 import torch
@@ -8,6 +10,8 @@ import torch
 import cute_kernels as ck
 from benchmarks.row import Row, normal, sampled
 from cute_kernels.runtime.timing import Inputs
+
+MAX_RANDOM_FLOPS = 2**39
 
 
 def quack(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -34,3 +38,25 @@ def gemm_row(sizes: tuple[int, ...], layout: str) -> Row:
         sample=lambda out: out[..., sampled(m), :],
         flops=2 * math.prod(sizes),
     )
+
+
+def cublas_row(sizes: tuple[int, ...], layout: str) -> Row:
+    """A `gemm_row` with no other peer."""
+    return replace(gemm_row(sizes, layout), peers={"cublas": torch.matmul})
+
+
+def random_shapes(seed: int, count: int) -> list[tuple[tuple[int, int, int], str]]:
+    """((M, N, K), layout) as models have them: any number of tokens, and aligned rows."""
+    generator = random.Random(seed)
+
+    def size(least: int, step: int) -> int:
+        log_uniform = least * (16384 / least) ** generator.random()
+        return step * max(1, round(log_uniform / step))
+
+    shapes: list[tuple[tuple[int, int, int], str]] = []
+    while len(shapes) < count:
+        layout = generator.choice(["nt", "nn", "tn"])
+        sizes = size(1, 8 if layout == "tn" else 1), size(128, 8), size(128, 8)
+        if 2 * math.prod(sizes) <= MAX_RANDOM_FLOPS:
+            shapes.append((sizes, layout))
+    return shapes

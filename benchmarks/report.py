@@ -3,13 +3,15 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from datetime import date
+from functools import partial
 from importlib.metadata import distributions
 from pathlib import Path
 from statistics import geometric_mean
 
+import numpy as np
 import torch
 from rich import box
 from rich.console import Console
@@ -20,6 +22,15 @@ from benchmarks.measure import Result
 from cute_kernels.runtime.gpu import ARCH_VARIABLE
 
 PACKAGES = ("nvidia-cutlass-dsl", "flash-attn-4", "quack-kernels")
+LONG_GROUP = 50  # With more rows, only the worst ones and the distribution are printed.
+WORST_ROWS = 10
+PERCENTILES = {
+    "5th percentile": 5,
+    "25th percentile": 25,
+    "median": 50,
+    "75th percentile": 75,
+    "95th percentile": 95,
+}
 
 
 @dataclass
@@ -87,9 +98,16 @@ def _table(rows: list[Result], ours: str) -> Table:
     columns = (Column(header, justify="right") for header in headers)
     table = Table("case", *columns, box=box.MARKDOWN)
 
-    by_row = [ratios(row, ours) for row in rows]
-    for row, found in zip(rows, by_row, strict=True):
-        time = row.microseconds.get(ours)
+    shown = rows
+    summaries: dict[str, Callable[[list[float]], float]]
+    summaries = {"geometric mean": geometric_mean, "worst row": min}
+    if len(rows) > LONG_GROUP and rivals:
+        shown = sorted(rows, key=lambda row: ratios(row, ours).get("best", 0))[:WORST_ROWS]
+        table.columns[0].header = f"the {WORST_ROWS} worst of {len(rows)} cases"
+        summaries |= {label: partial(np.percentile, q=q) for label, q in PERCENTILES.items()}
+
+    for row in shown:
+        time, found = row.microseconds.get(ours), ratios(row, ours)
         cells = [_time(row.microseconds.get(peer)) for peer in peers]
         cells.append(_time(time) if time else "[bold red]FAILED[/]")
         if speed:
@@ -97,9 +115,10 @@ def _table(rows: list[Result], ours: str) -> Table:
         table.add_row(row.name, *cells, *(_ratio(found.get(rival)) for rival in rivals))
 
     if rivals:
+        by_row = [ratios(row, ours) for row in rows]
         by_rival = [[found[rival] for found in by_row if rival in found] for rival in rivals]
         blanks = [""] * (len(headers) - len(rivals))
-        for label, summarise in ("geometric mean", geometric_mean), ("worst row", min):
+        for label, summarise in summaries.items():
             cells = [
                 _ratio(summarise(values) if values else None) + _coverage(len(values), len(rows))
                 for values in by_rival

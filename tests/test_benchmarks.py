@@ -1,6 +1,7 @@
 import json
 import sys
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -12,16 +13,18 @@ import benchmarks.row
 import cute_kernels as ck
 from benchmarks.__main__ import app
 from benchmarks.attention import Shape, forward_row
-from benchmarks.gemm import gemm_row
+from benchmarks.gemm import gemm_row, random_shapes
 from benchmarks.groups import (
     attention_forward,
     attention_masked,
     attention_options,
     attention_train,
+    gemm_fused,
     gemm_large,
     host,
 )
 from benchmarks.measure import WrongResultError, check, measure
+from benchmarks.precompile import precompile
 from benchmarks.row import sampled
 from cute_kernels.runtime import gpu as gpus
 from cute_kernels.runtime import timing
@@ -76,6 +79,40 @@ def test_table_shows_wins_losses_and_summaries(rows):
         "geometric mean 1.414 1.000 0.500",
         "worst row 1.000 0.125 0.125",
     ]
+
+
+def test_a_long_group_shows_its_worst_rows_and_its_distribution(gpu, rows):
+    def row(percent):
+        peers = {"peer": lambda a, b: gpu.launch(100 * percent) or a @ b}
+        ours = {"ours": lambda a, b: gpu.launch(10_000) or a @ b}
+        return replace(rows[0], name=f"case{percent}", ours=ours, peers=peers)
+
+    rows[:] = [row(percent) for percent in range(150, 49, -1)]
+    header, *lines = tables(run("gemm_large"))
+    assert header.startswith("the 10 worst of 101 cases")
+    assert [line.split()[0] for line in lines[:10]] == [f"case{50 + i}" for i in range(10)]
+    assert lines[11:] == [
+        "worst row 0.500",
+        "5th percentile 0.550",
+        "25th percentile 0.750",
+        "median 1.000",
+        "75th percentile 1.250",
+        "95th percentile 1.450",
+    ]
+
+
+def rows_that_leave_a_file(folder):
+    row = replace(gemm_row((8, 8, 8), "nt"), make_inputs=tuple)
+    calls = {name: (folder / name).touch for name in "abc"}
+    return [
+        ("group", replace(row, ours={"broken": lambda: 1 / 0, "ours": call}))
+        for call in calls.values()
+    ]
+
+
+def test_precompiling_calls_ours_in_every_row_despite_failures(tmp_path):
+    precompile(partial(rows_that_leave_a_file, tmp_path), jobs=2)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b", "c"]
 
 
 def test_a_saved_run_prints_the_same_report(rows, tmp_path, monkeypatch):
@@ -186,6 +223,26 @@ def test_gemm_rows_have_their_layout(gpu, layout, unit_strides):
     assert (a.shape, b.shape) == ((2, 130, 40), (2, 40, 24))
     assert (a.stride().index(1), b.stride().index(1)) == unit_strides
     assert set(measure("gemm", row).microseconds) == {"ours", "cublas"}
+
+
+def test_random_shapes_follow_their_seed_and_limits():
+    shapes = random_shapes(seed=0, count=500)
+    assert shapes[:200] == random_shapes(0, 200) != random_shapes(1, 200)
+    assert {layout for _, layout in shapes} == {"nt", "nn", "tn"}
+    assert any(m % 2 for (m, _, _), _ in shapes)
+    for (m, n, k), layout in shapes:
+        assert 1 <= m <= 16384 and (layout != "tn" or m % 8 == 0)
+        assert all(128 <= size <= 16384 and size % 8 == 0 for size in (n, k))
+        assert 2 * m * n * k <= 2**39
+
+
+def test_fused_rows_agree_with_their_peers(gpu, monkeypatch):
+    monkeypatch.setattr(gemm_fused, "compiled", partial(torch.compile, backend="eager"))
+    for row in (
+        gemm_fused.fused_row(70, 48, 32, "gelu_tanh", gemm_fused.GELU_PEERS, bias=True),
+        gemm_fused.fused_row(70, 48, 32, "swiglu", gemm_fused.SWIGLU_PEERS, bias=False),
+    ):
+        assert set(measure("gemm_fused", row).microseconds) == {"ours", *row.peers}
 
 
 @pytest.mark.parametrize("causal", [False, True])
