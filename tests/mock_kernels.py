@@ -16,9 +16,14 @@ from cute_kernels.attention import backward_launch, forward_launch
 from cute_kernels.attention.block_mask.api import unpack_bits
 from cute_kernels.attention.extras import Extras, Window
 from cute_kernels.attention.merge.config import MergeKernel
-from cute_kernels.gemm.config import GemmKernel
+from cute_kernels.gemm import launch as gemm_launch
+from cute_kernels.gemm.config import Call
+from cute_kernels.gemm.pointwise.config import ActivationKernel
+from cute_kernels.reference.gemm import ACTIVATIONS
 from cute_kernels.runtime import compiler, plans
+from cute_kernels.runtime.autograd import gradients_of
 from cute_kernels.runtime.gpu import TARGETS
+from cute_kernels.runtime.staging import layout_of
 from tests import mock_attention
 
 
@@ -57,9 +62,6 @@ def installed(gpu=TARGETS["sm_90"]):
         tensors = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)]
         shapes, pointers = [tuple(t.shape) for t in tensors], [t.data_ptr() for t in tensors]
         launches.append(Launch(config, shapes, pointers))
-        if type(config) is GemmKernel:
-            *arguments, sm_count = arguments
-            assert sm_count == gpu.sm_count
         # Like a real kernel, write through `.data`, behind the back of the version counter.
         raw = tree_map_only(torch.Tensor, lambda tensor: tensor.data, arguments)
         with torch.autocast("cpu", enabled=False):
@@ -76,6 +78,7 @@ def installed(gpu=TARGETS["sm_90"]):
         patch.object(compiler, "load", lambda config, target: partial(launch, config)),
         patch.object(forward_launch, "prepare", partial(prepare, Forward)),
         patch.object(backward_launch, "prepare", partial(prepare, Backward)),
+        patch.object(gemm_launch, "prepare", lambda gpu, call: partial(launch, call)),
         patch.dict(plans.PLANS, clear=True),
     ):
         yield launches
@@ -99,18 +102,64 @@ def _check_apart(out, *inputs):
     assert all(other_end <= start or end <= other for other, other_end in map(ends, inputs))
 
 
-def _gemm(config, a, b, out):
-    assert config.dtype in ("float16", "bfloat16")
-    assert config.out_dtype in (config.dtype, "float32")
-    assert a.ndim == b.ndim == out.ndim == (4 if config.batched else 2)
-    assert a.shape[:-2] == b.shape[:-2] == out.shape[:-2]
-    assert out.shape[-2:] == (a.shape[-2], b.shape[-1])
-    assert not config.batched or math.prod(out.shape[:2]) > 1
-    _check_addressable(a, config.dtype, -1 if config.a_k_major else -2)
-    _check_addressable(b, config.dtype, -2 if config.b_k_major else -1)
-    _check_addressable(out, config.out_dtype, -1)
+def _gemm(call, a, b, out, alpha, beta, c, bias):
+    epilogue, batch = call.epilogue, out.shape[:-2]
+    columns = call.n * (2 if epilogue.gated else 1)
+    assert call.dtype in ("float16", "bfloat16") and call.out_dtype in (call.dtype, "float32")
+    assert len(batch) == 2 * call.batched and math.prod(batch) == call.batches
+    assert call.batched == (call.batches > 1)
+    assert (a.shape, b.shape) == ((*batch, call.m, call.k), (*batch, call.k, columns))
+    assert out.shape[-2:] == (call.m, call.n)
+    assert not epilogue.gated or (call.b_k_major and not call.batched and c is None)
+    _check_addressable(a, call.dtype, -1 if call.a_k_major else -2)
+    _check_addressable(b, call.dtype, -2 if call.b_k_major else -1)
+    _check_output(call, out)
     _check_apart(out, a, b)
-    out.copy_(a.float().contiguous() @ b.float().contiguous())
+
+    assert type(alpha) is type(beta) is float and epilogue.alpha == (alpha != 1)
+    for tensor, dtype in (c, epilogue.c), (bias, epilogue.bias):
+        assert dtype in (("",) if tensor is None else ("float16", "bfloat16", "float32"))
+        assert not dtype or (tensor.dtype == getattr(torch, dtype) and not tensor.is_neg())
+    result = a.float().contiguous() @ b.float().contiguous() * alpha
+    if c is not None:
+        assert beta != 0 and c.ndim == out.ndim
+        if not _same_elements(c.expand_as(out), out):
+            _check_apart(out, c)
+        result += beta * c.float()
+    if bias is not None:
+        assert bias.shape == (columns,)
+        _check_apart(out, bias)
+        result += bias.float()
+    out.copy_(ACTIVATIONS[epilogue.activation](result) if epilogue.activation else result)
+
+
+def _check_output(call, out):
+    assert out.dtype == getattr(torch, call.out_dtype) and not out.is_neg()
+    unit_dim = {"rows": -1, "cols": -2, "none": None}[call.out_order]
+    assert unit_dim is None or out.shape[unit_dim] == 1 or out.stride(unit_dim) == 1
+    if call.out_aligned:
+        assert unit_dim is not None
+        _check_addressable(out, call.out_dtype, unit_dim)
+
+
+def _same_elements(x, y):
+    same_start = (x.data_ptr(), x.dtype) == (y.data_ptr(), y.dtype)
+    return same_start and layout_of(x).same_as(layout_of(y))
+
+
+def _activation(config, x, y, dx=None):
+    """In a backward launch, `y` is the incoming gradient."""
+    assert config.backward == (dx is not None) and (dx is None or dx.shape == x.shape)
+    for tensor in (x, y, dx) if config.backward else (x, y):
+        assert tensor.dtype == getattr(torch, config.dtype) and not tensor.is_neg()
+        assert tensor.ndim == 2 and tensor.numel() and tensor.is_contiguous()
+        assert not config.vectors or tensor.data_ptr() % 16 == y.shape[1] * y.itemsize % 16 == 0
+    function = ACTIVATIONS[config.activation]
+    assert function(x).shape == y.shape
+    if config.backward:
+        dx.copy_(*gradients_of(lambda x: [function(x)], [x.float()], [y.float()]))
+    else:
+        y.copy_(function(x.float()))
 
 
 def _kinds(extras):
@@ -196,7 +245,8 @@ def _merge(config, outs, lses, out, lse, douts=(), dlses=()):
 
 
 _KERNELS = {
-    GemmKernel: _gemm,
+    Call: _gemm,
+    ActivationKernel: _activation,
     Forward: _attention,
     Backward: _attention_backward,
     MergeKernel: _merge,

@@ -9,12 +9,13 @@ from cute_kernels.reference.attention import (
     merge_attention,
     scaled_dot_product_attention,
 )
-from cute_kernels.reference.gemm import matmul
+from cute_kernels.reference.gemm import linear, matmul
 from cute_kernels.reference.packing import pack, unpack
 
 __all__ = [
     "flash_attention",
     "flash_attention_varlen",
+    "linear",
     "matmul",
     "merge_attention",
     "pack",

@@ -1,0 +1,124 @@
+"""The gradients of `y = alpha * a @ b + beta * c + bias`, each as one more product.
+
+    da = alpha * dy @ b.T      db = alpha * a.T @ dy      dbias = ones @ dy
+
+What an input was broadcast over joins K, so the kernel sums it in fp32. Only views and the
+differentiable op are used here, so a tracer can follow and a second derivative exists.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cute_kernels.runtime.layout import Layout, dense_like, padded
+
+Matmul = Callable[..., Tensor]  # `ops.matmul`
+
+
+class Input(NamedTuple):
+    """What a gradient must match. The tensor itself may be freed."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Input":
+        return Input(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    def unsqueezed(self, *, row: bool) -> "Input":
+        """A vector as a matrix of one row or one column."""
+        shape = (1, *self.shape) if row else (*self.shape, 1)
+        return Input(shape, self.strides * 2, self.dtype)
+
+
+def compute(
+    matmul: Matmul,
+    dy: Tensor,
+    a: Any,
+    b: Any,
+    inputs: Sequence[Any],
+    needs: Sequence[bool],
+    alpha: float,
+    beta: float,
+) -> tuple[Tensor | None, ...]:
+    """For a, b, c and bias. `a` is read only for b's gradient, and `b` only for a's."""
+    like_a, like_b, like_c, like_bias = inputs
+    da = db = dc = dbias = None
+    narrow = dy if dy.dtype == like_a.dtype else dy.to(like_a.dtype)
+    if sum(needs[:4]) > 1:
+        narrow = _with_aligned_rows(narrow)
+    if needs[2]:
+        dc = _addend_gradient(matmul, dy, narrow, like_c, beta)
+    if needs[3]:
+        dbias = _addend_gradient(matmul, dy, narrow, like_bias, 1.0)
+
+    a_vector, b_vector = len(like_a.shape) == 1, len(like_b.shape) == 1
+    narrow = narrow.unsqueeze(-1) if b_vector else narrow
+    narrow = narrow.unsqueeze(-2) if a_vector else narrow
+    if needs[0]:
+        like = like_a.unsqueezed(row=True) if a_vector else like_a
+        da = _contract(matmul, narrow.mT, b.unsqueeze(0) if b_vector else b.mT, like, alpha)
+        da = _shaped(da, like_a)
+    if needs[1]:
+        like = like_b.unsqueezed(row=False) if b_vector else like_b
+        db = _contract(matmul, a.unsqueeze(0) if a_vector else a, narrow, like, alpha)
+        db = _shaped(db, like_b)
+    return da, db, dc, dbias
+
+
+def _with_aligned_rows(dy: Tensor) -> Tensor:
+    """Pads odd rows once, where each product would. A symbolic width is not asked, nor guarded."""
+    width = dy.shape[-1] if dy.ndim > 1 else 0
+    if isinstance(width, int) and width % 8 and dy.is_contiguous():
+        return dy.new_empty_strided(*padded(tuple(dy.shape), dy.itemsize)).copy_(dy)
+    return dy
+
+
+def _contract(matmul: Matmul, x: Tensor, y: Tensor, like: Input, alpha: float) -> Tensor:
+    """`alpha * x.mT @ y`, summed over the batches that `like` lacks, in its dimension order."""
+    rank = max(x.ndim, y.ndim)
+    shape, strides = _widened(like.shape, rank), _widened(like.strides, rank)
+    x_shape, y_shape = _widened(x.shape, rank), _widened(y.shape, rank)
+    summed = [d for d in range(-rank, -2) if shape[d] == 1 and x_shape[d] * y_shape[d] != 1]
+    if summed:
+        x, y = _fold(x, summed), _fold(y, summed)
+    kept = [d for d in range(-rank, 0) if d not in summed]
+    # `dense_like` keeps the last dimension innermost, so it is given one more.
+    layout = Layout((*(shape[d] for d in kept), 1), (*(strides[d] for d in kept), 1))
+    return matmul(x.mT, y, None, None, "", alpha, 1.0, like.dtype, dense_like(layout).strides[:-1])
+
+
+def _fold(x: Tensor, batches: list[int]) -> Tensor:
+    """Makes these batch dimensions part of the rows: a view if strides allow, or else a copy."""
+    first = -2 - len(batches)
+    if batches[0] != first:
+        x = x.movedim(batches, list(range(first, -2)))
+    return x.flatten(first, -2)
+
+
+def _addend_gradient(
+    matmul: Matmul, dy: Tensor, narrow: Tensor, like: Input, scale: float
+) -> Tensor:
+    """`scale * dy`, summed to an addend's shape. `narrow` is `dy` in the kernel's input dtype."""
+    shape = _widened(like.shape, dy.ndim)
+    summed = [d for d in range(dy.ndim) if shape[d] == 1 and dy.shape[d] != 1]
+    if summed:
+        front = narrow.movedim(summed, list(range(len(summed)))).flatten(0, len(summed) - 1)
+        rows = front.flatten(1) if front.ndim > 1 else front
+        wide = torch.promote_types(rows.dtype, torch.float32)
+        dtype = like.dtype if like.dtype == rows.dtype else wide
+        dy = matmul(rows.new_ones(rows.shape[0]), rows, None, None, "", scale, 1.0, dtype, None)
+    elif not (isinstance(scale, (int, float)) and scale == 1):
+        dy = dy.to(torch.promote_types(dy.dtype, like.dtype)) * scale
+    return _shaped(dy, like).to(like.dtype)
+
+
+def _widened(sizes: Sequence[int], rank: int) -> tuple[int, ...]:
+    return (1,) * (rank - len(sizes)) + tuple(sizes)
+
+
+def _shaped(gradient: Tensor, like: Input) -> Tensor:
+    return gradient if gradient.shape == like.shape else gradient.reshape(like.shape)

@@ -1,0 +1,1 @@
+"""An activation and its derivative as kernels of their own, for training."""

@@ -1,0 +1,36 @@
+"""Modules that stand in for those of `torch.nn`."""
+
+import torch
+from torch import Tensor
+
+from cute_kernels.gemm.api import linear
+from cute_kernels.gemm.validation import LINEAR_ACTIVATIONS, check_activation, check_gate
+
+__all__ = ["Linear"]
+
+
+class Linear(torch.nn.Linear):
+    """`torch.nn.Linear`, with its parameters and initialisation, computed by `linear`.
+
+    `out_features` counts the weight's rows, so with "swiglu" or "geglu" the output is half as wide.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str | None = None,
+    ) -> None:
+        check_gate(check_activation(activation, LINEAR_ACTIVATIONS), (out_features, in_features))
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.activation = activation
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias, activation=self.activation)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + f", activation={self.activation}" * bool(self.activation)
