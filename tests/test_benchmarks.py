@@ -237,7 +237,7 @@ def test_random_shapes_follow_their_seed_and_limits():
 
 
 def test_fused_rows_agree_with_their_peers(gpu, monkeypatch):
-    monkeypatch.setattr(gemm_fused, "compiled", partial(torch.compile, backend="eager"))
+    monkeypatch.setattr(gemm_fused, "compiled", lambda function: function)
     for row in (
         gemm_fused.fused_row(70, 48, 32, "gelu_tanh", gemm_fused.GELU_PEERS, bias=True),
         gemm_fused.fused_row(70, 48, 32, "swiglu", gemm_fused.SWIGLU_PEERS, bias=False),
