@@ -11,6 +11,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn import functional
 
 import cute_kernels as ck
 
@@ -178,6 +179,45 @@ def check_matmul(fn, case, device="cuda"):
             check_guards(out)
         except AssertionError as error:
             raise AssertionError(f"{case}, {draw.__name__} inputs: {error}") from None
+
+
+ACTIVATIONS = {
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+    "swiglu": lambda x: functional.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
+    "geglu": lambda x: functional.gelu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
+}
+
+
+def unfused_matmul(dtype, a, b, *, bias=None, activation=None, alpha=1.0, c=None, beta=1.0):
+    """`ck.matmul` as a model would spell it, every step in `dtype`."""
+    result = alpha * (clean(a.to(dtype)) @ clean(b.to(dtype)))
+    if c is not None and beta != 0:
+        result = result + beta * c.to(dtype)
+    if bias is not None:
+        result = result + bias.to(dtype)
+    return ACTIVATIONS[activation](result) if activation else result
+
+
+def check_fused(actual, a, b, *, exact=False, **epilogue):
+    """`exact` is for `integers` and factors that are powers of two, which round only at the end.
+
+    The usual bound then remains for the activations that are not piecewise linear.
+    """
+    expected = unfused_matmul(torch.float64, a, b, **epilogue)
+    if exact and epilogue.get("activation") in (None, "relu"):
+        check_equal(actual, expected.to(actual.dtype))
+    else:
+        check_error(actual, expected, unfused_matmul(actual.dtype, a, b, **epilogue))
+
+
+def operands(draw, m, n, k, device, dtype=torch.bfloat16):
+    """`x` and `w.T`, scaled by a power of two so that their product is where activations bend."""
+    scale = 2.0 ** -(k.bit_length() // 2 + 2 * (draw is integers))
+    x, weight = (draw(rows, k, device=device, dtype=dtype) for rows in (m, n))
+    return place(x * scale), place(weight).T
 
 
 # Attention.
