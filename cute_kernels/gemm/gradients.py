@@ -7,14 +7,17 @@ differentiable op are used here, so a tracer can follow and a second derivative 
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from cute_kernels.runtime.dispatch import is_observed
 from cute_kernels.runtime.layout import Layout, dense_like, padded
 
 Matmul = Callable[..., Tensor]  # `ops.matmul`
+Sizes = tuple[int, ...]
 
 
 class Input(NamedTuple):
@@ -79,23 +82,34 @@ def _with_aligned_rows(dy: Tensor) -> Tensor:
 
 def _contract(matmul: Matmul, x: Tensor, y: Tensor, like: Input, alpha: float) -> Tensor:
     """`alpha * x.mT @ y`, summed over the batches that `like` lacks, in its dimension order."""
-    rank = max(x.ndim, y.ndim)
-    shape, strides = _widened(like.shape, rank), _widened(like.strides, rank)
-    x_shape, y_shape = _widened(x.shape, rank), _widened(y.shape, rank)
-    summed = [d for d in range(-rank, -2) if shape[d] == 1 and x_shape[d] * y_shape[d] != 1]
+    # Under a tracer sizes may be symbolic, and then cannot be keys.
+    arrange = _arrange.__wrapped__ if is_observed((x, y)) else _arrange
+    summed, strides = arrange(x.shape[:-2], y.shape[:-2], like.shape, like.strides)
     if summed:
         x, y = _fold(x, summed), _fold(y, summed)
+    return matmul(x.mT, y, None, None, "", alpha, 1.0, like.dtype, strides)
+
+
+@lru_cache(maxsize=1024)
+def _arrange(x_batch: Sizes, y_batch: Sizes, shape: Sizes, strides: Sizes) -> tuple[Sizes, Sizes]:
+    """The dimensions to sum over, counted from the end, and the strides of what remains."""
+    rank = max(len(x_batch), len(y_batch)) + 2
+    shape, strides = _widened(shape, rank), _widened(strides, rank)
+    batches = zip(
+        range(-rank, -2), _widened(x_batch, rank - 2), _widened(y_batch, rank - 2), strict=True
+    )
+    summed = tuple(d for d, m, n in batches if shape[d] == 1 and m * n != 1)
     kept = [d for d in range(-rank, 0) if d not in summed]
     # `dense_like` keeps the last dimension innermost, so it is given one more.
     layout = Layout((*(shape[d] for d in kept), 1), (*(strides[d] for d in kept), 1))
-    return matmul(x.mT, y, None, None, "", alpha, 1.0, like.dtype, dense_like(layout).strides[:-1])
+    return summed, dense_like(layout).strides[:-1]
 
 
-def _fold(x: Tensor, batches: list[int]) -> Tensor:
+def _fold(x: Tensor, batches: Sizes) -> Tensor:
     """Makes these batch dimensions part of the rows: a view if strides allow, or else a copy."""
     first = -2 - len(batches)
     if batches[0] != first:
-        x = x.movedim(batches, list(range(first, -2)))
+        x = x.movedim(batches, tuple(range(first, -2)))
     return x.flatten(first, -2)
 
 

@@ -1,4 +1,4 @@
-"""A bad `ck.matmul` call raises before any launch, and names the cause."""
+"""A bad `ck.matmul` or `ck.linear` call raises before any launch, and names the cause."""
 
 import pytest
 import torch
@@ -33,6 +33,24 @@ def t(*shape, dtype=torch.bfloat16, device="cpu"):
         ({"out": t(8).expand(4, 8)}, ValueError, "share memory"),
         ({"out": t(20).unfold(0, 8, 4)}, ValueError, "share memory"),
         ({"out": t(4, 8).requires_grad_()}, ValueError, "out requires a gradient"),
+        ({"out": t(4, 8), "bias": t(8).requires_grad_()}, ValueError, "bias requires a gradient"),
+        ({"bias": 1.0}, TypeError, "bias must be a torch.Tensor"),
+        ({"bias": t(4)}, ValueError, r"bias has shape \(4,\).*\(4, 8\)"),
+        ({"bias": t(4, 8)}, ValueError, "must be a vector"),
+        ({"bias": t(8).int()}, TypeError, "bias is torch.int32"),
+        ({"bias": t(8, device="meta")}, ValueError, "bias is on meta"),
+        ({"c": [0.0]}, TypeError, "c must be a torch.Tensor"),
+        ({"c": t(1, 4, 8)}, ValueError, r"c has shape \(1, 4, 8\)"),
+        ({"c": t(5, 8), "beta": 0}, ValueError, r"c has shape \(5, 8\)"),
+        ({"c": t(4, 8).bool()}, TypeError, "c is torch.bool"),
+        ({"c": t(4, 8, device="meta")}, ValueError, "c is on meta"),
+        ({"activation": "tanh"}, ValueError, "activation is 'tanh'.*gelu_tanh"),
+        ({"activation": torch.relu}, ValueError, "must be None or one of"),
+        ({"activation": "swiglu"}, ValueError, "Only linear"),
+        ({"alpha": "2"}, TypeError, "alpha is '2'"),
+        ({"alpha": t(1)}, TypeError, r"alpha is a tensor of shape \(1,\)"),
+        ({"beta": None}, TypeError, "beta is None"),
+        ({"beta": t().requires_grad_()}, ValueError, "beta requires a gradient"),
     ],
 )
 def test_bad_call(launches, changes, error, message):
@@ -43,11 +61,44 @@ def test_bad_call(launches, changes, error, message):
     assert len(launches) == 1
 
 
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    "changes, error, message",
+    [
+        ({"x": None}, TypeError, "x must be a torch.Tensor"),
+        ({"x": t()}, ValueError, r"x has shape \(\)"),
+        ({"weight": t(16, 8)}, ValueError, r"x has shape \(4, 16\) and weight \(16, 8\)"),
+        ({"weight": t(2, 8, 16)}, ValueError, "out_features, in_features"),
+        ({"weight": t(8, 16).float()}, TypeError, "x is torch.bfloat16 but weight is"),
+        ({"weight": t(7, 16), "activation": "geglu"}, ValueError, "even number of rows"),
+        ({"bias": t(4), "activation": "swiglu"}, ValueError, r"bias has shape \(4,\)"),
+        ({"activation": "glu"}, ValueError, "activation is 'glu'.*swiglu"),
+    ],
+)
+def test_bad_linear(launches, training, changes, error, message):
+    good = {"x": t(4, 16).requires_grad_(training), "weight": t(8, 16)}
+    ck.linear(**good)
+    with pytest.raises(error, match=message):
+        ck.linear(**good | changes)
+    assert len(launches) == 1
+
+
+def test_bad_module():
+    with pytest.raises(ValueError, match="activation is 'glu'"):
+        ck.nn.Linear(8, 8, activation="glu")
+    with pytest.raises(ValueError, match="even number of rows"):
+        ck.nn.Linear(8, 7, activation="swiglu")
+
+
 @on("native")
 def test_bad_call_on_a_gpu(device):
     a = t(8, 8, device=device)
     with pytest.raises(TypeError, match=r"a is torch\.float32.*float16, torch\.bfloat16$"):
         ck.matmul(a.float(), a.float())
+    with pytest.raises(TypeError, match=r"x is torch\.float32.*float16, torch\.bfloat16$"):
+        ck.linear(a.float(), a.float())
+    with pytest.raises(TypeError, match=r"c is torch\.float64.*bfloat16, torch\.float32$"):
+        ck.matmul(a, a, c=a.double())
     with pytest.raises(ValueError, match="a is on cuda:0 but b is on cpu"):
         ck.matmul(a, a.cpu())
 

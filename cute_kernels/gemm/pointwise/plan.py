@@ -31,7 +31,7 @@ def run_backward(x: Tensor, dy: Tensor, activation: str) -> Tensor:
     dx = x.new_empty(x.shape)
     if plans.gpu_for(x.device) is None:
         function = ACTIVATIONS[activation]
-        return dx.copy_(*gradients_of(lambda x: [function(x)], [_widened(x)], [_widened(dy)]))
+        return dx.copy_(gradients_of(lambda x: [function(x)], [_widened(x)], [_widened(dy)])[0])
     _launch(activation, _dense(x), _dense(dy), dx)
     return dx
 
