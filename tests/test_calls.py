@@ -51,11 +51,7 @@ def test_parameters(device, fn, mode):
         arguments = [*tensors[:i], torch.nn.Parameter(tensor), *tensors[i + 1 :]]
         with mode():
             check_equal(fn(*arguments), fn(*tensors))
-        if fn is ck.matmul:
-            with pytest.raises(ValueError, match="requires a gradient"):
-                fn(*arguments)
-        else:
-            assert fn(*arguments).requires_grad
+        assert fn(*arguments).requires_grad
 
 
 @host_side
@@ -74,10 +70,9 @@ def test_no_derivative_is_silently_dropped(fn):
         torch.func.jvp(lambda x: fn(x, *rest), (first,), (first,))
 
 
-def test_matmul_refuses_torch_func_grad():
+def test_matmul_under_torch_func_grad():
     a, b = inputs(ck.matmul, "cpu")
-    with pytest.raises(ValueError, match="requires a gradient"):
-        torch.func.grad(lambda x: ck.matmul(x, b).sum())(a)
+    check_equal(torch.func.grad(lambda x: ck.matmul(x, b).sum())(a), b.sum(1).expand(40, 64))
 
 
 @host_side
@@ -162,9 +157,14 @@ def test_meta_tensors(fn):
 def test_opcheck_matmul(device):
     ops = torch.ops.cute_kernels
     a, b = inputs(ck.matmul, device)
-    torch.library.opcheck(ops.matmul.default, (a, b[:, :13], a.dtype))
-    torch.library.opcheck(ops.matmul.default, (a.view(5, 8, 64), b[:, 0], a.dtype))
-    torch.library.opcheck(ops.matmul_into.default, (a, b, a.new_zeros(24, 40).T, a.dtype))
+    plain = None, None, "", 1.0, 1.0, a.dtype
+    torch.library.opcheck(ops.matmul_into.default, (a, b, *plain, a.new_zeros(24, 40).T))
+    a, b, c, bias = (x.clone().requires_grad_() for x in (a, b, a[:, :1], b[0]))
+    fused = c, bias, "relu", 2.0, -1.0, a.dtype
+    torch.library.opcheck(ops.matmul.default, (a, b, *fused, (1, 40)))
+    vector = b[:, 0].detach().requires_grad_()
+    torch.library.opcheck(ops.matmul.default, (a.detach().view(5, 8, 64), vector, *plain, None))
+    torch.library.opcheck(ops.activate.default, (a, "swiglu"))
 
 
 @on("mock", "native")

@@ -6,7 +6,7 @@ present 16. One barrier for each stage says both that the next stage is full and
 is free.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
@@ -14,14 +14,14 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int32, cute
 
 from cute_kernels.device import gmem, ptx
-from cute_kernels.device.integers import Index, ceil_div, maximum, quotient, remainder, select
+from cute_kernels.device.integers import Index, clamp, quotient, remainder, select
 from cute_kernels.device.smem import SharedMemory, Tile
 from cute_kernels.gemm.blocks.fragments import Accumulator
 from cute_kernels.gemm.blocks.mma import DEPTH, WarpMma
 from cute_kernels.gemm.blocks.operand import EVERY, AsyncOperand
-from cute_kernels.gemm.blocks.store import DirectStore
 from cute_kernels.gemm.config import GemmKernel
-from cute_kernels.gemm.problem import TileOrder, as_matrices, fake_arguments, in_memory_order
+from cute_kernels.gemm.problem import Problem, fake_arguments, operands
+from cute_kernels.gemm.split import Part
 
 Slices = tuple[list[list[Int32]], list[list[Int32]]]  # of a and of b
 
@@ -30,9 +30,7 @@ Slices = tuple[list[list[Int32]], list[list[Int32]]]  # of a and of b
 class Arguments:
     a: AsyncOperand
     b: AsyncOperand
-    out: DirectStore
-    order: TileOrder
-    depth: Int32
+    problem: Problem
 
 
 class Gemm:
@@ -45,24 +43,20 @@ class Gemm:
 
     @cute.jit
     def __call__(
-        self, a: cute.Tensor, b: cute.Tensor, out: cute.Tensor, sm_count: Int32, stream: CUstream
+        self,
+        a: cute.Tensor,
+        b: cute.Tensor,
+        out: cute.Tensor,
+        sm_count: Int32,
+        extras: Any,
+        stream: CUstream,
     ) -> None:
-        tile, (a_rows, b_rows) = self.tile, self.config.row_major
-        threads, result = 32 * tile.warps, as_matrices(out, True)
-        args = Arguments(
-            a=AsyncOperand(
-                as_matrices(a, a_rows), *in_memory_order(tile.m, tile.k, a_rows), threads
-            ),
-            b=AsyncOperand(
-                as_matrices(b, b_rows), *in_memory_order(tile.k, tile.n, b_rows), threads
-            ),
-            out=DirectStore(result),
-            order=TileOrder.of(result.shape, a.shape[-1], (tile.m, tile.n)),
-            depth=a.shape[-1],
-        )
+        tile, threads, (left, right) = self.tile, 32 * self.tile.warps, operands(self.config, a, b)
+        problem = Problem.of(self.config, a, out, extras)
+        args = Arguments(AsyncOperand(*left, threads), AsyncOperand(*right, threads), problem)
         self.kernel.set_name_prefix(self.config.name)
         self.kernel(args).launch(
-            grid=(args.order.count, 1, 1),
+            grid=(problem.count, 1, 1),
             block=(threads, 1, 1),
             smem=tile.smem_bytes,
             min_blocks_per_mp=1,
@@ -73,18 +67,21 @@ class Gemm:
     def kernel(self, args: Arguments) -> None:
         tile, smem = self.tile, SharedMemory(self.tile.smem_bytes)
         mma = WarpMma(gmem.DTYPES[self.config.dtype], (tile.m, tile.n), tile.grid, ptx.warp())
-        origin = args.order.origin(cute.arch.block_idx()[0])
-        a, b = args.a.allocate(smem, tile.stages), args.b.allocate(smem, tile.stages)
-        loop = Loop(self.config, args, origin, a, b, mma, mma.accumulator())
+        problem = args.problem
+        part = problem.part(cute.arch.block_idx()[0])
+        a = args.a.allocate(smem, tile.stages)
+        b = replace(args.b, lines=args.b.lines * self.config.b_pieces).allocate(smem, tile.stages)
+        loop = Loop(self.config, args, part, problem.origin(part), a, b, mma, mma.accumulator())
 
+        problem.begin(part, mma.share, mma.warp)
         slices = loop.start()
         unchecked = loop.steps_that_load_inside()
         for step in cutlass.range(unchecked, unroll=1):
             slices = loop.advance(step, slices, inside=True)
-        for step in cutlass.range(unchecked, ceil_div(args.depth, tile.k), unroll=1):
+        for step in cutlass.range(unchecked, part.steps, unroll=1):
             slices = loop.advance(step, slices, inside=False)
         cute.arch.cp_async_wait_group(0)
-        args.out.write(loop.acc, tuple(map(ptx.here, origin)))
+        problem.finish(loop.acc, part, mma.warp, problem.out, None)
 
 
 @dataclass(frozen=True)
@@ -93,6 +90,7 @@ class Loop:
 
     config: GemmKernel
     args: Arguments
+    part: Part
     origin: tuple[Index, ...]
     a: Tile
     b: Tile
@@ -108,9 +106,12 @@ class Loop:
         return self._slices(0, 0)
 
     def steps_that_load_inside(self) -> Index:
-        tile, (rows, cols, *_) = self.config.tile, self.args.out.matrices.shape
-        whole = (self.origin[0] + tile.m <= rows) & (self.origin[1] + tile.n <= cols)
-        return select(whole, maximum(quotient(self.args.depth, tile.k) - (tile.stages - 1), 0), 0)
+        tile, problem, part = self.config.tile, self.args.problem, self.part
+        rows, cols, *_ = problem.out.matrices.shape
+        width = max(self.config.tile_cols, 32)  # a panel is loaded whole
+        whole = (self.origin[0] + tile.m <= rows) & (self.origin[1] + width <= cols)
+        steps = quotient(problem.depth, tile.k) - part.first_step - (tile.stages - 1)
+        return select(whole, clamp(steps, 0, part.steps), 0)
 
     def advance(self, step: Int32, slices: Slices, inside: bool) -> Slices:
         """The copies are spread over the slices: all at once would hold up `ldmatrix`."""
@@ -128,12 +129,17 @@ class Loop:
         return following
 
     def _load(self, step: Index, inside: bool, part: slice) -> None:
-        """Past the end of K this reads nothing."""
-        (row, col, *batch), (a_rows, b_rows) = self.origin, self.config.row_major
-        stage, k = remainder(step, self.config.tile.stages), step * self.config.tile.k
-        a_origin, b_origin = in_memory_order(row, k, a_rows), in_memory_order(k, col, b_rows)
-        self.args.a.load(self.a.stage(stage), (*a_origin, *batch), inside=inside, part=part)
-        self.args.b.load(self.b.stage(stage), (*b_origin, *batch), inside=inside, part=part)
+        """Loads past the part's end are not used, and past the end of K they read nothing."""
+        args, stage, along = (
+            self.args,
+            remainder(step, self.config.tile.stages),
+            self.part.first_step + step,
+        )
+        start = args.problem.a_origin(self.origin, along)
+        args.a.load(self.a.stage(stage), start, inside=inside, part=part)
+        for i, start in enumerate(args.problem.b_origins(self.origin, along)):
+            piece = self.b.stage(stage).rows(i * args.b.lines, args.b.lines)
+            args.b.load(piece, start, inside=inside, part=part)
 
     def _wait(self) -> None:
         cute.arch.cp_async_wait_group(self.config.tile.stages - 2)

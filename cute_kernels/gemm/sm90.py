@@ -8,12 +8,12 @@ Warps
                 next tile while the consumers store.
 
 Barriers
-    ring        One step for each 64 of K, counted across tiles. In a cluster a stage holds parts of
-                `b` from every CTA, so it is free once the consumers of all of them have read it.
+    ring        One step for each 64 of K, counted across tiles. In a cluster a stage holds data
+                from both CTAs, so it is free once the consumers of both have read it.
     turns       Ping-pong only: orders the two warpgroups' K loops.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
@@ -22,29 +22,28 @@ from cutlass import Int32, const_expr, cute
 
 from cute_kernels.device import barriers, gmem, ptx
 from cute_kernels.device.barriers import WARPGROUP, Ring, Turns
-from cute_kernels.device.integers import Index, ceil_div, minimum, quotient
+from cute_kernels.device.integers import Index, minimum, quotient
 from cute_kernels.device.smem import SharedMemory, Tile
 from cute_kernels.gemm.blocks.mma import Wgmma
 from cute_kernels.gemm.blocks.operand import TmaOperand
-from cute_kernels.gemm.blocks.store import DirectStore, TmaStore
+from cute_kernels.gemm.blocks.store import RowStore, TmaStore
 from cute_kernels.gemm.config import GemmKernel
-from cute_kernels.gemm.problem import TileOrder, as_matrices, fake_arguments, in_memory_order
+from cute_kernels.gemm.problem import Problem, fake_arguments, operands
 
 
 @dataclass(frozen=True)
 class Arguments:
     a: TmaOperand
     b: TmaOperand
-    out: TmaStore
-    order: TileOrder
-    k_steps: Int32
+    store: Any
+    problem: Problem
 
 
 @dataclass(frozen=True)
 class Buffers:
     a: Tile
     b: Tile
-    out: Tile
+    out: Tile | None
     ring: Ring
 
 
@@ -58,22 +57,23 @@ class Gemm:
 
     @cute.jit
     def __call__(
-        self, a: cute.Tensor, b: cute.Tensor, out: cute.Tensor, sm_count: Int32, stream: CUstream
+        self,
+        a: cute.Tensor,
+        b: cute.Tensor,
+        out: cute.Tensor,
+        sm_count: Int32,
+        extras: Any,
+        stream: CUstream,
     ) -> None:
-        tile, (a_rows, b_rows) = self.tile, self.config.row_major
-        a_box, b_box = (
-            in_memory_order(tile.m, tile.k, a_rows),
-            in_memory_order(tile.k, tile.n, b_rows),
-        )
-        result = as_matrices(out, True)
+        tile, problem = self.tile, Problem.of(self.config, a, out, extras)
+        left, right = operands(self.config, a, b)
         args = Arguments(
-            a=TmaOperand.of(as_matrices(a, a_rows), *a_box),
-            b=TmaOperand.of(as_matrices(b, b_rows), *b_box, tile.cluster),
-            out=TmaStore.of(DirectStore(result), tile.store_slots),
-            order=TileOrder.of(result.shape, a.shape[-1], (tile.m * tile.cluster, tile.n)),
-            k_steps=ceil_div(a.shape[-1], tile.k),
+            a=TmaOperand.of(*left, ctas=tile.stacking[1]),
+            b=TmaOperand.of(*right, ctas=tile.stacking[0], span=min(2 * right[2], 128)),
+            store=self.store(problem),
+            problem=problem,
         )
-        clusters = minimum(args.order.count, quotient(sm_count, tile.cluster))
+        clusters = minimum(problem.count, quotient(sm_count, tile.cluster))
         self.kernel.set_name_prefix(self.config.name)
         self.kernel(args).launch(
             grid=(clusters * tile.cluster, 1, 1),
@@ -85,30 +85,42 @@ class Gemm:
             stream=stream,
         )
 
+    def store(self, problem: Problem) -> Any:
+        config, matrices = self.config, problem.out.matrices
+        if config.out_layout == "strided" or not self.tile.store_slots:
+            return problem.out
+        if config.out_layout == "rows":
+            return RowStore(matrices)
+        span = 64 if config.tile_cols * gmem.itemsize(matrices) % 128 else 128
+        return TmaStore.of(problem.out, self.tile.store_slots * 128 // span, span)
+
     @cute.kernel
     def kernel(self, args: Arguments) -> None:
-        tile, warp = self.tile, ptx.warp()
-        smem = SharedMemory(tile.smem_bytes)
+        tile, warp, smem = self.tile, ptx.warp(), SharedMemory(self.tile.smem_bytes)
         readers = tile.warps // 2 if tile.ping_pong else tile.warps
         buffers = Buffers(
             a=args.a.allocate(smem, tile.stages),
-            b=args.b.allocate(smem, tile.stages),
-            out=args.out.allocate(smem, tile.warps, warp),
+            b=replace(args.b, lines=args.b.lines * self.config.b_pieces).allocate(
+                smem, tile.stages
+            ),
+            out=args.store.allocate(smem, tile.warps, warp),
             ring=Ring.allocate(smem, tile.stages, readers, tile.cluster),
         )
         if warp == tile.warps:
             args.a.map.prefetch()
             args.b.map.prefetch()
-            args.out.map.prefetch()
             buffers.ring.initialize()
         barriers.publish_barriers(tile.cluster)
         barriers.follow_previous_kernel()
 
+        producer_registers, consumer_registers = barriers.register_budget(2)
         if warp < tile.warps:
-            cute.arch.setmaxregister_increase(232)
+            if const_expr(tile.warps > 4):
+                cute.arch.setmaxregister_increase(consumer_registers)
             self.consume(args, buffers, warp)
         else:
-            cute.arch.setmaxregister_decrease(40)
+            if const_expr(tile.warps > 4):
+                cute.arch.setmaxregister_decrease(producer_registers)
             if warp == tile.warps:
                 self.produce(args, buffers)
 
@@ -117,33 +129,36 @@ class Gemm:
         ctas = self.tile.cluster
         return quotient(cute.arch.block_idx()[0], ctas), quotient(cute.arch.grid_dim()[0], ctas)
 
-    def origin(self, args: Arguments, index: Index) -> tuple[Index, ...]:
-        """This CTA's part of the cluster's tile. It may lie wholly below the matrix."""
-        row, *rest = args.order.origin(index)
-        if self.tile.cluster > 1:
-            row += cute.arch.block_idx_in_cluster() * self.tile.m
-        return row, *rest
-
     @cute.jit
     def produce(self, args: Arguments, buffers: Buffers) -> None:
-        ring, (a_rows, b_rows) = buffers.ring, self.config.row_major
-        cluster, clusters = self.place()
+        problem, (cluster, clusters) = args.problem, self.place()
         step = Int32(0)
-        for index in range(cluster, args.order.count, clusters):
-            origin = self.origin(args, index)
-            row, col, batch = origin[0], origin[1], origin[2:]
-            for k in cutlass.range(0, args.k_steps * self.tile.k, self.tile.k, unroll=1):
-                full = ring.acquire(step, buffers.a.nbytes + buffers.b.nbytes)
-                a, b = buffers.a.stage(ring.stage(step)), buffers.b.stage(ring.stage(step))
-                args.a.load(a, (*in_memory_order(row, k, a_rows), *batch), full)
-                args.b.load(b, (*in_memory_order(k, col, b_rows), *batch), full)
-                step += 1
+        for index in cutlass.range(cluster, problem.count, clusters, unroll=1):
+            part = problem.part(index)
+            origin = problem.origin(part)
+            for i in cutlass.range(part.steps, unroll=1):
+                self.load(args, buffers, step + i, origin, part.first_step + i)
+            step += part.steps
         if const_expr(self.tile.cluster > 1):
-            ring.drain(step)
+            buffers.ring.drain(step)
+
+    def load(
+        self,
+        args: Arguments,
+        buffers: Buffers,
+        step: Index,
+        origin: tuple[Index, ...],
+        along: Index,
+    ) -> None:
+        stage = buffers.ring.stage(step)
+        full = buffers.ring.acquire(step, buffers.a.nbytes + buffers.b.nbytes)
+        args.a.load(buffers.a.stage(stage), args.problem.a_origin(origin, along), full)
+        for i, start in enumerate(args.problem.b_origins(origin, along)):
+            args.b.load(buffers.b.stage(stage).rows(i * args.b.lines, args.b.lines), start, full)
 
     @cute.jit
     def consume(self, args: Arguments, buffers: Buffers, warp: Int32) -> None:
-        tile, ring = self.tile, buffers.ring
+        tile, ring, problem = self.tile, buffers.ring, args.problem
         a = buffers.a if self.config.row_major[0] else buffers.a.T
         b = buffers.b if self.config.row_major[1] else buffers.b.T
         mma = Wgmma(gmem.DTYPES[self.config.dtype], (tile.m, tile.n), tile.grid, warp)
@@ -151,13 +166,15 @@ class Gemm:
         turns = Turns(warp >> 2, 2) if tile.ping_pong else Turns(0, 1)
         turns.start()
 
+        # Ping-pong tiles are never split, so the other warpgroup's have as many steps.
         cluster, clusters = self.place()
-        first = turns.group * args.k_steps
-        for index in range(
-            cluster + turns.group * clusters, args.order.count, turns.groups * clusters
-        ):
+        first = turns.group * problem.part(cluster).steps
+        start, stride = cluster + turns.group * clusters, turns.groups * clusters
+        for index in cutlass.range(start, problem.count, stride, unroll=1):
+            part = problem.part(index)
+            problem.begin(part, acc.share, warp)
             turns.wait()
-            for step in cutlass.range(first, first + args.k_steps, unroll=1):
+            for step in cutlass.range(first, first + part.steps, unroll=1):
                 ring.wait(step)
                 stage = ring.stage(step)
                 mma.issue(acc, a.stage(stage), b.stage(stage), add=step > first)
@@ -165,9 +182,8 @@ class Gemm:
                 mma.wait(pending=1)
                 ring.release(step - 1, when=step > first)
             turns.pass_on()
-            origin = self.origin(args, index)
             mma.wait(acc)
-            ring.release(first + args.k_steps - 1)
-            args.out.write(acc, origin, buffers.out)
-            first += turns.groups * args.k_steps
-        args.out.finish()
+            ring.release(first + part.steps - 1)
+            problem.finish(acc, part, warp, args.store, buffers.out)
+            first += turns.groups * part.steps
+        args.store.finish()

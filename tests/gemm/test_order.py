@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from cute_kernels.device.integers import Divisor
-from cute_kernels.gemm.problem import TileOrder
+from cute_kernels.gemm.order import TileOrder
 
 
 @given(dividend=st.integers(0, 2**31 - 1), divisor=st.integers(1, 2**31 - 1))

@@ -36,13 +36,15 @@ class TmaOperand:
     ctas: Constexpr[int]
 
     @staticmethod
-    def of(matrices: cute.Tensor, lines: int, width: int, ctas: int = 1) -> "TmaOperand":
+    def of(
+        matrices: cute.Tensor, lines: int, width: int, ctas: int = 1, span: int = 128
+    ) -> "TmaOperand":
         shared = ctas > 1
         op = cpasync.CopyBulkTensorTileG2SMulticastOp if shared else cpasync.CopyBulkTensorTileG2SOp
-        return TmaOperand(TensorMap.of(op(), matrices, lines // ctas, 128), lines, width, ctas)
+        return TmaOperand(TensorMap.of(op(), matrices, lines // ctas, span), lines, width, ctas)
 
     def allocate(self, smem: SharedMemory, stages: int) -> Tile:
-        return smem.tile(self.lines, self.width, stages)
+        return smem.tile(self.lines, self.width, stages, span=self.map.span)
 
     def load(self, tile: Tile, origin: Sequence[Index], barrier: Int32) -> None:
         line, offset, *batch = origin

@@ -1,11 +1,12 @@
 """An accumulator's way out to global memory.
 
-Both kinds write a `gmem.matrices` view, take a tile's origin as (row, col, *batch), and drop
+All kinds write a `gmem.matrices` view, take a tile's origin as (row, col, *batch), and drop
 whatever lies outside the matrix. Each warp stores its own share, so no warp waits for another.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import cutlass
@@ -21,7 +22,7 @@ from cute_kernels.gemm.blocks.fragments import Accumulator
 
 @dataclass(frozen=True)
 class TmaStore:
-    """Hopper: a warp puts pieces of 16 rows by 128 bytes into `slots` buffers, and TMA sends them.
+    """Hopper: a warp puts pieces of 16 rows by `span` bytes into `slots` buffers, and TMA sends them.
 
     The last piece is sent whole, so a share that is no multiple of that must end at or beyond
     the matrix's right edge.
@@ -32,9 +33,9 @@ class TmaStore:
     edge: "DirectStore"  # TMA clips rows at multiples of 16 bytes only
 
     @staticmethod
-    def of(edge: "DirectStore", slots: int) -> "TmaStore":
+    def of(edge: "DirectStore", slots: int, span: int = 128) -> "TmaStore":
         op = cpasync.CopyBulkTensorTileS2GOp()
-        return TmaStore(TensorMap.of(op, edge.matrices, 16, 128), slots, edge)
+        return TmaStore(TensorMap.of(op, edge.matrices, 16, span), slots, edge)
 
     def until(self, end: Index | None) -> "TmaStore":
         """Drops the rows from `end` on. Needs `whole_vectors`."""
@@ -42,9 +43,9 @@ class TmaStore:
 
     def allocate(self, smem: SharedMemory, warps: int, warp: Index) -> Tile:
         """This warp's buffers."""
-        itemsize, span = self.map.dtype.width // 8, self.map.span
-        buffers = smem.tile(16, span // itemsize, warps * self.slots, itemsize=itemsize, span=span)
-        return buffers.stage(warp * self.slots)
+        return _buffers(
+            smem, self.edge.matrices, self.map.span, warps * self.slots, warp * self.slots
+        )
 
     @cute.jit
     def write(self, acc: Accumulator, origin: Sequence[Index], buffers: Tile) -> None:
@@ -70,7 +71,7 @@ class TmaStore:
             if i == 0 or i >= self.slots:
                 cute.arch.cp_async_bulk_wait_group(self.slots - 1 if i else 0, read=True)
                 cute.arch.sync_warp()
-            self._fill(buffer, acc, strip, start)
+            _fill(self.map.dtype, buffer, acc, strip, start)
             cute.arch.fence_view_async_shared()
             cute.arch.sync_warp()
             corner = (row + share.first_row + strip * share.pitch, col + share.first_col + start)
@@ -81,18 +82,71 @@ class TmaStore:
         """Before the warp exits: its buffers must outlive TMA's reads."""
         cute.arch.cp_async_bulk_wait_group(0, read=True)
 
-    def _fill(self, buffer: Tile, acc: Accumulator, strip: int, start: int) -> None:
-        lane = ptx.lane()
-        width = min(buffer.width, acc.share.cols - start)
-        if self.map.dtype is Float32:
-            for r, c in acc.positions(strip, start, width)[::2]:
-                step = (r % 2 * 8, c * 4 - start)
-                address = buffer.address_of(lane >> 2, (lane & 3) * 2, step)
-                ptx.store(address, [acc[r, c], acc[r, c + 1]])
-        else:
-            for col in range(0, width, 16):
-                address = buffer.address_of(lane & 15, (lane >> 4) * 8, (0, col))
-                ptx.store_matrices(address, acc.square(self.map.dtype, strip, start + col))
+
+def _buffers(
+    smem: SharedMemory, matrices: cute.Tensor, span: int, count: int, first: Index
+) -> Tile:
+    itemsize = gmem.itemsize(matrices)
+    return smem.tile(16, span // itemsize, count, itemsize=itemsize, span=span).stage(first)
+
+
+def _fill(dtype: Any, buffer: Tile, acc: Accumulator, strip: int, start: int) -> None:
+    lane = ptx.lane()
+    width = min(buffer.width, acc.share.cols - start)
+    if dtype is Float32:
+        for r, c in acc.positions(strip, start, width)[::2]:
+            step = (r % 2 * 8, c * 4 - start)
+            address = buffer.address_of(lane >> 2, (lane & 3) * 2, step)
+            ptx.store(address, [acc[r, c], acc[r, c + 1]])
+    else:
+        for col in range(0, width, 16):
+            address = buffer.address_of(lane & 15, (lane >> 4) * 8, (0, col))
+            ptx.store_matrices(address, acc.square(dtype, strip, start + col))
+
+
+@dataclass(frozen=True)
+class RowStore:
+    """Hopper, for rows at any alignment: a piece passes through a buffer and leaves row by row.
+
+    An instruction then writes 32 neighbours, where one from the accumulator would touch eight rows.
+    """
+
+    matrices: cute.Tensor
+
+    def allocate(self, smem: SharedMemory, warps: int, warp: Index) -> Tile:
+        return _buffers(smem, self.matrices, 128, warps, warp)
+
+    def finish(self) -> None:
+        pass
+
+    def write(self, acc: Accumulator, origin: Sequence[Index], buffer: Tile) -> None:
+        share, (row, col, *batch) = acc.share, origin
+        for strip, start in product(range(share.strips), range(0, share.cols, buffer.width)):
+            cute.arch.sync_warp()
+            _fill(self.matrices.element_type, buffer, acc, strip, start)
+            cute.arch.sync_warp()
+            corner = (row + share.first_row + strip * share.pitch, col + share.first_col + start)
+            for offset in range(0, min(buffer.width, share.cols - start), 32):
+                self._copy(buffer, offset, (corner[0], corner[1] + offset + ptx.lane(), *batch))
+
+    @cute.jit
+    def _copy(self, buffer: Tile, offset: int, corner: Sequence[Index]) -> None:
+        kind = Int16 if const_expr(buffer.itemsize == 2) else Int32
+        address, pitch = (
+            gmem.address_of(self.matrices, corner),
+            self.matrices.stride[0] * buffer.itemsize,
+        )
+        rows = select(corner[1] < self.matrices.shape[1], self.matrices.shape[0] - corner[0], 0)
+        for first in cutlass.range(0, 16, 8, unroll=1):
+            values = _read_column(buffer, first, offset + ptx.lane(), kind)
+            for i in cutlass.range_constexpr(8):
+                ptx.store(address, [values[i]], when=first + i < rows)
+                address += pitch
+
+
+def _read_column(buffer: Tile, first: Index, col: Index, kind: Any) -> list[Any]:
+    rows = buffer.rows(first, 8)
+    return [ptx.load(rows.address_of(i, col), kind)[0] for i in range(8)]
 
 
 @dataclass(frozen=True)
@@ -105,6 +159,7 @@ class DirectStore:
     matrices: cute.Tensor
     whole_vectors: Constexpr[bool] = False
     end: Index | None = None
+    aligned: Constexpr[bool] = True  # else any strides will do, and elements go one by one
 
     def until(self, end: Index | None) -> "DirectStore":
         """Drops the rows from `end` on."""
@@ -122,7 +177,9 @@ class DirectStore:
 
     @cute.jit
     def write(self, acc: Accumulator, origin: Sequence[Index], buffers: None = None) -> None:
-        if const_expr(self.whole_vectors):
+        if const_expr(not self.aligned):
+            self.write_runs(acc, origin, 1)
+        elif const_expr(self.whole_vectors):
             self._write_vectors(acc, origin)
         elif self.splits_vector(acc, origin):
             self.write_runs(acc, origin, 1)
@@ -171,7 +228,11 @@ class DirectStore:
             for c in share.thread_cols[::run]:
                 offset = c // 2 * 8 + c % 2
                 values = [_round(dtype, acc[r, c + i]) for i in range(run)]
-                ptx.store(address + offset * dtype.width // 8, values, when=offset < room)
+                ptx.store(
+                    address + offset * dtype.width // 8 * self.matrices.stride[1],
+                    values,
+                    when=offset < room,
+                )
 
 
 def _round(dtype: Any, value: Float32) -> Float32 | Int16:

@@ -1,0 +1,124 @@
+"""Splitting tiles along K, so that a last wave of few tiles still fills the GPU.
+
+Each part's warps leave their sums in a workspace and count themselves in. Of the warps that share a
+piece of a tile, the last to arrive adds up all parts, in their order, and goes on to the store. So
+the result repeats bit for bit, and nobody waits for anybody.
+
+The workspace comes uncleared, since clearing it would take another launch. A counter therefore
+carries a 56-bit tag: one without it counts as 0, and the last warp takes the tag off again.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from cute_kernels.device import gmem, ptx
+from cute_kernels.device.integers import Divisor, Index, ceil_div, maximum, minimum, select
+from cute_kernels.gemm.blocks.fragments import Accumulator, Share
+from cute_kernels.gemm.config import COUNTER_BYTES
+
+TAG = 0x7FD3_7FA9_FFB5_C600  # as floats of any width, NaNs that no arithmetic gives
+VECTOR_BYTES = 32 * 16  # four values of each lane
+
+
+@dataclass(frozen=True)
+class Part:
+    """Steps along K of one tile. `tail` numbers the tiles that are split, and is negative else."""
+
+    tile: Index
+    first_step: Index
+    steps: Index
+    tail: Index = -1
+    number: Index = 0
+
+
+@dataclass(frozen=True)
+class Split:
+    whole: Index  # tiles, which come first
+    tails: Divisor  # tiles after them, each in `parts`
+    parts: Index
+    steps: Index  # of a whole tile
+    part_steps: Index
+    workspace: cute.Tensor
+
+    @staticmethod
+    def of(
+        tiles: Index, steps: Index, whole: Index, parts: Index, workspace: cute.Tensor
+    ) -> "Split":
+        return Split(
+            whole, Divisor.of(tiles - whole), parts, steps, ceil_div(steps, parts), workspace
+        )
+
+    @property
+    def count(self) -> Index:
+        return self.whole + self.tails.value * self.parts
+
+    def part(self, index: Index) -> Part:
+        """Neighbours have the same range of K, and so share operands in L2."""
+        number, tail = self.tails.divmod(maximum(index - self.whole, 0))
+        is_tail, first = index >= self.whole, number * self.part_steps
+        steps = select(is_tail, minimum(self.part_steps, self.steps - first), self.steps)
+        tile = select(is_tail, self.whole + tail, index)
+        return Part(tile, first, steps, select(is_tail, tail, -1), number)
+
+    def piece(self, part: Part, share: Share, warp: Index, warps: int) -> Int64:
+        """The address of a warp's counter, which the parts' sums follow."""
+        size = Int64(COUNTER_BYTES + self.parts * _bytes(share))
+        return gmem.address_of(self.workspace, [0]) + Int64(part.tail * warps + warp) * size
+
+    @cute.jit
+    def begin(self, part: Part, piece: Int64) -> None:
+        """Before the K loop: tags the counter, unless another part has."""
+        if (part.tail >= 0) & (ptx.lane() == 0):
+            found = ptx.asm("ld.relaxed.gpu.global.b64 $0, [$1];", [piece], [Int64])[0]
+            if (found & -256) != TAG:
+                text = "atom.relaxed.gpu.global.cas.b64 $0, [$1], $2, $3;"
+                ptx.asm(text, [piece, found, Int64(TAG)], [Int64])
+        cute.arch.sync_warp()
+
+    @cute.jit
+    def combine(self, acc: Accumulator, part: Part, piece: Int64) -> Boolean:
+        """After the K loop. Returns whether `acc` now holds the whole sum."""
+        complete = part.tail < 0
+        if not complete:
+            sums, size = piece + COUNTER_BYTES + Int64(16 * ptx.lane()), _bytes(acc.share)
+            _write(acc, sums + Int64(part.number * size))
+            complete = _count_in(piece) == self.parts - 1
+            if complete:
+                ptx.store(piece, [Int64(0)], when=ptx.lane() == 0)
+                acc.clear()
+                for number in cutlass.range(self.parts, unroll=max(1, 8192 // size)):
+                    _add(acc, sums + Int64(number * size))
+        return complete
+
+
+def _count_in(counter: Int64) -> Int32:
+    """How many came before. The warp's stores are visible to those after, and theirs to it."""
+    cute.arch.sync_warp()
+    text = "atom.acq_rel.gpu.global.add.u64 $0, [$1], 1;"
+    (before,) = ptx.asm(text, [counter], [Int64], when=ptx.lane() == 0)
+    cute.arch.sync_warp()
+    return cute.arch.make_warp_uniform(Int32(before) & 255)
+
+
+def _bytes(share: Share) -> int:
+    return share.strips * 16 * share.cols * 4
+
+
+def _vectors(acc: Accumulator) -> list[list[tuple[int, int]]]:
+    strips, cols = range(acc.share.strips), range(0, acc.share.cols, 8)
+    return [acc.positions(strip, col, 8) for strip in strips for col in cols]
+
+
+def _write(acc: Accumulator, address: Int64) -> None:
+    for i, positions in enumerate(_vectors(acc)):
+        ptx.store(address + i * VECTOR_BYTES, [acc[at] for at in positions])
+
+
+def _add(acc: Accumulator, address: Int64) -> None:
+    for i, positions in enumerate(_vectors(acc)):
+        for at, value in zip(
+            positions, ptx.load(address + i * VECTOR_BYTES, Float32, 4), strict=True
+        ):
+            acc[at] += value
