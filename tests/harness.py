@@ -97,6 +97,12 @@ def clean(view):
     return torch.empty(view.shape, dtype=view.dtype, device=view.device).copy_(view)
 
 
+def wait_for_autograd(device):
+    """A device's autograd thread lets go of a backward's results only after it has returned."""
+    with torch.enable_grad():
+        torch.ones((), device=device, requires_grad=True).exp().backward()
+
+
 # Checks.
 
 

@@ -10,7 +10,7 @@ from cute_kernels.runtime.plans import dtype_name
 
 
 def checking_load(launched):
-    """A stand-in for `compiler.load`, whose kernels check their arguments and list their configs."""
+    """A stand-in for `compiler.load`, whose kernels check their arguments and are listed."""
 
     def load(config, target):
         def kernel(*arguments):

@@ -14,7 +14,7 @@ from cute_kernels.attention.backward_launch import kernels
 from cute_kernels.attention.config import ForwardKernel, SideKernel, padded_dim
 from cute_kernels.attention.extras import Features
 from cute_kernels.attention.tiles import all_forward_tiles
-from cute_kernels.gemm.config import GemmKernel
+from cute_kernels.gemm.config import Epilogue, GemmKernel
 from cute_kernels.gemm.tiles import all_tiles
 from cute_kernels.runtime.compiler import build
 from cute_kernels.runtime.gpu import TARGETS
@@ -63,10 +63,13 @@ def gemm_sample(gpu, turn):
     for index in range(max(len(tiles), len(GEMM_VARIANTS))):
         variant = GEMM_VARIANTS[(index + turn) % len(GEMM_VARIANTS)]
         yield GemmKernel(*variant, tiles[index % len(tiles)])
+    fused = Epilogue(alpha=True, bias="bfloat16", activation="swiglu")
+    yield GemmKernel(*GEMM_VARIANTS[0], tiles[0], "rows", split=True, epilogue=fused)
+    yield GemmKernel(*GEMM_VARIANTS[0], tiles[-1], "strided", True, True, Epilogue(c="float32"))
 
 
 def attention_sample(gpu, turn):
-    """Each tile at the largest dims that take it, where registers are scarcest, and the usual dims."""
+    """Each tile at dims 64 and 128, and at the largest that take it: registers are scarcest."""
     found = {}
     for dims in [(dim, dim) for dim in DIMS] + UNEQUAL_DIMS:
         for tile in all_forward_tiles(gpu, *dims):

@@ -110,7 +110,7 @@ def prepare(
     (batch, q_len, heads, dim), (_, k_len, kv_heads, v_dim) = q.shape, v.shape
     dtype, features = dtype_name(q.dtype), walk_launch.features_of(gpu, extras)
     sequences = None if extras.cu_seqlens_q is None else len(extras.cu_seqlens_q) - 1
-    lengths = (n // (sequences or 1) for n in (q_len, k_len))
+    lengths = q_len // (sequences or 1), k_len // (sequences or 1)
     separate_dq = deterministic or tiles.rows_are_short(gpu, dim, *lengths, window)
     configs = kernels(gpu, dtype, dim, v_dim, separate_dq, features, wants_dbias)
     fused, group = configs[0].gradients == "qkv", heads // kv_heads

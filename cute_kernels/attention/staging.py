@@ -22,8 +22,11 @@ def kernel_shape(tensor: Tensor) -> tuple[int, ...]:
 
 
 def stand_ins(*tensors: Tensor) -> list[Tensor]:
-    """Tensors with the dtypes, devices and shapes that a kernel will get, and no memory."""
-    return [tensor.new_empty(()).expand(kernel_shape(tensor)) for tensor in tensors]
+    """Tensors with the dtypes, devices and shapes that a kernel will get."""
+    return [
+        t if t.shape == kernel_shape(t) else t.new_empty(()).expand(kernel_shape(t))
+        for t in tensors
+    ]
 
 
 def kernel_extras(extras: Extras) -> Extras:

@@ -136,7 +136,7 @@ class Walk:
     def mask(
         self, scores: Accumulator, job: Job, block: Block, corner: Corner, hidden: float
     ) -> None:
-        """Sets what is not visible to `hidden`. A warp that sees all makes only a few comparisons."""
+        """Sets what is not visible to `hidden`. A warp that sees all only compares."""
         if not self._sees_all(scores, job, corner) or block.partial:
             ptx.keep_branch()
             self._hide(scores, job, replace(corner, row=ptx.here(corner.row)), hidden)

@@ -50,7 +50,7 @@ def in_memory_order(row: Any, col: Any, row_major: bool) -> tuple[Any, Any]:
     return (row, col) if row_major else (col, row)
 
 
-def operands(config: GemmKernel, a: cute.Tensor, b: cute.Tensor) -> list[tuple[Any, ...]]:
+def operands(config: GemmKernel, a: cute.Tensor, b: cute.Tensor) -> list[tuple[Any, int, int]]:
     """The matrices of the kernel's `a` and `b`, each with the lines and width of one load."""
     tile, tensors = config.tile, (b, a) if config.swapped else (a, b)
     boxes = (tile.m, tile.k), (tile.k, tile.n // config.b_pieces)

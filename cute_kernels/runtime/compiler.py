@@ -31,7 +31,8 @@ log = logging.getLogger(__name__)
 _SYMBOL = "launch"
 _PACKAGE = Path(__file__).parents[1]
 # Modules that no kernel imports. Editing any other one compiles everything anew.
-_HOST_ONLY = {"api", "cli", "demo", "integrations", "ops", "plan", "reference"}
+_HOST_ONLY = {"api", "cli", "demo", "integrations", "launch", "nn", "ops", "plan", "reference"}
+_HOST_ONLY |= {"backward_plan", "backward_launch", "forward_launch", "walk_launch", "staging"}
 
 
 class KernelConfig(Hashable, Protocol):

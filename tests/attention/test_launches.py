@@ -40,9 +40,16 @@ def test_plain(launched, deterministic):
 def test_every_option(launched):
     q, kv, valid = leaf(2, 40, 4, 64), leaf(2, 40, 2, 64), torch.ones(2, 40, dtype=torch.int64)
     masks = {"q_valid": valid, "kv_valid": valid, "segment_ids": valid, "window": (3, None)}
-    changes = {"bias": leaf(4, 1, 40), "alibi_slopes": torch.ones(4), "softcap": 30, "sinks": leaf(4)}
+    changes = {
+        "bias": leaf(4, 1, 40),
+        "alibi_slopes": torch.ones(4),
+        "softcap": 30,
+        "sinks": leaf(4),
+    }
     attn_mask = torch.ones(4, 40, 40, dtype=torch.bool)
-    ck.flash_attention(q, kv, kv, attn_mask=attn_mask, dropout_p=0.5, **masks, **changes).sum().backward()
+    ck.flash_attention(
+        q, kv, kv, attn_mask=attn_mask, dropout_p=0.5, **masks, **changes
+    ).sum().backward()
     assert steps(launched) >= {"ListBlocks", "Forward", "qkv", "b"}
 
 

@@ -10,6 +10,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from cute_kernels.runtime import compiler, plans
+from tests.harness import wait_for_autograd
 from tests.option_harness import Case, Expected, attend, check_same, kits, run
 
 NATIVE = ("native",)
@@ -90,6 +91,7 @@ def test_no_option_is_kept_alive(device, kit):
         tensors = [*problem.tensors, *run(problem).values()]
         storages = [StorageWeakRef(t.untyped_storage()) for t in tensors]
         del problem, tensors
+        wait_for_autograd(device)
         assert [i for i, storage in enumerate(storages) if not storage.expired()] == []
     finally:
         gc.enable()

@@ -337,7 +337,9 @@ def test_a_size_of_zero(device, kit, batch, q_len, k_len):
 @kits("mix_ab", "mix_ac", hosts=())
 @pytest.mark.parametrize("batch, heads", [(65537, 1), (1, 65537)])
 def test_more_batches_or_heads_than_a_grid_has_rows(device, kit, batch, heads, big_memory):
-    check_problem(Case(kit, 4, batch=batch, heads=heads, kv_heads=heads).draw(device))
+    # Not a single key: PyTorch's error is exactly 0 then, but dropout leaves a rounding in our
+    # delta.
+    check_problem(Case(kit, 8, batch=batch, heads=heads, kv_heads=heads).draw(device))
 
 
 @kits("mask", "mix_ab")

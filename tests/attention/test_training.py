@@ -27,6 +27,7 @@ from tests.harness import (
     normal,
     on,
     place,
+    wait_for_autograd,
 )
 
 host_side = on("cpu", "mock", "native")
@@ -136,6 +137,7 @@ def test_no_tensor_is_kept_alive(device):
         tensors += attend(*(t.requires_grad_() for t in inputs))  # a graph that is never run
         storages = [StorageWeakRef(t.untyped_storage()) for t in tensors]
         del inputs, incoming, tensors
+        wait_for_autograd(device)
         assert all(storage.expired() for storage in storages)
     finally:
         gc.enable()

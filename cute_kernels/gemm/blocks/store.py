@@ -22,7 +22,7 @@ from cute_kernels.gemm.blocks.fragments import Accumulator
 
 @dataclass(frozen=True)
 class TmaStore:
-    """Hopper: a warp puts pieces of 16 rows by `span` bytes into `slots` buffers, and TMA sends them.
+    """Hopper: a warp puts pieces of 16 rows by `span` bytes into its buffers, for TMA to send.
 
     The last piece is sent whole, so a share that is no multiple of that must end at or beyond
     the matrix's right edge.
