@@ -334,7 +334,7 @@ def test_a_size_of_zero(device, kit, batch, q_len, k_len):
     check_same(run(problem), zeros | {"lse": torch.full_like(problem.dlse, -math.inf)})
 
 
-@kits("mix_ab", "mix_ac", hosts=())
+@kits("mask", "mix_ac", hosts=())
 @pytest.mark.parametrize("batch, heads", [(65537, 1), (1, 65537)])
 def test_more_batches_or_heads_than_a_grid_has_rows(device, kit, batch, heads, big_memory):
     # Not a single key: PyTorch's error is exactly 0 then, but dropout leaves a rounding in our
