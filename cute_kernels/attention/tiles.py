@@ -21,8 +21,9 @@ def all_forward_tiles(
     gpu: Gpu, dim: int, v_dim: int, features: Features = PLAIN
 ) -> tuple[ForwardTile, ...]:
     if gpu.arch == 90 and max(dim, v_dim) <= 64:
-        # Short tiles skip more of a mask, and two warpgroups have registers to spare.
-        return tuple(NARROW_SM90)[-1 if features.has_any("block_lists", *HUNGRY) else 0 :]
+        hungry = features.has_any(*HUNGRY, "alibi_slopes", "segment_ids")
+        warps = 8 if hungry else 12 if "block_lists" in features else 16  # registers run short
+        return tuple(tile for tile in NARROW_SM90 if tile.warps <= warps)
     candidates = (_forward_sm90 if gpu.arch == 90 else _forward_sm80)(dim, v_dim, features)
     return (next(tile for tile in candidates if tile.smem_bytes(dim, v_dim) <= gpu.smem_limit),)
 
@@ -40,8 +41,8 @@ def choose_forward_tile(
     """`heads` counts those of all batches. Packed sequences give their mean lengths."""
 
     def cost(tile: ForwardTile) -> float:
-        packed = "cu_seqlens_q" in features
-        count = q_len / tile.queries + 0.5 if packed else -(-q_len // tile.queries)
+        uncertain = features.has_any("cu_seqlens_q", "block_lists")  # these lose half a tile
+        count = q_len / tile.queries + 0.5 if uncertain else -(-q_len // tile.queries)
         keys = float(-(-k_len // tile.keys) * tile.keys)
         rounds: float = -(-count * heads // gpu.sm_count)
         if causal and rounds > 1:  # tiles of unequal cost fill the last round

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from cute_kernels.gemm import tiles
 from cute_kernels.gemm.config import COUNTER_BYTES, Call, GemmKernel
+from cute_kernels.gemm.cost import Choice
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import Gpu
 
 
-def kernel_for(call: Call, choice: tiles.Choice) -> GemmKernel:
+def kernel_for(call: Call, choice: Choice) -> GemmKernel:
     seen = call.transposed if choice.swapped else call
     layouts = seen.a_k_major, seen.b_k_major, call.batched
     schedule = choice.swapped, choice.parts > 1
