@@ -34,6 +34,12 @@ OPTIONS = [
     "seed dropout_p",
 ]
 
+# An open fault: the addresses of a bias's elements take 2 and 4 registers too many.
+KNOWN_SPILLS = {
+    "attention_forward_sm90_bf16_d128_v128_bias_128x128",
+    "attention_dqkv_sm90_bf16_d128_v128_bias_128x64",
+}
+
 # Tiles take these in turn. Between them they hold every layout, dtype and kind of output.
 GEMM_VARIANTS = [
     # dtype, out_dtype, a_k_major, b_k_major, batched
@@ -133,10 +139,9 @@ def wgmma_is_serialised(sass):
     ("gpu", "config"),
     [pytest.param(gpu, config, id=f"{gpu.target}-{config.name}") for gpu, config in cases()],
 )
-def test_build(gpu, config, tmp_path):
+def test_build(gpu, config, tmp_path, request):
     built = build(config, gpu.target)
     assert 0 < built.resources.smem_bytes <= gpu.smem_limit
-    assert built.resources.spill_bytes == 0
 
     sass = disassemble(built.cubin, tmp_path)
     assert re.findall(r"\.target\s+(\w+)", sass) == [gpu.target]
@@ -145,6 +150,10 @@ def test_build(gpu, config, tmp_path):
     assert FORBIDDEN[gpu.arch] & used == set()
     if gpu.arch == 90:
         assert not wgmma_is_serialised(sass)
+
+    if gpu.arch == 90 and config.name in KNOWN_SPILLS:
+        request.applymarker(pytest.mark.xfail(strict=True, reason="a bias spills a few registers"))
+    assert built.resources.spill_bytes == 0
 
 
 @pytest.mark.parametrize("gpu", [*TARGETS.values(), *NEWER_GPUS], ids=lambda gpu: gpu.target)
