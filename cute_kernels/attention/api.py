@@ -12,6 +12,7 @@ from cute_kernels.attention.block_mask.api import BlockMask
 from cute_kernels.attention.options import MASKS, Options
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import autocast, is_plain, refuse_tangents
+from cute_kernels.runtime.scalars import as_float
 
 Causal = bool | Literal["top_left"]
 Sides = Sequence[SupportsIndex | None]
@@ -191,7 +192,7 @@ def _options(causal: Any, scale: Any, window: Any, deterministic: Any) -> Option
     if scale is None and window is None and not deterministic:
         return _DEFAULTS[mask]  # to spare a plain call's host time
     if scale is not None and type(scale) is not float:
-        scale = scalars.as_float("scale", scale)
+        scale = as_float("scale", scale)
     left, right = (None, None) if window is None else scalars.window_sides(window)
     return Options(mask, scale, bool(deterministic), left, right)
 

@@ -6,20 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_kernels.runtime.dispatch import refuse_gradients
+from cute_kernels.runtime.scalars import as_float, as_number
 
 _INTEGERS: tuple[type, ...] = (int, torch.SymInt)
-
-
-def as_float(name: str, value: Any) -> float:
-    return torch.sym_float(_as_number(name, value))
 
 
 def as_count(name: str, value: Any) -> int | None:
     """An integer from 0 up, or None."""
     if value is None:
         return None
-    count: int = _as_number(name, value)
+    count: int = as_number(name, value)
     if not isinstance(count, _INTEGERS):
         raise TypeError(f"{name} is {value!r}; it must be an integer, or None for no limit")
     if count < 0:
@@ -54,18 +50,3 @@ def dropout_p(value: Any) -> float | None:
     if not 0 <= p <= 1:
         raise ValueError(f"dropout_p is {p}; it must be from 0 to 1")
     return p if p > 0 else None
-
-
-def _as_number(name: str, value: Any) -> Any:
-    if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
-        return value
-    if isinstance(value, Tensor):
-        if value.ndim != 0 or value.device.type != "cpu":
-            raise TypeError(
-                f"{name} is a tensor of shape {tuple(value.shape)} on {value.device}; "
-                "it must be a number or a 0-d CPU tensor"
-            )
-        refuse_gradients(f"flash_attention's {name}", **{name: value})
-    elif getattr(value, "ndim", None) != 0:  # as NumPy's numbers have it
-        raise TypeError(f"{name} is {value!r}; it must be a number or a 0-d CPU tensor")
-    return value.item()
