@@ -1,6 +1,5 @@
 """The public attention functions, for dense and for packed batches."""
 
-from collections.abc import Sequence
 from typing import Any, Literal, SupportsFloat, SupportsIndex, overload
 
 import torch
@@ -10,12 +9,10 @@ from cute_kernels.attention import ops, plan, scalars
 from cute_kernels.attention.arguments import Given, check_offsets, to_extras
 from cute_kernels.attention.block_mask.api import BlockMask
 from cute_kernels.attention.options import MASKS, Options
+from cute_kernels.reference.attention import Causal, Sides
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import autocast, is_plain, refuse_tangents
 from cute_kernels.runtime.scalars import as_float
-
-Causal = bool | Literal["top_left"]
-Sides = Sequence[SupportsIndex | None]
 
 _DEFAULTS = {mask: Options(mask, None, False) for mask in MASKS.values()}
 
