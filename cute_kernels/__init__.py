@@ -3,24 +3,36 @@
 from cute_kernels import nn, reference
 from cute_kernels.attention.api import flash_attention, flash_attention_varlen
 from cute_kernels.attention.block_mask.api import BlockMask, prepare_mask
+from cute_kernels.attention.kvcache.api import flash_attention_kvcache
 from cute_kernels.attention.merge.api import merge_attention
 from cute_kernels.attention.packing.api import pack, unpack
 from cute_kernels.attention.sdpa import scaled_dot_product_attention
 from cute_kernels.gemm.api import linear, matmul
+from cute_kernels.gemm.grouped.api import grouped_matmul
+from cute_kernels.gemm.int4.api import pack_int4
+from cute_kernels.gemm.int4.weight import Int4Weight
+from cute_kernels.gemm.quantize.api import quantize
+from cute_kernels.gemm.scaled.api import scaled_matmul
 
 __version__ = "0.1.0"
 __all__ = [
     "BlockMask",
+    "Int4Weight",
     "__version__",
     "flash_attention",
+    "flash_attention_kvcache",
     "flash_attention_varlen",
+    "grouped_matmul",
     "linear",
     "matmul",
     "merge_attention",
     "nn",
     "pack",
+    "pack_int4",
     "prepare_mask",
+    "quantize",
     "reference",
     "scaled_dot_product_attention",
+    "scaled_matmul",
     "unpack",
 ]

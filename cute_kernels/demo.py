@@ -14,9 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention
 import cute_kernels as ck
 from cute_kernels.attention.config import ForwardKernel
 from cute_kernels.attention.tiles import choose_forward_tile
+from cute_kernels.gemm.choice import choose
 from cute_kernels.gemm.config import Call, GemmKernel
-from cute_kernels.gemm.launch import kernel_for
-from cute_kernels.gemm.tiles import choose
 from cute_kernels.runtime import compiler, timing
 from cute_kernels.runtime.gpu import TARGETS, Gpu
 
@@ -101,10 +100,10 @@ def _causal_sdpa(*qkv: torch.Tensor) -> torch.Tensor:
 
 def _configs(gpu: Gpu) -> tuple[GemmKernel, ForwardKernel]:
     """The kernels that `_problems` would run on `gpu`."""
-    call = Call(SIZE, SIZE, SIZE, 1, "bfloat16", "bfloat16", True, True, False, "rows", True)
+    call = Call(SIZE, SIZE, SIZE, 1, ("bfloat16",) * 2, "bfloat16", True, True, False, "rows", True)
     attention_tile = choose_forward_tile(gpu, DIM, DIM, SIZE, SIZE, BATCH * HEADS, True)
     return (
-        kernel_for(call, choose(gpu, call)),
+        choose(gpu, call).kernel,
         ForwardKernel("bfloat16", DIM, DIM, attention_tile),
     )
 

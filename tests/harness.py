@@ -8,12 +8,14 @@ the same precision. Each case also runs on small integers, where the answer is e
 import math
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import pytest
 import torch
 from torch.nn import functional
 
 import cute_kernels as ck
+from cute_kernels.runtime.gpu import current_gpu
 
 DEVICES = {
     "cpu": "the reference",
@@ -23,14 +25,17 @@ DEVICES = {
     "sm_86": "the mma.sync kernels within 99 KiB",
 }
 BUDGETS = {"native": "sm_90", "sm_80": "sm_80", "sm_86": "sm_86"}  # names in `TARGETS`
+ON_REQUEST = {"sm_89": "the mma.sync kernels with fp8 instructions, within 99 KiB"}
 
 GUARD = 4096  # elements before and after a tensor
-_BITS = {2: torch.int16, 4: torch.int32}  # -1 is a NaN in every float type, and none a GPU makes
+# -1 is a NaN in every float type, and none that a GPU makes.
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 def param(device, *values, id=None):
-    """A test parameter that starts with a name from `DEVICES`."""
-    return pytest.param(device, *values, id=id, marks=[pytest.mark.gpu] * (device in BUDGETS))
+    """A test parameter that starts with a name from `DEVICES` or `ON_REQUEST`."""
+    needs_gpu = device in BUDGETS | ON_REQUEST
+    return pytest.param(device, *values, id=id, marks=[pytest.mark.gpu] * needs_gpu)
 
 
 def on(*devices):
@@ -57,7 +62,8 @@ def blank(shape, dtype, device, order=None, guard=GUARD, shift=0):
     innermost, *outer = reversed(order or range(len(shape)))
     gap = 1 if guard else 0
     strides = [1] * len(shape)
-    stride = 8 * (math.ceil(shape[innermost] / 8) + gap)
+    unit = max(8, 16 // dtype.itemsize)
+    stride = unit * (math.ceil(shape[innermost] / unit) + gap)
     for dim in outer:
         strides[dim] = stride
         stride *= shape[dim] + gap
@@ -224,6 +230,140 @@ def operands(draw, m, n, k, device, dtype=torch.bfloat16):
     scale = 2.0 ** -(k.bit_length() // 2 + 2 * (draw is integers))
     x, weight = (draw(rows, k, device=device, dtype=dtype) for rows in (m, n))
     return place(x * scale), place(weight).T
+
+
+# Quantized GEMM.
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+class Quantized(NamedTuple):
+    values: torch.Tensor
+    scale: torch.Tensor | None = None
+    zero: torch.Tensor | None = None
+
+    def real(self):
+        """`scale * (values - zero)` in fp64."""
+        result = self.values.double()
+        if self.zero is not None:
+            result = result - self._per_element(self.zero)
+        return result if self.scale is None else result * self._per_element(self.scale)
+
+    def _per_element(self, factor):
+        factor = factor.double()
+        for dim, (own, size) in enumerate(zip(factor.shape, self.values.shape, strict=False)):
+            if own not in (1, size):
+                factor = factor.index_select(dim, torch.arange(size, device=factor.device) // 128)
+        return factor
+
+
+def quantized(draw, shape, dtype, device, scale=None, zero=None):
+    """`scale` and `zero` give the block that shares one, as `ck.quantize` does, or () for 0-d.
+
+    With `integers` the scales are powers of two. Otherwise int8 takes its whole range.
+    """
+
+    def counts(block):
+        sizes = zip(shape[-2:], block, strict=False)
+        return block and (*shape[:-2], *(math.ceil(n / size) if size else 1 for n, size in sizes))
+
+    def values(shape, dtype):
+        wide = dtype == torch.int8 and draw is normal
+        drawn = torch.randint(-128, 128, shape) if wide else draw(*shape, device="cpu", dtype=dtype)
+        return drawn.to(dtype).to(device)
+
+    if scale is not None and draw is integers:
+        scale = (2.0 ** torch.randint(-2, 2, counts(scale))).to(device)
+    elif scale is not None:
+        scale = ((0.5 + torch.rand(counts(scale))) / (64 if dtype == torch.int8 else 1)).to(device)
+    return Quantized(
+        values(shape, dtype), scale, None if zero is None else values(counts(zero), dtype)
+    )
+
+
+def scaled_matmul(a, b, **options):
+    return ck.scaled_matmul(
+        a.values, b.values, a.scale, b.scale, zero_a=a.zero, zero_b=b.zero, **options
+    )
+
+
+def check_scaled(actual, a, b, *, exact=False, rounds=False, bias=None, activation=None):
+    """`actual` is the product of two `Quantized`; see `check_real_product` for the rest."""
+    dtypes = a.values.dtype, b.values.dtype
+    check_real_product(actual, a.real(), b.real(), dtypes, exact, rounds, bias, activation)
+
+
+def check_real_product(actual, a, b, dtypes, exact, rounds=False, bias=None, activation=None):
+    """`a` and `b` are what operands of `dtypes` stand for, in fp64.
+
+    The baseline multiplies them in fp32. With `rounds`, it rounds them to 16 bits first.
+    """
+
+    def finish(product):
+        product = product if bias is None else product + bias.to(product.dtype)
+        return ACTIVATIONS[activation](product) if activation else product
+
+    expected = finish(a @ b)
+    if exact and activation in (None, "relu"):
+        return check_equal(actual, expected.to(actual.dtype))
+    half = dtypes[0] if dtypes[0].itemsize == 2 else torch.bfloat16
+    left, right = (x.to(half if rounds else torch.float32).float() for x in (a, b))
+    # The bound of `check_product`, and a rounding for each scale.
+    relative = (a.shape[-1] ** 0.5 + 2) * 2**-24
+    if dtypes[0] in (E4M3, E5M2) and a.is_cuda and current_gpu(a.device.index).fp8_cores:
+        relative = 2**-11  # four instructions to a run of 128, each of which keeps 13 or 14 bits
+    floor = relative * (a.abs() @ b.abs()).max().item() if expected.numel() else 0.0
+    check_error(actual, expected, finish((left @ right).to(actual.dtype)), floor)
+
+
+@dataclass(frozen=True)
+class ScaledCase(MatmulCase):
+    """`dtype` is a's. Scales and zero points are blocks, as `quantized` takes them."""
+
+    b_dtype: torch.dtype | None = None
+    scale_a: tuple | None = None
+    scale_b: tuple | None = None
+    zero_a: tuple | None = None
+    zero_b: tuple | None = None
+    bias: bool = False
+    activation: str | None = None
+    fast_accum: bool = False
+    rounds: bool = False  # scaled values are rounded to 16 bits
+    bshd_out: bool = False  # even if the inputs are not
+
+    def draw(self, values, device):
+        a = (*self.batch, self.m, self.k), self.dtype, device, self.scale_a, self.zero_a
+        b_dtype = self.b_dtype or self.dtype
+        b = (*self.batch, self.k, self.n), b_dtype, device, self.scale_b, self.zero_b
+        return quantized(values, *a), quantized(values, *b)
+
+    def placed(self, operand, layout):
+        """Scales lie by columns and zero points by rows."""
+        return Quantized(
+            *(
+                x if x is None or not x.ndim else place(x, self.order(own), self.guard)
+                for x, own in zip(operand, (layout, "t", "n"), strict=True)
+            )
+        )
+
+
+def check_scaled_matmul(case, device="cuda", fn=scaled_matmul):
+    torch.manual_seed(0)
+    order = replace(case, bshd=case.bshd or case.bshd_out).order(case.out_layout)
+    for draw in integers, normal:
+        a, b = case.draw(draw, device)
+        bias = place(draw(case.n, device=device), guard=case.guard) if case.bias else None
+        shape, dtype = (*case.batch, case.m, case.n), case.out_dtype or torch.bfloat16
+        out = blank(shape, dtype, device, order, case.guard)
+        epilogue = {"bias": bias, "activation": case.activation}
+        placed = list(map(case.placed, (a, b), case.layout))
+        poison_free_memory(device, a.values.nbytes, b.values.nbytes, out.nbytes)
+        fn(*placed, out=out, fast_accum=case.fast_accum, **epilogue)
+        try:
+            check_scaled(out, a, b, exact=draw is integers, rounds=case.rounds, **epilogue)
+            check_guards(out)
+        except AssertionError as error:
+            raise AssertionError(f"{case}, {draw.__name__} inputs: {error}") from None
 
 
 # Attention.

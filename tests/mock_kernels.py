@@ -14,7 +14,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cute_kernels.attention import backward_launch, forward_launch
 from cute_kernels.attention.block_mask.api import unpack_bits
+from cute_kernels.attention.decode import launch as decode_launch
 from cute_kernels.attention.extras import Extras, Window
+from cute_kernels.attention.kvcache.config import AppendKernel
 from cute_kernels.attention.merge.config import MergeKernel
 from cute_kernels.gemm import launch as gemm_launch
 from cute_kernels.gemm.config import Call
@@ -24,7 +26,7 @@ from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.autograd import gradients_of
 from cute_kernels.runtime.gpu import TARGETS
 from cute_kernels.runtime.staging import layout_of
-from tests import mock_attention
+from tests import mock_attention, mock_gemm, mock_kvcache
 
 
 class Launch(NamedTuple):
@@ -58,14 +60,14 @@ def installed(gpu=TARGETS["sm_90"]):
     """Plan CPU tensors as if they were on `gpu`. Yields the list of launches."""
     launches = []
 
-    def launch(config, *arguments):
-        tensors = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)]
+    def launch(config, *arguments, **more):
+        tensors = [x for x in tree_leaves((arguments, more)) if isinstance(x, torch.Tensor)]
         shapes, pointers = [tuple(t.shape) for t in tensors], [t.data_ptr() for t in tensors]
         launches.append(Launch(config, shapes, pointers))
         # Like a real kernel, write through `.data`, behind the back of the version counter.
         raw = tree_map_only(torch.Tensor, lambda tensor: tensor.data, arguments)
         with torch.autocast("cpu", enabled=False):
-            return _KERNELS[type(config)](config, *raw)
+            return _KERNELS[type(config)](config, *raw, **more)
 
     def prepare(kind, given_gpu, q, k, v, window, extras, *flags):
         assert given_gpu is gpu and type(window) is Window and type(extras) is Extras
@@ -73,11 +75,16 @@ def installed(gpu=TARGETS["sm_90"]):
         shapes = [t.shape for t in (q, k, v)]
         return partial(launch, kind(q.dtype, shapes, window, _kinds(extras), *flags))
 
+    def prepare_decode(given_gpu, *arguments):
+        assert given_gpu is gpu
+        return partial(launch, mock_kvcache.describe(*arguments))
+
     with (
         patch.object(plans, "gpu_for", lambda device: gpu),
         patch.object(compiler, "load", lambda config, target: partial(launch, config)),
         patch.object(forward_launch, "prepare", partial(prepare, Forward)),
         patch.object(backward_launch, "prepare", partial(prepare, Backward)),
+        patch.object(decode_launch, "prepare", prepare_decode),
         patch.object(gemm_launch, "prepare", lambda gpu, call: partial(launch, call)),
         patch.dict(plans.PLANS, clear=True),
     ):
@@ -102,33 +109,39 @@ def _check_apart(out, *inputs):
     assert all(other_end <= start or end <= other for other, other_end in map(ends, inputs))
 
 
-def _gemm(call, a, b, out, alpha, beta, c, bias):
+def _gemm(call, a, b, out, alpha, beta, c, bias, **more):
     epilogue, batch = call.epilogue, out.shape[:-2]
     columns = call.n * (2 if epilogue.gated else 1)
-    assert call.dtype in ("float16", "bfloat16") and call.out_dtype in (call.dtype, "float32")
+    assert call.out_dtype in ("float16", "bfloat16", "float32")
     assert len(batch) == 2 * call.batched and math.prod(batch) == call.batches
-    assert call.batched == (call.batches > 1)
+    assert call.batched == (call.batches > 1 or bool(call.groups))
     assert (a.shape, b.shape) == ((*batch, call.m, call.k), (*batch, call.k, columns))
     assert out.shape[-2:] == (call.m, call.n)
     assert not epilogue.gated or (call.b_k_major and not call.batched and c is None)
-    _check_addressable(a, call.dtype, -1 if call.a_k_major else -2)
-    _check_addressable(b, call.dtype, -2 if call.b_k_major else -1)
+    _check_addressable(a, call.dtypes[0], -1 if call.a_k_major else -2)
+    _check_addressable(b, call.dtypes[1], -2 if call.b_k_major else -1)
     _check_output(call, out)
-    _check_apart(out, a, b)
+    _check_apart(out, a, b, *more.values())
+    mock_gemm.check_extras(call, a, b, more)
 
     assert type(alpha) is type(beta) is float and epilogue.alpha == (alpha != 1)
     for tensor, dtype in (c, epilogue.c), (bias, epilogue.bias):
         assert dtype in (("",) if tensor is None else ("float16", "bfloat16", "float32"))
         assert not dtype or (tensor.dtype == getattr(torch, dtype) and not tensor.is_neg())
-    result = a.float().contiguous() @ b.float().contiguous() * alpha
+    if bias is not None:
+        shapes = [(call.batches, columns), (1, columns)] if call.groups else [(columns,)]
+        assert bias.shape in shapes
+        _check_apart(out, bias)
+    if call.groups:
+        assert alpha == 1 and c is None and not epilogue.activation
+        return mock_gemm.write_groups(call, a, b, out, bias, more)
+    result = mock_gemm.product(call, a, b, more) * alpha
     if c is not None:
         assert beta != 0 and c.ndim == out.ndim
         if not _same_elements(c.expand_as(out), out):
             _check_apart(out, c)
         result += beta * c.float()
     if bias is not None:
-        assert bias.shape == (columns,)
-        _check_apart(out, bias)
         result += bias.float()
     out.copy_(ACTIVATIONS[epilogue.activation](result) if epilogue.activation else result)
 
@@ -250,4 +263,6 @@ _KERNELS = {
     Forward: _attention,
     Backward: _attention_backward,
     MergeKernel: _merge,
+    mock_kvcache.Decode: mock_kvcache.decode,
+    AppendKernel: mock_kvcache.append,
 }

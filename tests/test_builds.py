@@ -12,10 +12,12 @@ import pytest
 
 from cute_kernels.attention.backward_launch import kernels
 from cute_kernels.attention.config import ForwardKernel, SideKernel, padded_dim
+from cute_kernels.attention.decode.config import DecodeKernel
 from cute_kernels.attention.extras import Features
 from cute_kernels.attention.tiles import all_forward_tiles
+from cute_kernels.gemm import tiles
 from cute_kernels.gemm.config import Epilogue, GemmKernel
-from cute_kernels.gemm.tiles import all_tiles
+from cute_kernels.gemm.quantization import Quantization, Spread
 from cute_kernels.runtime.compiler import build
 from cute_kernels.runtime.gpu import TARGETS
 
@@ -34,19 +36,61 @@ OPTIONS = [
     "seed dropout_p",
 ]
 
-# An open fault: the addresses of a bias's elements take 2 and 4 registers too many.
-KNOWN_SPILLS = {
-    "attention_forward_sm90_bf16_d128_v128_bias_128x128",
-    "attention_dqkv_sm90_bf16_d128_v128_bias_128x64",
-}
+BF16, FP16, INT8, E4M3 = "bfloat16", "float16", "int8", "float8_e4m3fn"
+LINES, STRIPS, BLOCKS = Spread("each", "one"), Spread("each", "blocks"), Spread("blocks", "blocks")
+DEPTHS = Spread("one", "each")
 
-# Tiles take these in turn. Between them they hold every layout, dtype and kind of output.
-GEMM_VARIANTS = [
-    # dtype, out_dtype, a_k_major, b_k_major, batched
-    ("bfloat16", "bfloat16", True, True, False),
-    ("float16", "float32", True, False, True),
-    ("bfloat16", "float32", False, False, False),
-    ("float16", "float16", False, True, True),
+
+def gemm(dtypes, out_dtype, layout="nt", batched=False, **options):
+    """A problem, whose tile is yet to be chosen."""
+    return GemmKernel(
+        dtypes, out_dtype, layout[0] == "n", layout[1] == "t", batched, None, **options
+    )
+
+
+def decoded(dtypes, layout, quantization):
+    return gemm(
+        dtypes, dtypes[1], layout, out_layout="columns", swapped=True, quantization=quantization
+    )
+
+
+# The tiles of each table take its problems in turn.
+GEMM_PROBLEMS = [
+    [
+        gemm((BF16, BF16), BF16),
+        gemm((FP16, FP16), "float32", "nn", True),
+        gemm((BF16, BF16), "float32", "tn"),
+        gemm((FP16, FP16), FP16, "tt", True, out_layout="columns", swapped=True),
+    ],
+    [
+        gemm((E4M3, "float8_e5m2"), BF16, quantization=Quantization(STRIPS, BLOCKS)),
+        gemm((INT8, INT8), BF16, quantization=Quantization(LINES, LINES, LINES, LINES)),
+    ],
+    [
+        decoded(("int4", BF16), "nt", Quantization(group_size=128)),
+        decoded((INT8, FP16), "tt", Quantization(DEPTHS, None, DEPTHS)),
+        decoded((E4M3, BF16), "nt", Quantization(LINES)),
+    ],
+]
+# These come with their first tile alone.
+GEMM_FEATURES = [
+    gemm(
+        (BF16, BF16),
+        BF16,
+        out_layout="rows",
+        split=True,
+        epilogue=Epilogue(True, "", BF16, "swiglu"),
+    ),
+    gemm(
+        (BF16, BF16),
+        BF16,
+        out_layout="strided",
+        swapped=True,
+        split=True,
+        epilogue=Epilogue(c=BF16),
+    ),
+    gemm((BF16, BF16), BF16, "nn", True, groups="rows", epilogue=Epilogue(bias=BF16)),
+    gemm((BF16, BF16), BF16, "tn", True, groups="depth"),
 ]
 
 # GPUs that run the arch-80 kernels without being one of TARGETS.
@@ -63,15 +107,21 @@ REQUIRED = {80: {MMA_SYNC, LDMATRIX, CP_ASYNC}, 90: {WGMMA, TMA_LOAD}}
 FORBIDDEN = {80: {WGMMA, TMA_LOAD, TMA_STORE, STMATRIX}, 90: {MMA_SYNC}}
 
 
+def gemm_kernels(gpu, problem):
+    return list(tiles.kernels(gpu, replace(problem, fp8_cores=gpu.fp8_cores)))
+
+
 def gemm_sample(gpu, turn):
-    """Each tile and each variant at least once. Another `turn` pairs them differently."""
-    tiles = list(all_tiles(gpu))
-    for index in range(max(len(tiles), len(GEMM_VARIANTS))):
-        variant = GEMM_VARIANTS[(index + turn) % len(GEMM_VARIANTS)]
-        yield GemmKernel(*variant, tiles[index % len(tiles)])
-    fused = Epilogue(alpha=True, bias="bfloat16", activation="swiglu")
-    yield GemmKernel(*GEMM_VARIANTS[0], tiles[0], "rows", split=True, epilogue=fused)
-    yield GemmKernel(*GEMM_VARIANTS[0], tiles[-1], "strided", True, True, Epilogue(c="float32"))
+    """Each tile and each problem at least once. Another `turn` pairs them differently."""
+    found = {}
+    for problems in GEMM_PROBLEMS:
+        lists = [gemm_kernels(gpu, problem) for problem in problems]
+        for index in range(max(*map(len, lists), len(lists))):
+            listed = lists[(index + turn) % len(lists)]
+            found[listed[index % len(listed)]] = None
+    yield from found
+    for problem in GEMM_FEATURES if gpu.arch == 90 else GEMM_FEATURES[turn % 2 :: 2]:
+        yield gemm_kernels(gpu, problem)[0]
 
 
 def attention_sample(gpu, turn):
@@ -104,9 +154,24 @@ def backward_sample(gpu, turn):
     return found.values()
 
 
+def decode_sample(gpu, turn):
+    """Each kind of cache and team. The targets take turns at the widest head."""
+    scales = ("lengths", "k_scale", "v_scale")
+    for cache_dtype, dim, warps, cache in (
+        (BF16, 256 if turn % 2 else 128, 1, ("lengths",)),
+        (BF16, 128, 4, ("lengths", "page_table")),
+        (INT8, 64, 1, (*scales, "k_zero", "v_zero")),
+        (E4M3, 128, 1, scales),
+    ):
+        config = DecodeKernel(
+            BF16, cache_dtype, dim, dim, warps, gpu.arch, cache, fp8_cores=gpu.fp8_cores
+        )
+        yield config.fitted(gpu.smem_limit)
+
+
 def cases():
     for turn, gpu in enumerate(TARGETS.values()):
-        for sample in gemm_sample, attention_sample, backward_sample, option_sample:
+        for sample in gemm_sample, attention_sample, backward_sample, option_sample, decode_sample:
             for config in sample(gpu, turn):
                 yield gpu, config
     for turn, gpu in enumerate(NEWER_GPUS):
@@ -124,7 +189,9 @@ def disassemble(cubin, folder):
 
 
 def opcodes(sass):
-    return set(re.findall(r"/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?(\w+)", sass))
+    """The products of all dtypes go by the names of the 16-bit ones."""
+    found = re.findall(r"/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?(\w+)", sass)
+    return {re.sub(r"^[QI](G?MMA)", r"H\1", name) for name in found}
 
 
 def wgmma_is_serialised(sass):
@@ -132,46 +199,46 @@ def wgmma_is_serialised(sass):
 
     Normally only the last wgmma of a batch signals the scoreboard (gsb0) that a wait looks at.
     """
-    return all("gsb0" in line for line in sass.splitlines() if WGMMA in line)
+    return all("gsb0" in line for line in sass.splitlines() if "GMMA" in line)
 
 
 @pytest.mark.parametrize(
     ("gpu", "config"),
     [pytest.param(gpu, config, id=f"{gpu.target}-{config.name}") for gpu, config in cases()],
 )
-def test_build(gpu, config, tmp_path, request):
+def test_build(gpu, config, tmp_path):
     built = build(config, gpu.target)
     assert 0 < built.resources.smem_bytes <= gpu.smem_limit
 
     sass = disassemble(built.cubin, tmp_path)
     assert re.findall(r"\.target\s+(\w+)", sass) == [gpu.target]
     used = opcodes(sass)
-    assert REQUIRED[gpu.arch] - used == set()
-    assert FORBIDDEN[gpu.arch] & used == set()
-    if gpu.arch == 90:
+    family = 80 if isinstance(config, DecodeKernel) else gpu.arch
+    assert REQUIRED[family] - used == set()
+    assert FORBIDDEN[family] & used == set()
+    if family == 90:
         assert not wgmma_is_serialised(sass)
 
-    if gpu.arch == 90 and config.name in KNOWN_SPILLS:
-        request.applymarker(pytest.mark.xfail(strict=True, reason="a bias spills a few registers"))
     assert built.resources.spill_bytes == 0
 
 
 @pytest.mark.parametrize("gpu", [*TARGETS.values(), *NEWER_GPUS], ids=lambda gpu: gpu.target)
 def test_every_combination_fits_shared_memory(gpu):
     """The builds are a sample, but sizes need no compile."""
-    configs = [
-        GemmKernel("float16", out_dtype, *flags, tile)
-        for out_dtype in ["float16", "float32"]
-        for flags in itertools.product([False, True], repeat=3)
-        for tile in all_tiles(gpu)
-    ]
+    configs = []
+    for problem in itertools.chain(*GEMM_PROBLEMS, GEMM_FEATURES):
+        assert gemm_kernels(gpu, problem), f"no tile for {problem}"
+        configs += gemm_kernels(gpu, problem)
     for dim, v_dim in itertools.product(DIMS, DIMS):
-        tiles = list(all_forward_tiles(gpu, dim, v_dim))
-        assert tiles, f"no tile for head dims {dim} and {v_dim}"
-        configs += [ForwardKernel("float16", dim, v_dim, tile) for tile in tiles]
+        forward = list(all_forward_tiles(gpu, dim, v_dim))
+        assert forward, f"no tile for head dims {dim} and {v_dim}"
+        configs += [ForwardKernel("float16", dim, v_dim, tile) for tile in forward]
         configs += kernels(gpu, "float16", dim, v_dim, False) + kernels(
             gpu, "float16", dim, v_dim, True
         )
+    for cache_dtype, dim, warps in itertools.product([FP16, INT8], range(32, 257, 32), [1, 4]):
+        decode = DecodeKernel(FP16, cache_dtype, dim, dim, warps, gpu.arch)
+        configs.append(decode.fitted(gpu.smem_limit))
     assert [config.name for config in configs if config.smem_bytes > gpu.smem_limit] == []
 
 

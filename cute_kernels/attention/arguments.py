@@ -56,8 +56,8 @@ def to_extras(q: Tensor, k: Tensor, given: Given) -> Extras:
         segment_ids=None if given.segment_ids is None else _narrowed(given.segment_ids),
         mask_bits=None if mask is None else mask.bits,
         mask_cells=None if mask is None else mask.cells,
-        bias=None if bias is None else _with_rank(bias, 4),
-        alibi_slopes=None if slopes is None else _with_rank(slopes.to(wide), 2),
+        bias=None if bias is None else with_rank(bias, 4),
+        alibi_slopes=None if slopes is None else with_rank(slopes.to(wide), 2),
         sinks=None if sinks is None else sinks.to(wide),
         seed=None if dropout_p is None else draw_seed(q.device),
         dropout_p=dropout_p,
@@ -65,7 +65,7 @@ def to_extras(q: Tensor, k: Tensor, given: Given) -> Extras:
     )
 
 
-def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+def with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor if tensor.ndim == rank else tensor[(None,) * (rank - tensor.ndim)]
 
 
@@ -76,13 +76,13 @@ def _narrowed(ids: Tensor) -> Tensor:
 def _check_tokens(q: Tensor, k: Tensor, given: Given) -> None:
     batch, q_len, k_len = q.shape[0], q.shape[1], k.shape[1]
     if given.q_valid is not None:
-        _check_kind("q_valid", given.q_valid, q, _FLAGS)
+        check_kind("q_valid", given.q_valid, q, _FLAGS)
         _check_rows("q_valid", given.q_valid, "(batch, q_len)", batch, q_len)
     if given.kv_valid is not None:
-        _check_kind("kv_valid", given.kv_valid, q, _FLAGS)
+        check_kind("kv_valid", given.kv_valid, q, _FLAGS)
         _check_rows("kv_valid", given.kv_valid, "(batch, k_len)", batch, k_len)
     if given.segment_ids is not None:
-        _check_kind("segment_ids", given.segment_ids, q, _INTEGERS)
+        check_kind("segment_ids", given.segment_ids, q, _INTEGERS)
         if q_len != k_len:
             raise ValueError(f"segment_ids needs as many queries as keys, not {q_len} and {k_len}")
         _check_rows("segment_ids", given.segment_ids, "(batch, seq)", batch, q_len)
@@ -94,11 +94,11 @@ def _check_scores(q: Tensor, k: Tensor, given: Given) -> None:
     if isinstance(mask, BlockMask):
         _check_device("attn_mask", mask.bits, q)
     elif mask is not None:
-        _check_kind("attn_mask", mask, q, _FLAGS, "; pass an additive mask as bias")
+        check_kind("attn_mask", mask, q, _FLAGS, "; pass an additive mask as bias")
     if mask is not None:
         check_broadcast("attn_mask", mask.shape, _SCORES, scores)
     if bias is not None:
-        _check_kind("bias", bias, q, _FLOATS if q.dtype == torch.float64 else _FLOATS[:3])
+        check_kind("bias", bias, q, _FLOATS if q.dtype == torch.float64 else _FLOATS[:3])
         check_broadcast("bias", bias.shape, _SCORES, scores)
         refuse_tangents("flash_attention", bias=bias)
 
@@ -106,13 +106,13 @@ def _check_scores(q: Tensor, k: Tensor, given: Given) -> None:
 def _check_heads(q: Tensor, given: Given) -> None:
     heads, slopes, sinks = q.shape[2], given.alibi_slopes, given.sinks
     if slopes is not None:
-        _check_kind("alibi_slopes", slopes, q, _FLOATS)
+        check_kind("alibi_slopes", slopes, q, _FLOATS)
         batch = q.shape[0] if given.cu_seqlens_q is None else given.cu_seqlens_q.shape[0] - 1
         if slopes.ndim != 1 or slopes.shape[0] != heads:
             _check_rows("alibi_slopes", slopes, "(heads,) or (batch, heads)", batch, heads)
         refuse_gradients("the ALiBi term", alibi_slopes=slopes)
     if sinks is not None:
-        _check_kind("sinks", sinks, q, _FLOATS)
+        check_kind("sinks", sinks, q, _FLOATS)
         if sinks.shape != (heads,):
             raise ValueError(
                 f"sinks has shape {tuple(sinks.shape)}; it must be (heads,) = ({heads},)"
@@ -121,8 +121,8 @@ def _check_heads(q: Tensor, given: Given) -> None:
 
 
 def check_offsets(q: Tensor, cu_seqlens_q: Any, cu_seqlens_k: Any) -> None:
-    _check_kind("cu_seqlens_q", cu_seqlens_q, q, _INTEGERS)
-    _check_kind("cu_seqlens_k", cu_seqlens_k, q, _INTEGERS)
+    check_kind("cu_seqlens_q", cu_seqlens_q, q, _INTEGERS)
+    check_kind("cu_seqlens_k", cu_seqlens_k, q, _INTEGERS)
     shape = cu_seqlens_q.shape
     if len(shape) != 1 or shape[0] == 0 or cu_seqlens_k.shape != shape:
         raise ValueError(
@@ -146,7 +146,7 @@ def _check_rows(name: str, tensor: Tensor, meaning: str, batch: int, length: int
         )
 
 
-def _check_kind(
+def check_kind(
     name: str, tensor: Any, q: Tensor, dtypes: Sequence[torch.dtype], hint: str = ""
 ) -> None:
     check_tensors(**{name: tensor})

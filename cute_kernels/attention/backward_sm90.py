@@ -123,6 +123,7 @@ class Backward:
 
     def describe(self, tensors: tuple[Any, ...], problem: BackwardProblem) -> Arguments:
         config, tile = self.config, self.tile
+        tma.bind_context()
         held, passing = (
             Pair(TmaOperand.of(x, lines, config.dim), TmaOperand.of(y, lines, config.v_dim))
             for (x, y), lines in zip(sides(config, tensors), (tile.held, tile.passing), strict=True)
@@ -206,7 +207,8 @@ class Backward:
                     full = stream.load(step, problem.passing_origin(visit), gaps, size)
                     if const_expr(statistics):
                         source = problem.block_statistics(visit)
-                        tma.load_bytes(buffers.statistics_at(step), source, size, full)
+                        with cute.arch.elect_one():
+                            tma.load_bytes(buffers.statistics_at(step), source, size, full)
                     step += 1
             number += 1
             job = buffers.jobs.take(number)

@@ -46,7 +46,8 @@ class ListBlocks:
         band = band_of(Window(left, right, bottom_right), *lengths, config.by_keys)
         lists = extras.block_lists
         self.kernel.set_name_prefix(config.name)
-        self.kernel(band, masks_of(extras, config.by_keys), lists, extras.counter).launch(
+        masks = masks_of(extras, config.by_keys, config.forward)
+        self.kernel(band, masks, lists, extras.counter).launch(
             grid=(lists.shape[0] * lists.shape[1] * lists.shape[2], 1, 1),
             block=(32 * WARPS, 1, 1),
             use_pdl=config.arch == 90,

@@ -159,6 +159,7 @@ class ListKernel:
 
     tile: tuple[int, int]  # rows, columns
     by_keys: bool
+    forward: bool
     arch: int
     features: Features
 

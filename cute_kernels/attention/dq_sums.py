@@ -42,7 +42,8 @@ class Sums:
         _stage(acc, buffers.address)
         if room > 0:
             size = minimum(room, acc.share.cols // 8 * GROUP_BYTES)
-            tma.add_bytes(address, buffers.address, size)
+            with cute.arch.elect_one():
+                tma.add_bytes(address, buffers.address, size)
             cute.arch.cp_async_bulk_commit_group()
 
     def _place(self, share: Share, strip: int) -> tuple[Int64, Index]:

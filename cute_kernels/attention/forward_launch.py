@@ -6,10 +6,15 @@ from torch import Tensor
 
 from cute_kernels.attention import tiles, walk_launch
 from cute_kernels.attention.config import ForwardKernel, padded_dim
+from cute_kernels.attention.decode import launch as decode
+from cute_kernels.attention.decode.config import OPTIONS, Cache
 from cute_kernels.attention.extras import OPEN, Extras, Window
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.plans import dtype_name
+
+# From here on the decode kernels win, which pack heads into a tile and split the keys.
+SHORT_QUERY, LONG_KEYS = 16, 512
 
 
 def prepare(
@@ -18,6 +23,8 @@ def prepare(
     """Gives `launch(q, k, v, out, lse, scale, extras)` for these shapes and kinds of extras."""
     (batch, q_len, heads, dim), (_, k_len, _, v_dim) = q.shape, v.shape
     dim, v_dim, features = padded_dim(dim), padded_dim(v_dim), walk_launch.features_of(gpu, extras)
+    if q_len <= SHORT_QUERY and k_len >= LONG_KEYS and set(features.names) <= set(OPTIONS):
+        return _prepare_decode(gpu, q, k, v, window, extras)
     if extras.cu_seqlens_q is not None:
         batch = max(len(extras.cu_seqlens_q) - 1, 1)
         q_len, k_len = -(-q_len // batch), -(-k_len // batch)
@@ -27,7 +34,9 @@ def prepare(
     tile = tiles.choose_forward_tile(gpu, dim, v_dim, q_len, k_len, heads * batch, causal, features)
     config = ForwardKernel(dtype_name(q.dtype), dim, v_dim, tile, features)
     kernel, numbers = compiler.load(config, gpu.target), (*window, gpu.sm_count)
-    complete = walk_launch.prepare(gpu, q, k, window, extras, (tile.queries, tile.keys))
+    complete = walk_launch.prepare(
+        gpu, q, k, window, extras, (tile.queries, tile.keys), forward=True
+    )
 
     def launch(
         q: Tensor,
@@ -42,3 +51,11 @@ def prepare(
         kernel((q, k, v, out, lse), scale, *numbers, picked)
 
     return launch
+
+
+def _prepare_decode(
+    gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, window: Window, extras: Extras
+) -> Callable[..., None]:
+    cache = Cache()
+    launch = decode.prepare(gpu, q, k, v, window, cache, extras)
+    return lambda *arguments: launch(*arguments[:-1], cache, 0, arguments[-1])

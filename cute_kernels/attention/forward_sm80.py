@@ -15,7 +15,7 @@ from cutlass import Float32, Int32, cute
 from cute_kernels.attention.config import ForwardKernel
 from cute_kernels.attention.extras import Window
 from cute_kernels.attention.problem import Problem, forward_arguments, per_head
-from cute_kernels.attention.softmax import Softmax, scale_rows
+from cute_kernels.attention.softmax import Softmax
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.smem import SharedMemory
 from cute_kernels.gemm.blocks.mma import WarpMma
@@ -105,5 +105,5 @@ class Forward:
             pv.issue(out, weights, v, add=True)
 
         job = job.here()
-        scale_rows(out, problem.finish(softmax, out.share, job))
+        problem.normalise(out, problem.finish(softmax, out.share, job))
         problem.out.until(walk.spans(job)[0].end).write(out, walk.origin(job))

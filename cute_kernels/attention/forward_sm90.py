@@ -26,9 +26,9 @@ from cute_kernels.attention.config import ForwardKernel
 from cute_kernels.attention.extras import Window
 from cute_kernels.attention.jobs_sm90 import Jobs
 from cute_kernels.attention.problem import Problem, forward_arguments, per_head
-from cute_kernels.attention.softmax import Softmax, scale_rows
+from cute_kernels.attention.softmax import Softmax
 from cute_kernels.attention.walk import Job
-from cute_kernels.device import barriers, gmem, ptx
+from cute_kernels.device import barriers, gmem, ptx, tma
 from cute_kernels.device.barriers import WARPGROUP, Turns
 from cute_kernels.device.integers import Index
 from cute_kernels.device.smem import SharedMemory, Tile
@@ -86,6 +86,7 @@ class Forward:
         config, tile, window = self.config, self.tile, Window(left, right, bottom_right)
         q, k, v = tensors[:3]
         problem = Problem.of(config, tensors, scale, window, sm_count, picked)
+        tma.bind_context()
         args = Arguments(
             q=TmaOperand.of(per_head(q), tile.queries, config.dim),
             k=TmaOperand.of(per_head(k), tile.keys, config.dim),
@@ -281,5 +282,5 @@ class Consumer:
 
     def _write(self, job: Job, factors: list[Float32]) -> None:
         walk = self.problem.walk
-        scale_rows(self.out, factors)
+        self.problem.normalise(self.out, factors)
         self.store.until(walk.spans(job)[0].end).write(self.out, walk.origin(job), self.buffers.out)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from cutlass import Boolean, Int32, const_expr, cute
 
-from cute_kernels.attention.schedule import Work
 from cute_kernels.attention.walk import Job, Walk
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.barriers import Ring
@@ -13,6 +12,7 @@ from cute_kernels.device.integers import Index
 from cute_kernels.device.smem import SharedMemory
 
 FIELDS, EXTENTS = 5, 4  # integers in every job, and in one of packed sequences besides
+LAST_ROUNDS = 4
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,14 @@ class Jobs:
     @cute.jit
     def deal(self, write_empty: Callable[[Job], None]) -> None:
         """The dealing warp's whole life. It keeps the tiles that see nothing to itself."""
-        round, number, more = Int32(0), Int32(0), Boolean(True)
+        index, round, number, more = cute.arch.block_idx()[0], Int32(0), Int32(0), Boolean(True)
         while more:
-            work = self._work(round, number)
+            if const_expr(self.walk.counter is None):
+                work = self.walk.schedule.work(index, round)
+            else:
+                if round > 0:
+                    index = self._claim(index, number)
+                work = self.walk.schedule.nth(index)
             more, round = work.valid, round + 1
             if more:
                 job = self.walk.job(work)
@@ -56,20 +61,18 @@ class Jobs:
         self._post(number, Job(0, 0, 0, 0, 0))
 
     @cute.jit
-    def _work(self, round: Index, number: Index) -> Work:
-        schedule, index = self.walk.schedule, cute.arch.block_idx()[0]
-        if const_expr(self.walk.counter is None):
-            return schedule.work(index, round)
-        # Costs are known only on the device. A CTA claims a tile when it has room for one.
-        self.ring.reserve(number)
-        if round > 0:
-            index = schedule.ctas + self._claim()
-        return schedule.nth(index)
+    def _claim(self, previous: Index, number: Index) -> Index:
+        """The next free tile, where costs are known only on the device.
 
-    def _claim(self) -> Index:
+        Claiming early hides the time to pass over empty tiles. Near the end it would unbalance the
+        CTAs, so there each waits until it has room.
+        """
+        schedule = self.walk.schedule
+        if previous + LAST_ROUNDS * schedule.ctas >= schedule.count:
+            self.ring.reserve(number)
         text, counter = "atom.relaxed.gpu.global.add.s32 $0, [$1], 1;", self.walk.counter
         (index,) = ptx.asm(text, [gmem.address_of(counter, [0])], [Int32], when=ptx.lane() == 0)
-        return cute.arch.shuffle_sync(index, 0)
+        return schedule.ctas + cute.arch.shuffle_sync(index, 0)
 
     def _post(self, number: Index, job: Job) -> None:
         self.ring.reserve(number)

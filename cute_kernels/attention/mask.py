@@ -13,7 +13,7 @@ from operator import and_, or_
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Constexpr, Float32, Int32, cute
 
 from cute_kernels.attention.extras import Extras
 from cute_kernels.device import gmem, ptx
@@ -89,14 +89,17 @@ class Band:
 
     def visible(self, share: Share, corner: Corner, check_rows: bool) -> Bits:
         """With `check_rows`, rows past the end see nothing."""
-        bits, col, quad_lane = {}, corner.col + share.first_col, ptx.lane() & 3
+        bits, col = {}, corner.col + share.first_col
         for r, word in words_of(share):
             row = corner.row + share.row(r)
-            end = select(row < self.rows, self.end(row), 0) if check_rows else self.end(row)
-            counts = (thread_cols_before(x - col, quad_lane) for x in (row + self.low, end))
-            before, upto = (ptx.low_bits(maximum(count - 32 * word, 0)) for count in counts)
-            bits[r, word] = upto & ~before
+            bits[r, word] = self.row_bits(row, col, word, row < self.rows if check_rows else True)
         return bits
+
+    def row_bits(self, row: Index, first_col: Index, word: int = 0, exists: Flag = True) -> Int32:
+        limits = row + self.low, select(exists, self.end(row), 0)
+        counts = (thread_cols_before(x - first_col, ptx.lane() & 3) for x in limits)
+        before, upto = (ptx.low_bits(maximum(count - 32 * word, 0)) for count in counts)
+        return upto & ~before
 
 
 def thread_cols_before(end: Index, quad_lane: Index) -> Index:
@@ -104,9 +107,11 @@ def thread_cols_before(end: Index, quad_lane: Index) -> Index:
     return 2 * (end >> 3) + clamp((end & 7) - 2 * quad_lane, 0, 2)
 
 
-def masks_of(extras: Extras, by_keys: bool) -> tuple[Any, ...]:
+def masks_of(extras: Extras, by_keys: bool, forward: bool) -> tuple[Any, ...]:
     valid = (extras.kv_valid, extras.q_valid) if by_keys else (extras.q_valid, extras.kv_valid)
-    masks: list[Any] = [Padding(*valid)] * any(side is not None for side in valid)
+    masks: list[Any] = [Padding(*valid, hides_rows=not forward)] * any(
+        side is not None for side in valid
+    )
     masks += [Segments(extras.segment_ids)] * (extras.segment_ids is not None)
     masks += [TensorMask(extras.mask_bits, extras.mask_cells)] * (extras.mask_bits is not None)
     return tuple(masks)
@@ -120,21 +125,25 @@ def _read_run(tokens: cute.Tensor, batch: Index, first: Index, count: int) -> li
 
 @dataclass(frozen=True)
 class Padding:
-    """A flag for each token, as (batch, tokens). Either side may have none."""
+    """A flag for each token, as (batch, tokens). Either side may have none.
+
+    In the forward no row affects another. Padded rows are left to compute junk there and are zeroed
+    at the end, so that they do not make every block of their tile partial.
+    """
 
     rows: cute.Tensor | None
     cols: cute.Tensor | None
+    hides_rows: Constexpr[bool]
 
     def classify(self, corner: Corner, tile: tuple[int, int]) -> tuple[Flag, Flag]:
         some, every = True, True
-        for valid, first, count in (
-            (self.rows, corner.row, tile[0]),
-            (self.cols, corner.col, tile[1]),
-        ):
+        sides = (self.rows, corner.row, self.hides_rows), (self.cols, corner.col, True)
+        for (valid, first, hides), count in zip(sides, tile, strict=True):
             if valid is not None:
                 flags = [value != 0 for value in _read_run(valid, corner.batch, first, count)]
                 some = cute.arch.vote_any_sync(reduce(or_, flags)) & some
-                every = cute.arch.vote_all_sync(reduce(and_, flags)) & every
+                if hides:
+                    every = cute.arch.vote_all_sync(reduce(and_, flags)) & every
         return some, every
 
     def visible(self, share: Share, corner: Corner) -> Bits:
@@ -143,7 +152,7 @@ class Padding:
             first = corner.col + share.first_col
             words = [self._word(corner.batch, first + col) for col in range(0, share.cols, 128)]
             bits = {(r, word): words[word] for r, word in bits}
-        if self.rows is not None:
+        if self.rows is not None and self.hides_rows:
             for r, word in bits:
                 valid = gmem.read(self.rows, (corner.batch, corner.row + share.row(r)))
                 bits[r, word] = select(valid != 0, bits[r, word], 0)

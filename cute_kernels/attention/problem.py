@@ -1,6 +1,5 @@
 """A forward call as both architectures' kernels see it."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ from cute_kernels.attention.dropout import Dropout
 from cute_kernels.attention.extras import Features, Window
 from cute_kernels.attention.mask import Corner, hide
 from cute_kernels.attention.score import changes_of
-from cute_kernels.attention.softmax import INFINITY, Scale, Softmax
+from cute_kernels.attention.softmax import INFINITY, Scale, Softmax, add_sink, scale_rows
 from cute_kernels.attention.walk import Block, Job, Walk
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Divisor, Flag, Index, quotient, select
@@ -66,6 +65,7 @@ class Problem:
     changes: tuple[Any, ...]
     dropout: Dropout | None
     sinks: cute.Tensor | None
+    q_valid: cute.Tensor | None
     group: Divisor  # query heads for each KV head
     out: DirectStore
     lse: cute.Tensor
@@ -82,10 +82,13 @@ class Problem:
         (q, k, _, out, lse), extras = tensors, config.features.restore(picked)
         shape = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
         return Problem(
-            Walk.of(shape, window, extras, ctas, (config.tile.queries, config.tile.keys)),
+            Walk.of(
+                shape, window, extras, ctas, (config.tile.queries, config.tile.keys), forward=True
+            ),
             *changes_of(extras, scale, by_keys=False),
             Dropout.of(extras, by_keys=False),
             extras.sinks,
+            extras.q_valid,
             Divisor.of(quotient(q.shape[2], k.shape[2])),
             DirectStore(per_head(out), whole_vectors=True),
             lse,
@@ -110,12 +113,20 @@ class Problem:
         factors, lse = softmax.finish()
         for r in share.thread_rows:
             if self.sinks is not None:
-                lse[r], left = _add_sink(lse[r], gmem.read(self.sinks, [job.head]))
+                lse[r], left = add_sink(lse[r], gmem.read(self.sinks, [job.head]))
                 factors[r] *= left
             if self.dropout:
                 factors[r] *= self.dropout.gain
+            if self.q_valid is not None:
+                real = gmem.read(self.q_valid, (job.batch, job.first_row + share.row(r))) != 0
+                factors[r], lse[r] = select(real, factors[r], 0.0), select(real, lse[r], -INFINITY)
             self._write_lse(lse[r], job, share.row(r), (ptx.lane() & 3) == 0)
         return factors
+
+    def normalise(self, out: Accumulator, factors: list[Float32]) -> None:
+        scale_rows(out, factors)
+        if self.q_valid is not None:  # a padded row may hold NaN
+            out.update(lambda value, r, c: select(factors[r] == 0.0, Float32(0.0), value))
 
     def write_empty(self, job: Job) -> None:
         """By one warp: the result of a tile that sees no key."""
@@ -134,12 +145,3 @@ class Problem:
 
 def _corner(job: Job, block: Block) -> Corner:
     return Corner(job.batch, job.head, job.first_row, block.first_col)
-
-
-def _add_sink(lse: Float32, sink: Float32) -> tuple[Float32, Float32]:
-    """The LSE with the sink, and the share of the weight that stays with the keys."""
-    top = cute.arch.fmax(lse, sink)
-    keys, rest = (ptx.exp2((x - top) * math.log2(math.e)) for x in (lse, sink))
-    empty = lse == -INFINITY
-    with_sink = select(empty, lse, ptx.fma(ptx.log2(keys + rest), Float32(math.log(2)), top))
-    return with_sink, select(empty, Float32(0.0), keys * cute.arch.rcp_approx(keys + rest))

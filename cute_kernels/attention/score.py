@@ -5,16 +5,20 @@ the cap then falls to the exponential, which multiplies anyway.
 """
 
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import Any
 
-from cutlass import Constexpr, Float32, cute
+from cutlass import Constexpr, Float32, Int64, const_expr, cute
 
 from cute_kernels.attention.extras import Extras
 from cute_kernels.attention.mask import Corner
 from cute_kernels.attention.softmax import Scale
 from cute_kernels.device import gmem, ptx
-from cute_kernels.device.integers import Index
-from cute_kernels.gemm.blocks.fragments import Accumulator
+from cute_kernels.device.integers import Flag, Index, clamp
+from cute_kernels.gemm.blocks.fragments import Accumulator, Share
+
+Rows = list[tuple[Index, Index]]  # the position and head of each of a thread's rows
 
 
 def changes_of(extras: Extras, scale: Float32, by_keys: bool) -> tuple[Scale, tuple[Any, ...]]:
@@ -32,6 +36,11 @@ class Softcap:
     def apply(self, scores: Accumulator, corner: Corner, diagonal: Index) -> None:
         scores.update(lambda score, r, c: ptx.tanh(score))
 
+    def apply_to_rows(
+        self, scores: Accumulator, batch: Index, rows: Rows, first_col: Index
+    ) -> None:
+        scores.update(lambda score, r, c: ptx.tanh(score))
+
     def differentiate(self, gradient: Accumulator, capped: Accumulator) -> None:
         gradient.update(lambda g, r, c: g * ptx.fma(-capped[r, c], capped[r, c], Float32(1.0)))
 
@@ -42,16 +51,48 @@ class Bias:
     per_unit: Float32
     by_keys: Constexpr[bool]
 
+    @cute.jit
     def apply(self, scores: Accumulator, corner: Corner, diagonal: Index) -> None:
-        share = scores.share
-        first_row, first_col = ptx.here(corner.row), corner.col
+        if const_expr(self.by_keys):
+            self._add_elements(scores, corner)
+        elif self._lies_in_pairs(corner.col + scores.share.first_col + scores.share.cols):
+            self._add_pairs(scores, corner)
+        else:
+            self._add_elements(scores, corner)
+
+    def _lies_in_pairs(self, end: Index) -> Flag:
+        """Whether a thread's two neighbouring keys, up to `end`, are one aligned word."""
+        *outer, inner = self.values.stride
+        first = gmem.address_of(self.values, [0] * 4) >> gmem.itemsize(self.values) // 2
+        return (end <= self.values.shape[3]) & (inner == 1) & (reduce(or_, outer, first) & 1 == 0)
+
+    def _add_pairs(self, scores: Accumulator, corner: Corner) -> None:
+        share, dtype = scores.share, self.values.element_type
+        for r in share.thread_rows:
+            address = self._address(corner, share, r)
+            for c in share.thread_cols[::2]:
+                pair = gmem.read_pair(dtype, address + c * dtype.width // 2)
+                for i, value in enumerate(pair):
+                    scores[r, c + i] = ptx.fma(value, self.per_unit, scores[r, c + i])
+
+    def _add_elements(self, scores: Accumulator, corner: Corner) -> None:
+        share, mode = scores.share, 2 if self.by_keys else 3
+        room = self.values.shape[mode] - 1 - ptx.here(corner.col + share.col(0))
+        pitch = self.values.stride[mode] * gmem.itemsize(self.values)
+        addresses = [self._address(corner, share, r) for r in share.thread_rows]
         for c in share.thread_cols:
-            for r in share.thread_rows:
-                at = first_row + share.row(r), first_col + share.col(c)
-                value = gmem.read(
-                    self.values, (corner.batch, corner.head, *(at[::-1] if self.by_keys else at))
-                )
+            if c and c * len(addresses) % 16 == 0:
+                ptx.end_block()  # the addresses of more loads in flight would spill
+            offset = Int64(clamp(room, 0, c // 2 * 8 + c % 2)) * pitch
+            for r, address in enumerate(addresses):
+                value = gmem.read_at(self.values.element_type, address + offset)
                 scores[r, c] = ptx.fma(value, self.per_unit, scores[r, c])
+
+    def _address(self, corner: Corner, share: Share, r: int) -> Int64:
+        """Of the first element in a thread's row."""
+        at = ptx.here(corner.row) + share.row(r), corner.col + share.col(0)
+        place = corner.batch, corner.head, *(at[::-1] if self.by_keys else at)
+        return gmem.nearest_address(self.values, [ptx.here(x) for x in place])
 
 
 @dataclass(frozen=True)
@@ -62,10 +103,18 @@ class Alibi:
     per_unit: Float32
 
     def apply(self, scores: Accumulator, corner: Corner, diagonal: Index) -> None:
-        share = scores.share
-        slope = -gmem.read(self.slopes, (corner.batch, corner.head)) * self.per_unit
-        col = corner.col + share.col(0) - diagonal
-        firsts = [Float32(col - (corner.row + share.row(r))) for r in share.thread_rows]
-        scores.update(
-            lambda s, r, c: ptx.fma(cute.math.absf(firsts[r] + float(c // 2 * 8 + c % 2)), slope, s)
-        )
+        rows = [(corner.row + scores.share.row(r), corner.head) for r in scores.share.thread_rows]
+        self.apply_to_rows(scores, corner.batch, rows, corner.col - diagonal)
+
+    def apply_to_rows(
+        self, scores: Accumulator, batch: Index, rows: Rows, first_col: Index
+    ) -> None:
+        """`first_col` counts from the diagonal of position 0."""
+        slopes = [-gmem.read(self.slopes, (batch, head)) * self.per_unit for _, head in rows]
+        firsts = [Float32(first_col + scores.share.col(0) - position) for position, _ in rows]
+
+        def biased(score: Float32, r: int, c: int) -> Float32:
+            distance = cute.math.absf(firsts[r] + float(c // 2 * 8 + c % 2))
+            return ptx.fma(distance, slopes[r], score)
+
+        scores.update(biased)

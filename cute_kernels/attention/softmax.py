@@ -97,11 +97,13 @@ class Softmax:
         ptx.keep_branch()
         scale_rows(out, self.correction)
 
+    def totals(self) -> list[Float32]:
+        return [_over_quad(add, self.total[r]) for r in self.rows]
+
     def finish(self) -> tuple[list[Float32], list[Float32]]:
         """Each row's normalising factor and log-sum-exp: 0 and -inf for a row that saw nothing."""
         factors, lse, unit = [], [], self.scale.exponent * math.log(2)
-        for r in self.rows:
-            total = _over_quad(add, self.total[r])
+        for r, total in enumerate(self.totals()):
             factors.append(select(total == 0.0, Float32(0.0), cute.arch.rcp_approx(total)))
             lse.append(ptx.fma(self.peak[r], unit, ptx.log2(total) * math.log(2)))
         return factors, lse
@@ -121,15 +123,15 @@ class Softmax:
             # junk.
             top = _over_quad(cute.arch.fmax, maxima[r])
             peaks.append(select(top - self.peak[r] > self.scale.slack, top, self.peak[r]))
-            self.correction[r] = ptx.exp2((self.peak[r] - _finite(peaks[r])) * self.scale.exponent)
+            self.correction[r] = ptx.exp2((self.peak[r] - finite(peaks[r])) * self.scale.exponent)
             self.total[r] *= self.correction[r]
         self._set_peaks(scores, peaks)
 
     def _set_peaks(self, scores: Accumulator, peaks: list[Float32]) -> None:
         for r in self.rows:
             self.peak[r] = peaks[r]
-            self.offset[r] = _finite(peaks[r]) * self.scale.exponent
-        self._subtract_if_large(scores, [_finite(peak) for peak in peaks])
+            self.offset[r] = finite(peaks[r]) * self.scale.exponent
+        self._subtract_if_large(scores, [finite(peak) for peak in peaks])
 
     @cute.jit
     def _subtract_if_large(self, scores: Accumulator, peaks: list[Float32]) -> None:
@@ -155,6 +157,15 @@ def scale_rows(acc: Accumulator, factors: list[Float32] | cute.Tensor) -> None:
     acc.update(lambda value, r, c: value * factors[r])
 
 
+def add_sink(lse: Float32, sink: Float32) -> tuple[Float32, Float32]:
+    """The LSE with the sink, and the share of the weight that stays with the keys."""
+    top = cute.arch.fmax(lse, sink)
+    keys, rest = (ptx.exp2((x - top) * math.log2(math.e)) for x in (lse, sink))
+    empty = lse == -INFINITY
+    with_sink = select(empty, lse, ptx.fma(ptx.log2(keys + rest), Float32(math.log(2)), top))
+    return with_sink, select(empty, Float32(0.0), keys * cute.arch.rcp_approx(keys + rest))
+
+
 def _maxima(scores: Accumulator) -> list[Float32]:
     """Over this thread's columns, in two chains per row: one alone would wait on itself."""
     rows = [scores.row(r) for r in scores.share.thread_rows]
@@ -168,6 +179,6 @@ def _over_quad(combine: Callable[[Float32, Float32], Float32], value: Float32) -
     return value
 
 
-def _finite(peak: Float32) -> Float32:
+def finite(peak: Float32) -> Float32:
     """While a row has seen nothing, its scores are all -inf, and -inf minus -inf would be NaN."""
     return select(peak == -INFINITY, Float32(0.0), peak)

@@ -40,9 +40,12 @@ def _readable(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
+def has_aligned_rows(tensor: Tensor) -> bool:
+    return has_usable_pointer(tensor) and layout_of(tensor).has_aligned_rows(tensor.itemsize)
+
+
 def is_addressable(tensor: Tensor) -> bool:
-    aligned = has_usable_pointer(tensor) and layout_of(tensor).has_aligned_rows(tensor.itemsize)
-    return aligned and tensor.shape == kernel_shape(tensor)
+    return has_aligned_rows(tensor) and tensor.shape == kernel_shape(tensor)
 
 
 def staged(
@@ -57,7 +60,7 @@ def staged(
     def launch_staged(*arguments: Any) -> Any:
         passed = list(arguments)
         for i in repacked:
-            passed[i] = _widened(arguments[i])
+            passed[i] = widened(arguments[i], kernel_shape(arguments[i])[3])
         narrow = [i for i in outputs if arguments[i].shape != kernel_shape(arguments[i])]
         for i in narrow:
             passed[i] = arguments[i].new_empty(kernel_shape(arguments[i]))
@@ -69,8 +72,9 @@ def staged(
     return launch_staged
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    shape = kernel_shape(tensor)
+def widened(tensor: Tensor, dim: int) -> Tensor:
+    """A contiguous copy, with zeros up to `dim`."""
+    shape = *tensor.shape[:3], dim
     buffer = tensor.new_empty(shape) if shape == tensor.shape else tensor.new_zeros(shape)
     buffer[..., : tensor.shape[3]].copy_(tensor)
     return buffer

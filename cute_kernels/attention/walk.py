@@ -70,6 +70,7 @@ class Walk:
         ctas: Index,
         tile: tuple[int, int],
         by_keys: bool = False,
+        forward: bool = False,
     ) -> "Walk":
         """`shape` is (batch, heads, q_len, k_len)."""
         batch, heads, q_len, k_len = shape
@@ -78,7 +79,7 @@ class Walk:
         triangle = (window.right < q_len - 1) & (2 * window.left > k_len)
         uneven = triangle | (extras.cu_seqlens_q is not None)
         schedule = Schedule.of(batch, heads, rows.slots(tile[0]), ctas, uneven)
-        masks, lists = masks_of(extras, by_keys), extras.block_lists
+        masks, lists = masks_of(extras, by_keys, forward), extras.block_lists
         return Walk(rows, cols, window, masks, lists, extras.counter, schedule, tile, by_keys)
 
     @property

@@ -27,6 +27,7 @@ def prepare(
     extras: Extras,
     tile: tuple[int, int],
     by_keys: bool = False,
+    forward: bool = False,
 ) -> Callable[[Extras], Extras]:
     """Gives a function that adds the block lists and the counter to a call's extras."""
     features, device = features_of(gpu, extras), q.device
@@ -37,7 +38,8 @@ def prepare(
             counter=torch.zeros(1, dtype=torch.int32, device=device)
         )
 
-    config = ListKernel(tile, by_keys, gpu.arch, features.only(*LISTED, "block_lists", "counter"))
+    used = features.only(*LISTED, "block_lists", "counter")
+    config = ListKernel(tile, by_keys, forward, gpu.arch, used)
     kernel, lengths = compiler.load(config, gpu.target), (q.shape[1], k.shape[1])
     rows, cols = lengths[::-1] if by_keys else lengths
     masks: list[Any] = [getattr(extras, name) for name in LISTED if name in features]

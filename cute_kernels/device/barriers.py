@@ -1,6 +1,7 @@
 """How Hopper's warps wait for each other: rings of stages, and turns."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cutlass import Int32, cute
 
@@ -11,46 +12,67 @@ from cute_kernels.device.smem import SharedMemory
 WARPGROUP = 128  # threads
 
 
+class Cursor(NamedTuple):
+    """A step that has been divided by the stages. Short loops cannot afford that every time."""
+
+    stage: Index
+    lap: Index  # its parity
+
+
 @dataclass(frozen=True)
 class Ring:
     """The barriers between a producer warp and the consumers of a ring of stages.
 
     Each stage has two mbarriers: *full* counts the bytes that arrive, and *empty* counts the warps,
     in all of the cluster's `ctas`, that are done reading. The ring keeps no position. Both sides
-    number their steps from 0, and step `i` uses stage `i % stages`.
+    number their steps from 0, and step `i` uses stage `i % stages`. A `Cursor` can stand
+    for a step.
     """
 
     address: Int32
     stages: int
     readers: int  # warps of one CTA
-    ctas: int = 1
+    ctas: Index | None  # None without a cluster
+    writers: int  # threads that arrive at *full*
 
     @staticmethod
-    def allocate(smem: SharedMemory, stages: int, readers: int, ctas: int = 1) -> "Ring":
-        return Ring(smem.take(16 * stages), stages, readers, ctas)
+    def allocate(
+        smem: SharedMemory, stages: int, readers: int, ctas: Index | None = None, writers: int = 1
+    ) -> "Ring":
+        return Ring(smem.take(16 * stages), stages, readers, ctas, writers)
 
     def initialize(self) -> None:
         """By one warp, before `publish_barriers`."""
+        readers = self.readers if self.ctas is None else self.readers * self.ctas
         with cute.arch.elect_one():
-            for i, arrivals in enumerate([1, self.readers * self.ctas] * self.stages):
+            for i, arrivals in enumerate([self.writers, readers] * self.stages):
                 ptx.asm("mbarrier.init.shared.b64 [$0], $1;", [self.address + 8 * i, arrivals])
 
     def stage(self, step: Index) -> Index:
-        return remainder(step, self.stages)
+        return self.at(step).stage
+
+    def at(self, step: Index) -> Cursor:
+        if isinstance(step, Cursor):
+            return step
+        return Cursor(remainder(step, self.stages), quotient(step, self.stages) & 1)
+
+    def after(self, cursor: Cursor) -> Cursor:
+        wraps = cursor.stage == self.stages - 1
+        return Cursor(select(wraps, 0, cursor.stage + 1), select(wraps, cursor.lap ^ 1, cursor.lap))
 
     def reserve(self, step: Index) -> None:
         """Producer: waits for the stage to be free."""
-        _wait(self.full(step) + 8, self._lap(step) ^ 1)
+        _wait(self.full(step) + 8, self.at(step).lap ^ 1)
 
-    def expect(self, step: Index, size: int) -> Int32:
+    def expect(self, step: Index, size: Index, elected: bool = False) -> Int32:
         """Producer: the stage is full once `size` bytes have arrived at the returned barrier."""
         text = "mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;"
-        ptx.asm(text, [self.full(step), size], when=ptx.lane() == 0)
+        ptx.asm(text, [self.full(step), size], when=elected or ptx.lane() == 0)
         return self.full(step)
 
-    def acquire(self, step: Index, size: int) -> Int32:
-        self.reserve(step)
-        return self.expect(step, size)
+    def arrive_after_copies(self, step: Index) -> None:
+        """Another writer: this thread arrives once its `cp.async` have landed."""
+        ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", [self.full(step)])
 
     def drain(self, steps: Index) -> None:
         """Producer: outlives every release, since a CTA must not be signalled once it has left."""
@@ -59,23 +81,22 @@ class Ring:
 
     def wait(self, step: Index) -> None:
         """Consumer: waits for the stage's data."""
-        _wait(self.full(step), self._lap(step))
+        _wait(self.full(step), self.at(step).lap)
 
     def release(self, step: Index, when: Flag = True) -> None:
         """Consumer: this warp has read the stage. Lane `i` tells CTA `i`."""
         empty, lane = self.full(step) + 8, ptx.lane()
-        space = "shared"
-        if self.ctas > 1:
-            text = "mapa.shared::cluster.u32 $0, $1, $2;"
-            (empty,) = ptx.asm(text, [empty, remainder(lane, self.ctas)], [Int32], pure=True)
-            space = "shared::cluster"
-        ptx.asm(f"mbarrier.arrive.{space}.b64 _, [$0];", [empty], when=(lane < self.ctas) & when)
+        if self.ctas is None:
+            ptx.asm("mbarrier.arrive.shared.b64 _, [$0];", [empty], when=(lane == 0) & when)
+            return
+        text = "mapa.shared::cluster.u32 $0, $1, $2;"
+        (empty,) = ptx.asm(text, [empty, lane & (self.ctas - 1)], [Int32], pure=True)
+        ptx.asm(
+            "mbarrier.arrive.shared::cluster.b64 _, [$0];", [empty], when=(lane < self.ctas) & when
+        )
 
     def full(self, step: Index) -> Int32:
         return self.address + 16 * self.stage(step)
-
-    def _lap(self, step: Index) -> Index:
-        return quotient(step, self.stages) & 1
 
 
 @dataclass(frozen=True)
@@ -112,10 +133,10 @@ def _wait(barrier: Int32, parity: Index) -> None:
     )
 
 
-def publish_barriers(ctas: int = 1) -> None:
+def publish_barriers(cluster: bool = False) -> None:
     """By all threads: makes initialized barriers visible to the cluster and to TMA."""
     cute.arch.mbarrier_init_fence()
-    if ctas > 1:
+    if cluster:
         cute.arch.cluster_arrive_relaxed()
         cute.arch.cluster_wait()
     else:

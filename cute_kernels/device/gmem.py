@@ -3,13 +3,25 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import BFloat16, Float16, Float32, Int32, Int64, Uint8, cute
+from cutlass import (
+    BFloat16,
+    Float8E4M3FN,
+    Float8E5M2,
+    Float16,
+    Float32,
+    Int8,
+    Int32,
+    Int64,
+    Uint8,
+    cute,
+)
 
 from cute_kernels.device import ptx
-from cute_kernels.device.integers import Index, minimum
+from cute_kernels.device.integers import Index, minimum, select
 
 DTYPES = {"float16": Float16, "bfloat16": BFloat16, "float32": Float32}
-DTYPES |= {"uint8": Uint8, "int32": Int32, "int64": Int64}
+DTYPES |= {"uint8": Uint8, "int32": Int32, "int64": Int64, "int8": Int8}
+DTYPES |= {"float8_e4m3fn": Float8E4M3FN, "float8_e5m2": Float8E5M2}
 
 
 def fake_tensor(dtype: str, rank: int, align: int = 16) -> cute.Tensor:
@@ -26,6 +38,13 @@ def matrices(tensor: cute.Tensor, modes: Sequence[int]) -> cute.Tensor:
     return cute.make_tensor(tensor.iterator, cute.make_layout(shape, stride=strides))
 
 
+def broadcast(tensor: cute.Tensor) -> cute.Tensor:
+    """Any coordinate will then do in a dimension of size 1, whatever its stride was."""
+    pairs = zip(tensor.shape, tensor.stride, strict=True)
+    strides = tuple(select(size > 1, Int64(stride), Int64(0)) for size, stride in pairs)
+    return cute.make_tensor(tensor.iterator, cute.make_layout(tensor.shape, stride=strides))
+
+
 def itemsize(tensor: cute.Tensor) -> int:
     return tensor.element_type.width // 8
 
@@ -38,14 +57,27 @@ def address_of(tensor: cute.Tensor, coordinates: Sequence[Index]) -> Int64:
     return Int64(tensor.iterator.toint()) + offset * itemsize(tensor)
 
 
-def read(tensor: cute.Tensor, coordinates: Sequence[Index]) -> Any:
-    """One element, widened to 32 bits if it has fewer.
-
-    Coordinates past the end give the last element, so a dimension of size 1 broadcasts.
-    """
+def nearest_address(tensor: cute.Tensor, coordinates: Sequence[Index]) -> Int64:
+    """Coordinates past the end give the last element, so a dimension of size 1 broadcasts."""
     inside = [minimum(x, size - 1) for x, size in zip(coordinates, tensor.shape, strict=True)]
-    address, kind = address_of(tensor, inside), tensor.element_type
+    return address_of(tensor, inside)
+
+
+def read(tensor: cute.Tensor, coordinates: Sequence[Index]) -> Any:
+    """The element at `nearest_address`."""
+    return read_at(tensor.element_type, nearest_address(tensor, coordinates))
+
+
+def read_at(kind: Any, address: Int64) -> Any:
+    """One element, widened to 32 bits if it has fewer."""
     if kind.width >= 32:
         return ptx.load(address, kind)[0]
-    (word,) = ptx.asm(f"ld.global.u{kind.width} $0, [$1];", [address], [Int32])
+    word = ptx.load_unsigned(address, kind.width)
     return word if kind is Uint8 else ptx.unpack(kind, word)[0]
+
+
+def read_pair(kind: Any, address: Int64) -> list[Float32]:
+    """Two floats of any width, aligned as one."""
+    if kind is Float32:
+        return ptx.load(address, kind, 2)
+    return ptx.unpack(kind, ptx.load(address, Int32)[0])

@@ -7,13 +7,25 @@ from collections.abc import Sequence
 from typing import Any
 
 import cutlass
-from cutlass import BFloat16, Boolean, Float16, Float32, Int32, Int64, cute
+from cutlass import (
+    BFloat16,
+    Boolean,
+    Float8E4M3FN,
+    Float8E5M2,
+    Float16,
+    Float32,
+    Int8,
+    Int32,
+    Int64,
+    cute,
+)
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm
 
 from cute_kernels.device.integers import Flag, Index
 
-TYPE_NAMES = {Float16: "f16", BFloat16: "bf16", Float32: "f32"}
+TYPE_NAMES = {Float16: "f16", BFloat16: "bf16", Float32: "f32", Int32: "s32"}
+TYPE_NAMES |= {Float8E4M3FN: "e4m3", Float8E5M2: "e5m2", Int8: "s8"}
 
 
 def asm(
@@ -83,9 +95,26 @@ def keep_branch() -> None:
     asm("pmevent 0;")
 
 
+def end_block() -> None:
+    """A branch that is never taken. ptxas moves little across it."""
+    asm("""{
+        .reg .pred never;
+        .reg .b32 bytes;
+        mov.b32 bytes, %dynamic_smem_size;
+        setp.eq.u32 never, bytes, 1;
+        again: @never pmevent 0;
+        @never bra again;
+        }""")
+
+
 def here(value: Index) -> Int32:
     """`value`, so that nothing derived from it is computed earlier and then held in registers."""
     return asm("", updates=[Int32(value)], memory=False)[0]
+
+
+def settled(value: Float32) -> Float32:
+    """`value`, computed by this point."""
+    return asm("", updates=[value])[0]
 
 
 def pack(dtype: Any, low: Float32, high: Float32) -> Int32:
@@ -117,9 +146,14 @@ def multiply_wide(a: Int32, b: int) -> list[Int32]:
 
 
 def over_warp(operation: str, value: Int32) -> Int32:
-    """The "min", "max" or "or" of all lanes' values."""
+    """The "min", "max", "add" or "or" of all lanes' values."""
     kind = "b32" if operation == "or" else "s32"
     return asm(f"redux.sync.{operation}.{kind} $0, $1, -1;", [value], [Int32])[0]
+
+
+def shuffle_wide(value: Int64, lane: Index) -> Int64:
+    low, high = (cute.arch.shuffle_sync(Int32(value >> shift), lane) for shift in (0, 32))
+    return asm("mov.b64 $0, {$1, $2};", [low, high], [Int64], pure=True)[0]
 
 
 def low_bits(count: Index) -> Int32:
@@ -133,15 +167,21 @@ def load_matrices(address: Int32, transposed: bool) -> list[Int32]:
     return asm(f"{text} {operands(0, 4)}, [$4];", [address], [Int32] * 4)
 
 
-def store_matrices(address: Int32, words: Sequence[Int32]) -> None:
+def store_matrices(address: Int32, words: Sequence[Int32], transposed: bool = False) -> None:
     """The reverse of `load_matrices`. Hopper only."""
-    asm(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operands(1, 4)};", [address, *words])
+    text = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"
+    asm(f"{text} [$0], {operands(1, 4)};", [address, *words])
 
 
 def load(address: Int32 | Int64, kind: Any, count: int = 1) -> list[Any]:
     """One vector load, from shared or global memory as the address's type says."""
     text = f"ld.{_access(address, kind, count)} {operands(0, count)}, [${count}];"
     return asm(text, [address], [kind] * count)
+
+
+def load_unsigned(address: Int32 | Int64, bits: int) -> Int32:
+    """8 or 16 bits."""
+    return asm(f"ld.{_space(address)}.u{bits} $0, [$1];", [address], [Int32])[0]
 
 
 def store(address: Int32 | Int64, values: Sequence[Any], when: Flag = True) -> None:
@@ -151,8 +191,15 @@ def store(address: Int32 | Int64, values: Sequence[Any], when: Flag = True) -> N
 
 
 def _access(address: Int32 | Int64, kind: Any, count: int) -> str:
-    space = "global" if isinstance(address, Int64) else "shared"
-    return f"{space}{f'.v{count}' * (count > 1)}.b{kind.width}"
+    return f"{_space(address)}{f'.v{count}' * (count > 1)}.b{kind.width}"
+
+
+def _space(address: Int32 | Int64) -> str:
+    return "global" if isinstance(address, Int64) else "shared"
+
+
+def prefetch(address: Int64) -> None:
+    asm("prefetch.global.L1 [$0];", [address])
 
 
 def add_to(address: Int64, value: Float32, when: Flag = True) -> None:

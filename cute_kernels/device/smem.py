@@ -83,6 +83,17 @@ class Tile:
         return self.address + (start + byte) + (step[0] * self.span + panel * self.panel_bytes)
 
 
+@dataclass(frozen=True)
+class Run:
+    """Plain bytes in shared memory, in stages like a tile's."""
+
+    address: Index
+    nbytes: int
+
+    def stage(self, index: Index) -> "Run":
+        return replace(self, address=self.address + index * self.nbytes)
+
+
 class SharedMemory:
     """Hands out a block's dynamic shared memory while the kernel is traced.
 
@@ -100,6 +111,9 @@ class SharedMemory:
         self.top -= size
         assert self.bottom <= self.top, "the config undercounts this kernel's shared memory"
         return self.base + self.top
+
+    def run(self, size: int, stages: int) -> Run:
+        return Run(self.take(stages * size), size)
 
     def tile(
         self, lines: int, width: int, stages: int = 1, *, itemsize: int = 2, span: int = 128

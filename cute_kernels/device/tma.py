@@ -1,7 +1,7 @@
 """The tensor memory accelerator (TMA): copies of whole boxes between global and shared memory.
 
 A load fills what lies outside the tensor with zeros and a store drops it, so ragged edges need no
-code. Every function here is called by a whole warp, of which one lane issues the copy.
+code. Boxes are copied by one elected lane, and their origin is (line, offset, *batch).
 """
 
 from collections.abc import Sequence
@@ -9,79 +9,119 @@ from dataclasses import dataclass
 from typing import Any
 
 from cutlass import Constexpr, Int16, Int32, Int64, cute
-from cutlass.cute.nvgpu import cpasync
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import llvm
+from cutlass.experimental.cuda import tensor_map
 
-from cute_kernels.device import ptx
-from cute_kernels.device.integers import Index
+from cute_kernels.device import gmem, ptx
+from cute_kernels.device.integers import Flag, Index
+
+
+def bind_context() -> None:
+    """Comes before a launcher's first `TensorMap`. The driver encodes none without a context.
+
+    A thread that has not called CUDA yet, such as autograd's, has none until it sets its device.
+    """
+    one, pointer = Int64(1).ir_value(), llvm.PointerType.get()
+    device = llvm.alloca(pointer, one, Int32.mlir_type)
+    cute.ffi(name="_cudaGetDevice", params_types=[pointer], return_type=Int32)(device)
+    set_device = cute.ffi(name="_cudaSetDevice", params_types=[Int32], return_type=Int32)
+    set_device(Int32(llvm.load(Int32.mlir_type, device)))
+
+
+class _Descriptor:
+    """Stays among the kernel's parameters, where TMA reads it. A copy would be of no use."""
+
+    def __init__(self, value: ir.Value) -> None:
+        self.value = value
+
+    def __extract_mlir_values__(self) -> list[ir.Value]:
+        return [self.value]
+
+    def __new_from_mlir_values__(self, values: list[ir.Value]) -> "_Descriptor":
+        return _Descriptor(values[0])
+
+    def __extract_mlir_attributes__(self) -> list[ir.Attribute]:
+        return [ir.DictAttr.get({"cuda.grid_constant": ir.UnitAttr.get()})]
 
 
 @dataclass(frozen=True)
 class TensorMap:
-    """The descriptor of a `gmem.matrices` view, for boxes of `lines` lines of one panel."""
+    """The descriptor of a `gmem.matrices` view, for boxes of some lines of one panel."""
 
-    atom: cute.CopyAtom
-    coordinates: cute.Tensor
-    lines: Constexpr[int]
+    descriptor: _Descriptor
     span: Constexpr[int]
 
     @staticmethod
-    def of(op: Any, matrices: cute.Tensor, lines: int, span: int) -> "TensorMap":
-        dtype = matrices.element_type
-        box, swizzle = _box_layout(dtype, lines, span)
-        strides = [s if isinstance(s, int) else cute.assume(s, 4) for s in matrices.stride]
-        layout = cute.make_layout(matrices.shape, stride=tuple(strides))
-        atom, coordinates = cpasync.make_tiled_tma_atom(
-            op,
-            cute.make_tensor(matrices.iterator, layout),
-            cute.make_composed_layout(swizzle, 0, box),
-            box.shape,
+    def of(matrices: cute.Tensor, lines: Index, span: int) -> "TensorMap":
+        size, (height, width, *batch) = gmem.itemsize(matrices), matrices.shape
+        # The driver checks even the stride of a size-1 dimension.
+        pitch, _, *strides = (stride * size >> 4 for stride in gmem.broadcast(matrices).stride)
+        encoded = tensor_map.create_tensor_map_tiled(
+            Int64(matrices.iterator.toint()),
+            matrices.element_type,
+            [Int64(extent) for extent in (width, height, *batch)],
+            [pitch, *strides],
+            [span // size, lines, *[1] * len(batch)],
+            swizzle=tensor_map.TensorMapSwizzle[f"s{span}b"],
+            l2_promotion=tensor_map.TensorMapL2Promotion.l2_128b,
         )
-        return TensorMap(atom, coordinates, lines, span)
+        return TensorMap(_Descriptor(encoded.value), span)
 
     @property
-    def dtype(self) -> Any:
-        return self.atom.value_type
+    def address(self) -> Int64:
+        return Int64(tensor_map.TensorMap(self.descriptor.value).get_ptr().toint())
 
     def prefetch(self) -> None:
-        cpasync.prefetch_descriptor(self.atom)
-
-    def load(self, address: Int32, origin: Sequence[Index], barrier: Int32, ctas: int = 1) -> None:
-        """Starts a load, to this address and barrier in each of the cluster's first `ctas` CTAs."""
-        box, source = self._views(address, origin)
-        mask = {"mcast_mask": Int16(2**ctas - 1)} if ctas > 1 else {}
-        pointer = cute.make_ptr(Int64, barrier, cute.AddressSpace.smem, assumed_align=8)
-        cute.copy(self.atom, source, box, tma_bar_ptr=pointer, **mask)
-
-    def store(self, address: Int32, origin: Sequence[Index]) -> None:
-        cute.copy(self.atom, *self._views(address, origin))
-
-    def _views(self, address: Int32, origin: Sequence[Index]) -> tuple[cute.Tensor, cute.Tensor]:
-        layout, swizzle = _box_layout(self.dtype, self.lines, self.span)
-        pointer = cute.make_ptr(self.dtype, address, cute.AddressSpace.smem, assumed_align=1024)
-        box = cute.make_tensor(cute.recast_ptr(pointer, swizzle, self.dtype), layout)
-        shifted = cute.domain_offset(tuple(origin), self.coordinates)
-        region = cute.local_tile(shifted, layout.shape, (0,) * len(origin))
-        alone = cute.make_layout(1)
-        return cpasync.tma_partition(
-            self.atom, 0, alone, cute.group_modes(box, 0, 2), cute.group_modes(region, 0, 2)
-        )
+        ptx.asm("prefetch.tensormap [$0];", [self.address])
 
 
-def load_bytes(address: Int32, source: Int64, size: Index, barrier: Int32) -> None:
+def load(
+    address: Int32,
+    source: Int64,
+    origin: Sequence[Index],
+    barrier: Int32,
+    ctas: Index | None = None,
+    when: Flag = True,
+) -> None:
+    """Starts a load. With `ctas`, to this address and barrier in each CTA that has its bit set."""
+    text = "cp.async.bulk.tensor.{rank}.shared::cluster.global.mbarrier::complete_tx::bytes"
+    if ctas is None:
+        _issue(text + " [$0], {box}, [$1];", [address, barrier], source, origin, when)
+    else:
+        text += ".multicast::cluster [$0], {box}, [$1], $2;"
+        _issue(text, [address, barrier, Int16(ctas)], source, origin, when)
+
+
+def load_to_l2(source: Int64, origin: Sequence[Index], when: Flag = True) -> None:
+    _issue("cp.async.bulk.prefetch.tensor.{rank}.L2.global {box};", [], source, origin, when)
+
+
+def store(destination: Int64, origin: Sequence[Index], address: Int32, when: Flag = True) -> None:
+    text = "cp.async.bulk.tensor.{rank}.global.shared::cta.bulk_group {box}, [$0];"
+    _issue(text, [address], destination, origin, when)
+
+
+def _issue(text: str, inputs: list[Any], map: Int64, origin: Sequence[Index], when: Flag) -> None:
+    line, offset, *batch = (Int32(x) for x in origin)
+    box = f"[${len(inputs)}, {ptx.operands(len(inputs) + 1, len(origin))}]"
+    text = text.format(rank=f"{len(origin)}d", box=box)
+    ptx.asm(text, [*inputs, map, offset, line, *batch], when=when)
+
+
+def load_bytes(
+    address: Int32, source: Int64, size: Index, barrier: Int32, when: Flag = True
+) -> None:
     """Starts loading a plain run of bytes, which needs no descriptor."""
     text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
-    with cute.arch.elect_one():
-        ptx.asm(text, [address, source, size, barrier])
+    ptx.asm(text, [address, source, size, barrier], when=when)
+
+
+def load_bytes_to_l2(source: Int64, size: Index, when: Flag = True) -> None:
+    ptx.asm("cp.async.bulk.prefetch.L2.global [$0], $1;", [source, size], when=when)
 
 
 def add_bytes(destination: Int64, address: Int32, size: Index) -> None:
     """Starts adding a plain run of floats to global memory, atomically."""
     text = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$0], [$1], $2;"
-    with cute.arch.elect_one():
-        ptx.asm(text, [destination, address, size])
-
-
-def _box_layout(dtype: Any, lines: int, span: int) -> tuple[cute.Layout, cute.Swizzle]:
-    width = span * 8 // dtype.width
-    swizzle = cute.make_swizzle((span // 16).bit_length() - 1, 4, 3)
-    return cute.make_layout((lines, width), stride=(width, 1)), swizzle
+    ptx.asm(text, [destination, address, size])

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from cute_kernels.gemm import ops, plan
+from cute_kernels.gemm.int4.api import int4_linear
+from cute_kernels.gemm.int4.weight import Int4Weight
 from cute_kernels.gemm.validation import (
     ACTIVATIONS,
     LINEAR_ACTIVATIONS,
@@ -79,17 +81,24 @@ def matmul(
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None
+    x: Tensor,
+    weight: Tensor | Int4Weight,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
 ) -> Tensor:
     """`activation(x @ weight.T + bias)` in one kernel, summed in fp32. Differentiable.
 
     Args:
         x, weight: (..., in_features) and (out_features, in_features), as `matmul` takes them.
+            The weight may also be an `Int4Weight`; such a call has no gradient.
         bias: (out_features,), in fp16, bf16 or fp32.
         activation: one of `matmul`'s, "swiglu" or "geglu". With these two the first half of the
             weight's rows is the gate, and the result is half as wide.
     """
     activation = "" if activation is None else check_activation(activation, LINEAR_ACTIVATIONS)
+    if isinstance(weight, Int4Weight):
+        return int4_linear(x, weight, bias, activation)
     if is_plain(x, weight) if bias is None else is_plain(x, weight, bias):
         return plan.run_linear(x, weight, bias, activation)
 

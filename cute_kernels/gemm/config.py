@@ -1,11 +1,14 @@
 """What a GEMM kernel is compiled for. Sizes and strides are not part of it."""
 
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from cute_kernels.gemm.blocks.sizes import BARRIER_BYTES, SHORT_NAMES, STORE_SLOT_BYTES, round_up
+from cute_kernels.gemm.quantization import BITS, UNQUANTIZED, Quantization, int4_strip_bytes
 
 GATES = {"swiglu": "silu", "geglu": "gelu"}
 COUNTER_BYTES = 128  # ahead of each warp's partial sums
+WIDTH_STEP, WIDTH_RANGE = 16, 64  # of the widths that one Hopper kernel serves
 
 
 @dataclass(frozen=True)
@@ -30,13 +33,13 @@ class Epilogue:
 
 @dataclass(frozen=True)
 class Call:
-    """All that the choice of a kernel depends on."""
+    """All that the choice of a kernel depends on. `launch.prepare` describes the tensors."""
 
     m: int
     n: int  # the output's width
     k: int
     batches: int
-    dtype: str
+    dtypes: tuple[str, str]  # of a and b; keys of `BITS`
     out_dtype: str
     a_k_major: bool  # contiguous along K, not along M
     b_k_major: bool  # contiguous along K, not along N
@@ -44,19 +47,30 @@ class Call:
     out_order: str  # which of the output's lines are contiguous: "rows", "cols" or "none"
     out_aligned: bool  # its address and other strides are multiples of 16 bytes
     epilogue: Epilogue = Epilogue()
+    quantization: Quantization = UNQUANTIZED
+    groups: str = ""  # what offsets cut up among the `batches`: "rows" or "depth"
 
     @property
     def transposed(self) -> "Call":
         """The same work as `out.T = b.T @ a.T`."""
-        order = {"rows": "cols", "cols": "rows", "none": "none"}[self.out_order]
-        a, b = self.b_k_major, self.a_k_major
-        return replace(self, m=self.n, n=self.m, a_k_major=a, b_k_major=b, out_order=order)
+        return replace(
+            self,
+            m=self.n,
+            n=self.m,
+            dtypes=self.dtypes[::-1],
+            a_k_major=self.b_k_major,
+            b_k_major=self.a_k_major,
+            out_order={"rows": "cols", "cols": "rows", "none": "none"}[self.out_order],
+            quantization=self.quantization.transposed,
+        )
 
     @property
     def out_layout(self) -> str:
-        if self.out_order != "rows":
-            return "strided"
-        return "aligned" if self.out_aligned else "rows"
+        if self.out_order == "rows":
+            return "aligned" if self.out_aligned else "rows"
+        # TMA clips a line at multiples of 16 bytes only.
+        whole_lines = self.out_aligned and self.m % 8 == 0 and self.out_dtype != "float32"
+        return "columns" if whole_lines and not self.groups else "strided"
 
 
 @dataclass(frozen=True)
@@ -65,22 +79,12 @@ class GemmTile:
 
     arch: int
     m: int
-    n: int
+    n: int  # at most; see `GemmKernel.widths`
     k: int  # the depth of a stage
     stages: int
     grid: tuple[int, int]  # the tile is split over so many warpgroups (SM90) or warps (SM80)
     ping_pong: bool = False  # SM90: two warpgroups, each with a whole tile, take turns
-    shares: str = ""  # SM90: "a" or "b", if two CTAs in a cluster each load half of it for both
     store_slots: int = 0  # SM90: output buffers per warp; with none, stores go from registers
-
-    @property
-    def cluster(self) -> int:
-        return 2 if self.shares else 1
-
-    @property
-    def stacking(self) -> tuple[int, int]:
-        """A cluster's CTAs along m and along n."""
-        return 2 if self.shares == "b" else 1, 2 if self.shares == "a" else 1
 
     @property
     def warps(self) -> int:
@@ -89,44 +93,56 @@ class GemmTile:
         return teams * (4 if self.arch == 90 else 1)
 
     @property
-    def smem_bytes(self) -> int:
-        # Whichever way `b` lies, it has whole panels.
-        panel = 32 if self.arch == 80 else 64 if self.n > 32 else 16
-        operands = self.stages * (self.m + round_up(self.n, panel)) * self.k * 2
-        if self.arch == 80:
-            return operands
-        return operands + self.warps * self.store_slots * STORE_SLOT_BYTES + BARRIER_BYTES
-
-    @property
     def name(self) -> str:
-        schedule = "_pingpong" * self.ping_pong + f"_shares_{self.shares}" * bool(self.shares)
-        return f"{self.m}x{self.n}x{self.k}_{self.stages}stages{schedule}"
+        return f"{self.m}x{self.n}x{self.k}_{self.stages}stages" + "_pingpong" * self.ping_pong
+
+
+class Cut(NamedTuple):
+    """The part of a choice that takes no compile."""
+
+    width: Any  # of the tiles, one of `GemmKernel.widths`
+    down: Any = 1  # a cluster's CTAs along m, which share their loads of `b`
+    across: Any = 1
+    clusters: Any = 0  # that can run at once
+    a_ahead: Any = 0  # stages that a CTA fetches to L2 while the kernel before ends
+    b_ahead: Any = 0
 
 
 @dataclass(frozen=True)
 class GemmKernel:
-    """Called as `kernel(a, b, out, sm_count, extras)`; `launch` shows the extras.
+    """Called as `kernel(a, b, out, *cut, extras)`, on Ampere without the cut; see `launch`.
 
-    The tensors are matrices or, if `batched`, have two equal batch dimensions in front. The
-    addresses of `a` and `b` and all their strides but one are multiples of 16 bytes. If `swapped`,
-    the kernel computes the transpose, and the other fields describe that product.
+    If `swapped`, the kernel computes the transpose, and the other fields describe that product.
     """
 
-    dtype: str
+    dtypes: tuple[str, str]
     out_dtype: str
     a_k_major: bool  # contiguous along K, not along M
     b_k_major: bool  # contiguous along K, not along N
     batched: bool
     tile: GemmTile
-    out_layout: str = "aligned"  # "aligned" rows, any "rows", or "strided"
+    out_layout: str = "aligned"  # "aligned" rows, any "rows", aligned "columns", or "strided"
     swapped: bool = False
     split: bool = False  # the last tiles are split along K
     epilogue: Epilogue = Epilogue()
+    quantization: Quantization = UNQUANTIZED
+    groups: str = ""
+    fp8_cores: bool = True
 
     @property
-    def tile_cols(self) -> int:
-        """Of the output."""
-        return self.tile.n // 2 if self.epilogue.gated else self.tile.n
+    def method(self) -> str:
+        return self.quantization.method(self.dtypes, self.fp8_cores)
+
+    @property
+    def staged(self) -> dict[str, int]:
+        return self.quantization.staged(self.dtypes, (self.tile.m, self.tile.n, self.tile.k))
+
+    @property
+    def widths(self) -> range:
+        """Of the tiles that it can compute. The launch picks one."""
+        n, fixed = self.tile.n, self.epilogue.gated or self.method != "direct"
+        span = 1 if fixed or self.tile.arch == 80 else min(n, WIDTH_RANGE)
+        return range(n, n - span, -WIDTH_STEP)
 
     @property
     def b_pieces(self) -> int:
@@ -137,9 +153,9 @@ class GemmKernel:
     def extras(self) -> tuple[str, ...]:
         """What the kernel's last argument holds, which is None if that is nothing."""
         terms = self.epilogue
-        names = (
-            ["alpha"] * terms.alpha + ["c", "beta"] * bool(terms.c) + ["bias"] * bool(terms.bias)
-        )
+        names = ["alpha"] * terms.alpha + ["c", "beta"] * bool(terms.c)
+        names += ["bias"] * bool(terms.bias) + ["offs"] * bool(self.groups)
+        names += self.quantization.extras(self.dtypes)
         return *names, *["whole", "parts", "workspace"] * self.split
 
     @property
@@ -152,15 +168,27 @@ class GemmKernel:
         return f"cute_kernels.gemm.sm{self.tile.arch}:Gemm"
 
     @property
+    def stage_bytes(self) -> int:
+        tile, (a_bits, b_bits) = self.tile, (BITS[dtype] for dtype in self.dtypes)
+        panel = 8 if self.b_k_major else 32 if tile.arch == 80 else 64 if tile.n > 32 else 16
+        a = tile.m * tile.k * a_bits // 8
+        if a_bits == 4:
+            a = tile.m // 16 * int4_strip_bytes(self.quantization.group_size)
+        return a + round_up(tile.n, panel) * tile.k * b_bits // 8 + 4 * sum(self.staged.values())
+
+    @property
     def smem_bytes(self) -> int:
-        return self.tile.smem_bytes
+        tile = self.tile
+        rest = tile.warps * tile.store_slots * STORE_SLOT_BYTES + BARRIER_BYTES
+        return tile.stages * self.stage_bytes + rest * (tile.arch == 90)
 
     @property
     def name(self) -> str:
         layout = ("n" if self.a_k_major else "t") + ("t" if self.b_k_major else "n")
-        types = f"{SHORT_NAMES[self.dtype]}_{SHORT_NAMES[self.out_dtype]}"
-        flags = "".join(
-            f"_{flag}" for flag in ("batched", "swapped", "split") if getattr(self, flag)
-        )
-        flags += f"_{self.out_layout}" * (self.out_layout != "aligned") + self.epilogue.name
-        return f"gemm_sm{self.tile.arch}_{types}_{layout}_{self.tile.name}{flags}"
+        types = "_".join(SHORT_NAMES[x] for x in (*dict.fromkeys(self.dtypes), self.out_dtype))
+        flags = [flag for flag in ("batched", "swapped", "split") if getattr(self, flag)]
+        flags += [self.out_layout] * (self.out_layout != "aligned")
+        flags += [self.method] * (self.method != "direct")
+        flags += [f"groups_of_{self.groups}"] * bool(self.groups)
+        problem = "_".join([types, layout, self.tile.name, *flags])
+        return f"gemm_sm{self.tile.arch}_{problem}{self.epilogue.name}"

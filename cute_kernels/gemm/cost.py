@@ -1,93 +1,170 @@
 """A model of a GEMM's time, in clocks. It only has to rank the ways of cutting up one product.
 
-The Hopper rates are fitted to timings of some 4,600 choices on 230 shapes. The Ampere ones come
-from an A100's data sheet.
+It takes all ways at once, as arrays. The constants are fitted to an H100's times for some 16,000
+ways of 415 shapes: random ones, none of them in `gemm_random`, and 15 from other groups.
+Ampere's own rates are an A100's, from its data sheet.
 """
 
-from dataclasses import dataclass
-from math import gcd
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from cute_kernels.gemm.config import Call, GemmTile
+import numpy as np
+
+from cute_kernels.gemm.blocks.sizes import HALF_AN_SM
+from cute_kernels.gemm.config import Call, GemmKernel
+from cute_kernels.gemm.quantization import BITS
 from cute_kernels.runtime.gpu import Gpu
 
 # Per clock, for the whole GPU.
-MEMORY_BYTES = {80: 1200, 90: 2000}
-L2_LINES = 75  # of 128 bytes; a row that is not aligned to that asks for two
-OUTSIDE_LINES = 10.5  # TMA's zeros for rows outside the matrix are much slower than data
+MEMORY_BYTES = {80: 1200, 90: 1880}
+L2_LINES = 74  # of 128 bytes
+PART_BYTES_OUT = 1480  # of split tiles' sums
 
 # Per clock, for one SM.
-PRODUCTS = {80: 1024, 90: 2275}
+PRODUCTS = {80: 1024, 90: 2048}  # of 16-bit elements
 SM80_BYTES = 48
-PART_BYTES_OUT, PART_BYTES_IN = 19, 92  # of split tiles' sums
+PART_BYTES_IN = 65
+
+# In clocks.
+STORE = {"aligned": 0.067, "rows": 0.12, "columns": 0.118, "strided": 0.25}  # for each element
+SHORTEST_STEP, LOAD_LATENCY, SPLIT_LATENCY = 176, 886, 2430
+
+Step = Callable[[Any], Any]  # one stage of K, by how many clusters work
 
 
-@dataclass(frozen=True)
-class Choice:
-    tile: GemmTile
-    swapped: bool  # computes the transpose, which puts few rows on the instructions' narrow side
-    whole: int  # tiles
-    tails: int = 0  # tiles after them, which are split along K
-    parts: int = 1
+class Ways(NamedTuple):
+    """Each field is an array with one entry for each way."""
+
+    kernel: Any  # its number in a list
+    m: Any
+    n: Any
+    k: Any
+    most_n: Any  # the kernel's widest tile
+    stages: Any
+    warps: Any
+    store_slots: Any
+    hides_stores: Any  # an SM holds two tiles: in two warpgroups, or in two CTAs
+    down: Any  # a cluster's CTAs along m
+    across: Any
+    slowdown: Any  # what the rates leave out
+    parts: Any = 1  # into which the tails are split along K
+    whole: Any = 0  # tiles of clusters
+    tails: Any = 0  # those of a last wave, if they are split
 
 
-def ceil_div(value: int, divisor: int) -> int:
+def way_of(number: int, kernel: GemmKernel, width: int, down: int, across: int) -> Ways:
+    tile, slowdown = kernel.tile, 1.0
+    if tile.arch == 90 and kernel.smem_bytes < HALF_AN_SM:
+        slowdown = 1.04  # an early start puts two CTAs on some SMs and none on others
+    elif kernel.method == "promoted" and tile.warps == 8:
+        slowdown = 1.08  # it takes three warpgroups for one to multiply at all times
+    hides_stores = tile.ping_pong if tile.arch == 90 else tile.warps == 4
+    sizes = tile.m, width, tile.k, tile.n, tile.stages, tile.warps, tile.store_slots
+    return Ways(number, *sizes, hides_stores, down, across, slowdown)
+
+
+def ceil_div(value: Any, divisor: Any) -> Any:
     return -(-value // divisor)
 
 
-def grid(call: Call, tile: GemmTile) -> tuple[int, int]:
+def extents(call: Call) -> tuple[int, int, int]:
+    """Of one product; with groups, of the mean group."""
+    m = ceil_div(call.m, call.batches) if call.groups == "rows" else call.m
+    k = ceil_div(call.k, call.batches) if call.groups == "depth" else call.k
+    return m, call.n * (1 + call.epilogue.gated), k
+
+
+def grid(call: Call, ways: Ways) -> tuple[Any, Any]:
     """The clusters' tiles that cover one matrix."""
-    width = call.n * (2 if call.epilogue.gated else 1)
-    return ceil_div(call.m, tile.m * tile.stacking[0]), ceil_div(width, tile.n * tile.stacking[1])
+    (m, n, _), height = extents(call), ways.m * ways.down
+    rows = np.maximum(m / height + 0.5, 1) if call.groups == "rows" else ceil_div(m, height)
+    return rows, ceil_div(n, ways.n * ways.across)
 
 
-def clocks(gpu: Gpu, call: Call, choice: Choice) -> float:
+def places(gpu: Gpu, ways: Ways) -> Any:
+    """The clusters that run at once. Each of up to 8 GPCs may have 2 SMs that complete no four."""
+    ctas = ways.down * ways.across
+    return (gpu.sm_count - 16 * (ctas > 2)) // ctas
+
+
+def clocks(gpu: Gpu, call: Call, ways: Ways) -> Any:
     """`call` is as the kernel sees it, after any swap."""
-    tile, size = choice.tile, choice.tile.m * choice.tile.n
-    steps, waves = ceil_div(call.k, tile.k), ceil_div(choice.whole, gpu.sm_count // tile.cluster)
-    store = size * (0.25 if call.out_layout == "strided" else 0.036 if tile.arch == 90 else 0.08)
-    loops, end = 0.0, store
-    if waves:
-        loop = steps * _step(call, tile, choice.whole / waves)
-        if _hides_stores(tile) and waves > 1:
-            loops = waves * max(loop, (loop + store * (1 + 2 / max(tile.store_slots, 1))) / 2)
-        else:
-            loops = waves * (loop + store) - (0 if choice.tails else store)
-    if choice.tails:
-        loops += ceil_div(steps, choice.parts) * _step(call, tile, choice.tails * choice.parts)
-        end += 520 + 4 * size * (1 / PART_BYTES_OUT + choice.parts / PART_BYTES_IN)
-    memory = 2 * call.batches * call.k * (call.m + call.n) / MEMORY_BYTES[tile.arch]
-    return _soft_maximum(3.1, loops, memory) + end
+    step = (_step_sm90 if gpu.arch == 90 else _step_sm80)(gpu, call, ways)
+    steps, store = ceil_div(extents(call)[2], ways.k), _store(gpu, call, ways)
+    waves, splits = ceil_div(ways.whole, places(gpu, ways)), ways.tails > 0
+    loop = steps * step(ways.whole / np.maximum(waves, 1))
+    in_turns = (loop + store * (1 + 2.4 / np.maximum(ways.store_slots, 1))) / 2
+    tile = np.where(ways.hides_stores, np.maximum(loop, in_turns), loop + store)
+    work = (waves > 0) * (tile * (waves - 1) + loop + splits * 1.43 * store)
+    work += splits * ceil_div(steps, ways.parts) * step(ways.tails * ways.parts)
 
-
-def _step(call: Call, tile: GemmTile, clusters: float) -> float:
-    """One stage of K, while so many clusters work."""
-    multiply = max(tile.m * tile.n * tile.k / PRODUCTS[tile.arch], 144)
-    if tile.arch == 80:
-        return _soft_maximum(4, multiply, 2 * tile.k * (tile.m + tile.n) / SM80_BYTES)
-    requests = outside = 0.0
-    sides = (
-        (call.m, tile.m, call.a_k_major),
-        (call.n * (1 + call.epilogue.gated), tile.n, call.b_k_major),
+    part_bytes, ctas = 4 * ways.m * ways.most_n, ways.down * ways.across
+    part = 25 + part_bytes * (1 / PART_BYTES_IN + ways.tails * ctas / PART_BYTES_OUT)
+    end = store + 7.7 * ways.most_n + splits * (SPLIT_LATENCY + ways.parts * part)
+    cold_start = 312 * (np.minimum(*grid(call, ways)) > 1)  # no operand is streamed ahead
+    return (
+        cold_start + _soft_maximum(8.4, work, _memory(gpu, call, ways, steps)) * ways.slowdown + end
     )
-    for (extent, size, k_major), stacked, count in zip(
-        sides, tile.stacking, grid(call, tile), strict=True
+
+
+def _store(gpu: Gpu, call: Call, ways: Ways) -> Any:
+    (m, n, _), layout = extents(call), call.out_layout
+    if gpu.arch == 80:
+        return ways.m * ways.n * (0.08 if layout == "aligned" else STORE["strided"])
+    splits_sectors = (m if layout == "columns" else n) % 16 > 0
+    last_columns = 3.4 * (layout == "aligned") * (ways.n % 64 > 0)  # leave from registers
+    return ways.m * (ways.n * STORE[layout] * (1 + 0.54 * splits_sectors) + last_columns)
+
+
+def _memory(gpu: Gpu, call: Call, ways: Ways, steps: Any) -> Any:
+    (m, n, k), (rows, cols) = extents(call), grid(call, ways)
+    a, b = (
+        call.batches * k * size * BITS[x] / 8 for size, x in zip((m, n), call.dtypes, strict=True)
+    )
+    # L2 is in two halves, and clusters that read the same bytes may be in either.
+    size = a * (1 + 0.154 * (cols > 1)) + b * (1 + 0.154 * (rows > 1)) + call.batches * m * n / 2
+    clusters = np.minimum(ways.whole + ways.tails * ways.parts, places(gpu, ways))
+    in_flight = (a + b) / ((ways.whole + ways.tails) * steps) * clusters * ways.stages
+    idle = gpu.sm_count / (clusters * ways.down * ways.across)
+    return size * _soft_maximum(2, 1 / MEMORY_BYTES[gpu.arch], 130 / in_flight) * idle**0.172
+
+
+def _multiply(gpu: Gpu, call: Call, ways: Ways) -> Any:
+    bits = [BITS[dtype] for dtype in call.dtypes]
+    decode = (bits[0] != bits[1]) * (4 * ways.m + 100)
+    return ways.m * ways.n * ways.k * max(bits) / 16 / PRODUCTS[gpu.arch] + decode
+
+
+def _step_sm80(gpu: Gpu, call: Call, ways: Ways) -> Step:
+    size = ways.k * (ways.m * BITS[call.dtypes[0]] + ways.n * BITS[call.dtypes[1]]) / 8
+    step = _soft_maximum(4, _multiply(gpu, call, ways), SHORTEST_STEP, size / SM80_BYTES)
+    return lambda clusters: step + 100  # for the barrier
+
+
+def _step_sm90(gpu: Gpu, call: Call, ways: Ways) -> Step:
+    (m, n, k), (rows, cols) = extents(call), grid(call, ways)
+    requests = own = 0.0  # to L2: the mean of a cluster, and the most of a CTA
+    for extent, size, count, sharers, k_major, dtype in (
+        (m, ways.m, rows, ways.across, call.a_k_major, call.dtypes[0]),
+        (n, ways.n, cols, ways.down, call.b_k_major, call.dtypes[1]),
     ):
-        filled = extent / (count * stacked * size)
-        lines = stacked * (size if k_major else tile.k * ceil_div(size, 64))
-        requests += lines * filled * (2 - gcd(call.k if k_major else extent, 64) / 64)
-        outside += lines * (1 - filled)
-    shared = clusters * requests / L2_LINES, clusters * outside / OUTSIDE_LINES
-    own = 0.6 * requests / tile.cluster
-    # Two CTAs that share a stage also share their stalls, less so with a tile in reserve.
-    coupling = 1 if not tile.shares else 1.05 if tile.ping_pong and call.b_k_major else 1.09
-    return _soft_maximum(2.15, multiply, own, *shared) * coupling
+        lines = ways.k * BITS[dtype] / 1024 * (1 if k_major else 72 * ceil_div(size, 64) / size)
+        # The share of rows that start within a line, and so ask for two.
+        straddling = 1 - np.gcd((k if k_major else np.gcd(extent, size)) * BITS[dtype], 1024) / 1024
+        requests += lines * extent / count * (1 + 1.6 * straddling)
+        own += 1.92 * lines * np.minimum(extent, size) * (1 + straddling / 4) / sharers**0.3
+    latency = LOAD_LATENCY * np.where(np.minimum(rows, cols) <= 2, 1.82, 1) / (ways.stages - 1)
+    issue = ways.m / 64 * (129 + 0.55 * ways.n)
+    alone = _soft_maximum(9.6, _multiply(gpu, call, ways), issue, SHORTEST_STEP, own, latency)
+    gaps = np.where((ways.warps == 4) | ways.hides_stores, 1.05, 1)  # with one warpgroup at a time
+
+    def step(clusters: Any) -> Any:
+        power = 0.43 * requests * clusters / gpu.sm_count  # moving bytes lowers the clock
+        return _soft_maximum(9.6, alone, clusters * requests / L2_LINES) * gaps + power
+
+    return step
 
 
-def _hides_stores(tile: GemmTile) -> bool:
-    """An SM holds two tiles: in two warpgroups, or in two CTAs."""
-    return tile.ping_pong if tile.arch == 90 else tile.warps == 4
-
-
-def _soft_maximum(sharpness: float, *limits: float) -> float:
+def _soft_maximum(sharpness: float, *limits: Any) -> Any:
     """Limits that come close to each other cost more than the largest alone."""
     return sum(limit**sharpness for limit in limits) ** (1 / sharpness)

@@ -1,42 +1,54 @@
 """From a described GEMM call to its kernel."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from cute_kernels.gemm import tiles
-from cute_kernels.gemm.config import COUNTER_BYTES, Call, GemmKernel
-from cute_kernels.gemm.cost import Choice
+from cute_kernels.gemm import choice as choices
+from cute_kernels.gemm.config import COUNTER_BYTES, Call
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import Gpu
 
 
-def kernel_for(call: Call, choice: Choice) -> GemmKernel:
-    seen = call.transposed if choice.swapped else call
-    layouts = seen.a_k_major, seen.b_k_major, call.batched
-    schedule = choice.swapped, choice.parts > 1
-    return GemmKernel(
-        call.dtype, call.out_dtype, *layouts, choice.tile, seen.out_layout, *schedule, call.epilogue
-    )
-
-
 def prepare(gpu: Gpu, call: Call) -> Callable[..., None]:
-    """Gives `launch(a, b, out, alpha, beta, c, bias)`."""
-    choice = tiles.choose(gpu, call)
-    config, tile, sm_count = kernel_for(call, choice), choice.tile, gpu.sm_count
+    """Gives `launch(a, b, out, alpha, beta, c, bias, **more)`.
+
+    The operands and `out` are matrices or, if `batched`, have two equal batch dimensions in front.
+    The addresses of `a` and `b` and all their strides but one are multiples of 16 bytes, and no
+    size is 0. Two 8-bit operands are both K-major. `more` holds, at any strides:
+
+    - What `call.quantization.extras` names, each with its operand's rank and order of dimensions.
+      A dimension of size 1 broadcasts. Scales and zero points are fp32. Sums are int32, over K.
+    - With `groups`, `offs`. The batch is then (1, groups), and a tensor that all groups share is
+      expanded. `bias` is (groups or 1, N).
+
+    An int4 `b` is its packed words, and not batched.
+    """
+    choice = choices.choose(gpu, call)
+    config, tile, cut = choice.kernel, choice.kernel.tile, choice.cut
     kernel, names = compiler.load(config, gpu.target), config.extras
-    tail_bytes = tile.cluster * (tile.warps * COUNTER_BYTES + choice.parts * tile.m * tile.n * 4)
+    piece_bytes = tile.warps * COUNTER_BYTES + choice.parts * tile.m * tile.n * 4
+    workspace_bytes = choice.tails * cut.down * cut.across * piece_bytes
+    numbers = cut if tile.arch == 90 else ()
+    if config.swapped:
+        names = tuple(_other_side(name) for name in names)
 
     def launch(
-        a: Tensor, b: Tensor, out: Tensor, alpha: float, beta: float, c: Tensor, bias: Tensor
+        a: Tensor, b: Tensor, out: Tensor, alpha: Any, beta: Any, c: Any, bias: Any, **more: Any
     ) -> None:
         if not names:
-            return kernel(a, b, out, sm_count, None)
-        given = {"alpha": alpha, "beta": beta, "c": c, "bias": bias}
+            return kernel(a, b, out, *numbers, None)
+        given = {"alpha": alpha, "beta": beta, "c": c, "bias": bias, **more}
         if config.split:
-            workspace = a.new_empty(choice.tails * tail_bytes, dtype=torch.uint8)
+            workspace = a.new_empty(workspace_bytes, dtype=torch.uint8)
             given |= {"whole": choice.whole, "parts": choice.parts, "workspace": workspace}
-        return kernel(a, b, out, sm_count, tuple([given[name] for name in names]))
+        return kernel(a, b, out, *numbers, tuple([given[name] for name in names]))
 
     return launch
+
+
+def _other_side(name: str) -> str:
+    stem, _, side = name.partition("_")
+    return f"{stem}_{'b' if side == 'a' else 'a'}" if side else name

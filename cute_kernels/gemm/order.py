@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
-from cutlass import Constexpr
-
 from cute_kernels.device.integers import Divisor, Index, ceil_div, minimum, remainder, select
 
-BAND = 8  # rows of tiles
 SHALLOW = 256  # up to this K, writing the output is the work, and that goes best row by row
+
+
+def band_of(tile: tuple[Index, Index]) -> Index:
+    """In rows of tiles."""
+    return select(tile[1] >= 2 * tile[0], 16, 8)
 
 
 @dataclass(frozen=True)
@@ -26,14 +28,14 @@ class TileOrder:
     inner_batch: Divisor | None
     tile_rows: Index
     tile_cols: Index
-    tile: Constexpr[tuple[int, int]]
+    tile: tuple[Index, Index]
 
     @staticmethod
-    def of(shape: tuple[Index, ...], depth: Index, tile: tuple[int, int]) -> "TileOrder":
+    def of(shape: tuple[Index, ...], depth: Index, tile: tuple[Index, Index]) -> "TileOrder":
         """`shape` is (rows, cols), or (rows, cols, inner batch, outer batch)."""
         rows, cols = ceil_div(shape[0], tile[0]), ceil_div(shape[1], tile[1])
         inner, outer = shape[2:] or (1, 1)
-        band = minimum(rows, select(depth > SHALLOW, BAND, 1))
+        band = minimum(rows, select(depth > SHALLOW, band_of(tile), 1))
         last_band = remainder(rows - 1, band) + 1
         return TileOrder(
             count=rows * cols * inner * outer,

@@ -8,7 +8,7 @@ from torch.autograd.graph import increment_version
 
 from cute_kernels.gemm import writers
 from cute_kernels.gemm.config import Epilogue
-from cute_kernels.gemm.validation import check_linear, validate
+from cute_kernels.gemm.validation import check_linear, check_writable, validate
 from cute_kernels.runtime.layout import Layout, dense
 from cute_kernels.runtime.plans import PLANS, dtype_name, remember, signature
 from cute_kernels.runtime.staging import layout_of
@@ -114,11 +114,7 @@ def _make_plan(
             shape, strides or dense(shape).strides, dtype=dtype, device="meta"
         )
     result = layout_of(out)
-    if result.overlaps_itself():
-        raise ValueError(
-            f"out, of shape {shape} and strides {result.strides}, has elements that share memory; "
-            "pass a tensor that is not expanded or unfolded"
-        )
+    check_writable(result)
     c = None if beta == 0.0 else c
     c_dtype, bias_dtype = ("" if x is None else dtype_name(x.dtype) for x in (c, bias))
     epilogue = Epilogue(alpha=alpha != 1.0, c=c_dtype, bias=bias_dtype, activation=activation)

@@ -4,31 +4,44 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
+from cutlass import Constexpr, Float32, Int32, const_expr, cute
 
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Index, ceil_div
 from cute_kernels.gemm.blocks.fragments import Accumulator, Share
 from cute_kernels.gemm.blocks.store import DirectStore
-from cute_kernels.gemm.config import GemmKernel
-from cute_kernels.gemm.epilogue import steps_of
+from cute_kernels.gemm.config import Cut, GemmKernel
+from cute_kernels.gemm.epilogue import Vector, steps_of
+from cute_kernels.gemm.factors import Factor
+from cute_kernels.gemm.groups import DepthGroups, GroupPart, RowGroups
 from cute_kernels.gemm.order import TileOrder
+from cute_kernels.gemm.quantization import Spread
 from cute_kernels.gemm.split import Part, Split
+
+LINES = Spread("each", "one")
 
 
 def fake_arguments(config: GemmKernel) -> tuple[Any, ...]:
     rank, epilogue = 4 if config.batched else 2, config.epilogue
     fakes: dict[str, Callable[[], Any]] = {
         "c": lambda: gmem.fake_tensor(epilogue.c, rank, align=2),
-        "bias": lambda: gmem.fake_tensor(epilogue.bias, 1, align=2),
+        "bias": lambda: gmem.fake_tensor(epilogue.bias, 2 if config.groups else 1, align=2),
         "workspace": lambda: gmem.fake_tensor("uint8", 1),
-        "alpha": lambda: Float32(0.0),
-        "beta": lambda: Float32(0.0),
+        "offs": lambda: gmem.fake_tensor("int32", 1, align=4),
+        "sums": lambda: gmem.fake_tensor("int32", rank, align=4),
+        **dict.fromkeys(("scale", "zero"), lambda: gmem.fake_tensor("float32", rank, align=4)),
+        **dict.fromkeys(("alpha", "beta"), lambda: Float32(0.0)),
+        **dict.fromkeys(("whole", "parts"), lambda: Int32(0)),
     }
-    extras = tuple(fakes[name]() if name in fakes else Int32(0) for name in config.extras)
-    a, b = (gmem.fake_tensor(config.dtype, rank) for _ in "ab")
-    out = gmem.fake_tensor(config.out_dtype, rank, 16 if config.out_layout == "aligned" else 2)
-    return a, b, out, Int32(0), extras or None
+    extras = tuple(fakes[name.partition("_")[0]]() for name in config.extras)
+    a, b = (
+        gmem.fake_tensor("int32", 3) if dtype == "int4" else gmem.fake_tensor(dtype, rank)
+        for dtype in config.dtypes[:: -1 if config.swapped else 1]
+    )
+    out = gmem.fake_tensor(
+        config.out_dtype, rank, 16 if config.out_layout in ("aligned", "columns") else 2
+    )
+    return a, b, out, *[Int32(0)] * len(Cut._fields) * (config.tile.arch == 90), extras or None
 
 
 def as_matrices(tensor: cute.Tensor, row_major: bool) -> cute.Tensor:
@@ -42,103 +55,161 @@ def _as_strided_matrices(tensor: cute.Tensor, row_major: bool) -> cute.Tensor:
 
 def _modes(tensor: cute.Tensor, row_major: bool) -> tuple[int, ...]:
     *batch, row, col = range(cute.rank(tensor))
-    return *in_memory_order(row, col, row_major), *reversed(batch)
+    return *in_order(row, col, row_major), *reversed(batch)
 
 
-def in_memory_order(row: Any, col: Any, row_major: bool) -> tuple[Any, Any]:
-    """(line, offset) from (row, col)."""
-    return (row, col) if row_major else (col, row)
+def in_order(first: Any, second: Any, keep: bool) -> tuple[Any, Any]:
+    return (first, second) if keep else (second, first)
 
 
-def operands(config: GemmKernel, a: cute.Tensor, b: cute.Tensor) -> list[tuple[Any, int, int]]:
-    """The matrices of the kernel's `a` and `b`, each with the lines and width of one load."""
-    tile, tensors = config.tile, (b, a) if config.swapped else (a, b)
-    boxes = (tile.m, tile.k), (tile.k, tile.n // config.b_pieces)
-    return [
-        (as_matrices(tensor, rows != config.swapped), *in_memory_order(*box, rows))
-        for tensor, box, rows in zip(tensors, boxes, config.row_major, strict=True)
-    ]
+def operand(config: GemmKernel, side: int, tensor: cute.Tensor) -> tuple[Any, tuple[int, int]]:
+    """The matrices of the kernel's `a` (0) or `b` (1), and the lines and width of one load."""
+    tile, rows = config.tile, config.row_major[side]
+    box = (tile.k, tile.n // config.b_pieces) if side else (tile.m, tile.k)
+    return as_matrices(tensor, rows != config.swapped), in_order(*box, rows)
 
 
 @dataclass(frozen=True)
 class Problem:
     order: TileOrder
     depth: Index
+    cols: Index  # of the output, for one CTA
     split: Split | None
+    groups: RowGroups | DepthGroups | None
+    factors: tuple[Factor, ...]  # those of `config.staged`
+    vectors: tuple[Vector, ...]  # those that the epilogue reads
     epilogue: tuple[Any, ...]
     out: DirectStore
     config: Constexpr[GemmKernel]
 
     @staticmethod
-    def of(config: GemmKernel, a: cute.Tensor, out: cute.Tensor, extras: Any) -> "Problem":
+    def of(config: GemmKernel, a: Any, out: cute.Tensor, cut: Cut, extras: Any) -> "Problem":
+        """`a` is the caller's, whether or not the kernel swaps the operands."""
         tile, depth, upright = config.tile, a.shape[-1], not config.swapped
-        given = dict(zip(config.extras, extras or (), strict=True))
-        if "c" in given:
-            given["c"] = _as_strided_matrices(given["c"], upright)
-        result = (_as_strided_matrices if config.out_layout == "strided" else as_matrices)(
-            out, upright
-        )
-        order = TileOrder.of(
-            result.shape, depth, (tile.m * tile.stacking[0], config.tile_cols * tile.stacking[1])
-        )
-        split = None
+        given = _viewed(config, dict(zip(config.extras, extras or (), strict=True)))
+        in_rows = config.out_layout in ("aligned", "rows")
+        result = (as_matrices if in_rows else _as_strided_matrices)(out, upright)
+        cols, steps = cut.width >> int(config.epilogue.gated), ceil_div(depth, tile.k)
+        order = TileOrder.of(result.shape, depth, (tile.m * cut.down, cols * cut.across))
+        split, groups = None, cast(Any, None)
         if config.split:
-            steps = ceil_div(depth, tile.k)
             split = Split.of(order.count, steps, given["whole"], given["parts"], given["workspace"])
-        store = DirectStore(result, aligned=config.out_layout == "aligned")
-        return Problem(order, depth, split, steps_of(config, given, result.shape[1]), store, config)
+        elif config.groups == "rows":
+            groups = RowGroups(given["offs"], result.shape[0], order.tile_cols, *order.tile, steps)
+        elif config.groups:
+            groups = DepthGroups(given["offs"], order, depth, tile.k)
+        vectors = {
+            name: Vector(value, config.swapped if name == "bias" else name.endswith("_a"))
+            for name, value in given.items()
+            if isinstance(value, Factor) and name not in config.staged
+        }
+        return Problem(
+            order,
+            depth,
+            cols,
+            split,
+            groups,
+            tuple(given[name] for name in config.staged),
+            tuple(vectors.values()),
+            steps_of(config, given, vectors, result.shape[1], depth),
+            DirectStore(result, aligned=config.out_layout == "aligned"),
+            config,
+        )
+
+    @property
+    def most(self) -> Index:
+        """Parts, as far as the host can tell."""
+        return self.groups.most if self.groups else self.count
 
     @property
     def count(self) -> Index:
         """Of parts."""
-        return self.split.count if self.split else self.order.count
+        return (self.split or self.groups or self.order).count
 
     def part(self, index: Index) -> Part:
-        if self.split:
-            return self.split.part(index)
+        if parts := self.split or self.groups:
+            return parts.part(index)
         return Part(index, 0, ceil_div(self.depth, self.config.tile.k))
 
-    def origin(self, part: Part) -> tuple[Index, ...]:
+    def origin(self, part: Part, seat: "Seat") -> tuple[Index, ...]:
         """Of this CTA's share of the cluster's tile. It may lie wholly outside the matrix."""
-        (row, col, *batch), tile = self.order.origin(part.tile), self.config.tile
-        if tile.shares == "a":
-            return row, col + self._rank * self.config.tile_cols, *batch
-        return row + self._rank * tile.m, col, *batch
+        row, col, *batch = (
+            part.origin if isinstance(part, GroupPart) else self.order.origin(part.tile)
+        )
+        return row + seat.row * self.config.tile.m, col + seat.col * self.cols, *batch
 
-    @property
-    def _rank(self) -> Index:
-        return cute.arch.block_idx_in_cluster() if self.config.tile.cluster > 1 else 0
+    def starts(self, origin: tuple[Index, ...], step: Index) -> list[tuple[Index, ...]]:
+        """(across, k, *batch) of `a`, then of each piece of `b`.
 
-    def a_origin(self, origin: tuple[Index, ...], step: Index) -> tuple[Index, ...]:
-        k = step * self.config.tile.k
-        return *in_memory_order(origin[0], k, self.config.row_major[0]), *origin[2:]
-
-    def b_origins(self, origin: tuple[Index, ...], step: Index) -> list[tuple[Index, ...]]:
-        """One for each piece. A gate and its partner lie side by side for every team."""
+        A gate and its partner lie side by side for every team.
+        """
         config, width = self.config, self.out.matrices.shape[1]
         size, k = config.tile.n // config.b_pieces, step * config.tile.k
         cols = [origin[1] + i // 2 * size + i % 2 * width for i in range(config.b_pieces)]
-        return [(*in_memory_order(k, col, config.row_major[1]), *origin[2:]) for col in cols]
+        return [(across, k, *origin[2:]) for across in (origin[0], *cols)]
 
-    def begin(self, part: Part, share: Share, warp: Index) -> None:
+    def begin(self, part: Part, share: Share, seat: "Seat") -> None:
+        for vector in self.vectors:
+            vector.prefetch(share, self.origin(part, seat))
         if self.split:
-            self.split.begin(part, self._piece(part, share, warp))
+            self.split.begin(part, self.split.piece(part, share, seat.warp, seat.warps))
 
     @cute.jit
-    def finish(self, acc: Accumulator, part: Part, warp: Index, store: Any, buffers: Any) -> None:
+    def finish(self, acc: Accumulator, part: Part, seat: "Seat", store: Any, buffers: Any) -> None:
         """From the sums of a part to the output."""
         if const_expr(self.split is None):
-            self._write(acc, part, store, buffers)
-        elif cast(Split, self.split).combine(acc, part, self._piece(part, acc.share, warp)):
-            self._write(acc, part, store, buffers)
+            self._write(acc, part, seat, store, buffers)
+        elif self._combine(acc, part, seat):
+            self._write(acc, part, seat, store, buffers)
 
-    def _piece(self, part: Part, share: Share, warp: Index) -> Int64:
-        tile = self.config.tile
-        place = self._rank * tile.warps + warp
-        return cast(Split, self.split).piece(part, share, place, tile.cluster * tile.warps)
+    def _combine(self, acc: Accumulator, part: Part, seat: "Seat") -> Any:
+        split = cast(Split, self.split)
+        return split.combine(acc, part, split.piece(part, acc.share, seat.warp, seat.warps))
 
-    def _write(self, acc: Accumulator, part: Part, store: Any, buffers: Any) -> None:
-        origin = self.origin(replace(part, tile=ptx.here(part.tile)))
+    def _write(self, acc: Accumulator, part: Part, seat: "Seat", store: Any, buffers: Any) -> None:
+        origin = self.origin(replace(part, tile=ptx.here(part.tile)), seat)
         for step in self.epilogue:
             acc = step.apply(acc, origin)
+        if isinstance(part, GroupPart) and self.config.groups == "rows":
+            _clear_if(part.steps == 0, acc)
+            store = store.until(part.end)
+        if len(self.config.widths) > 1:
+            store = store.left_of(origin[1] + self.cols)
         store.write(acc, origin, buffers)
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A warp's place in its cluster."""
+
+    row: Index  # of its CTA
+    col: Index
+    warp: Index  # among the cluster's that multiply
+    warps: Index
+
+
+@cute.jit
+def _clear_if(condition: Any, acc: Accumulator) -> None:
+    if condition:
+        acc.clear()
+
+
+def _viewed(config: GemmKernel, given: dict[str, Any]) -> dict[str, Any]:
+    """The extras, with matrices as the kernel's product has them."""
+    upright = not config.swapped
+    for name, value in given.items():
+        if name == "c":
+            given[name] = _as_strided_matrices(value, upright)
+        elif name == "bias":
+            given[name] = Factor(_as_factor(value, 4 if config.batched else 2), LINES)
+        elif name.endswith(("_a", "_b")):
+            spread = config.quantization.given.get(name, LINES)
+            given[name] = Factor(_as_strided_matrices(value, name.endswith("a") == upright), spread)
+    return given
+
+
+def _as_factor(bias: cute.Tensor, rank: int) -> cute.Tensor:
+    """(N, 1, groups, 1) or less of that, from (N,) or (groups, N)."""
+    (*groups, size), (*pitch, step) = bias.shape, bias.stride
+    shape, strides = (size, 1, *groups, 1, 1)[:rank], (step, 0, *pitch, 0, 0)[:rank]
+    return cute.make_tensor(bias.iterator, cute.make_layout(shape, stride=strides))

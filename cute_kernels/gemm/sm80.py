@@ -1,34 +1,37 @@
 """GEMM on Ampere and Ada. One CTA computes one tile, and all its warps both load and multiply.
 
 Two pipelines hide the two latencies. `cp.async` fills a ring of stages from global memory, all but
-one stage ahead. `ldmatrix` brings the next 16 of K to registers while `mma.sync` works on the
-present 16. One barrier for each stage says both that the next stage is full and that the last one
+one stage ahead. `ldmatrix` brings the next slice of K to registers while `mma.sync` works on the
+present one. One barrier for each stage says both that the next stage is full and that the last one
 is free.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Int32, cute
+from cutlass import Int32, const_expr, cute
 
-from cute_kernels.device import gmem, ptx
+from cute_kernels.device import ptx
 from cute_kernels.device.integers import Index, clamp, quotient, remainder, select
-from cute_kernels.device.smem import SharedMemory, Tile
+from cute_kernels.device.smem import SharedMemory
+from cute_kernels.gemm import products
 from cute_kernels.gemm.blocks.fragments import Accumulator
-from cute_kernels.gemm.blocks.mma import DEPTH, WarpMma
+from cute_kernels.gemm.blocks.mma import WarpMma
 from cute_kernels.gemm.blocks.operand import EVERY, AsyncOperand
-from cute_kernels.gemm.config import GemmKernel
-from cute_kernels.gemm.problem import Problem, fake_arguments, operands
+from cute_kernels.gemm.config import Cut, GemmKernel
+from cute_kernels.gemm.int4_operand import Int4Operand
+from cute_kernels.gemm.problem import Problem, Seat, fake_arguments, in_order, operand
 from cute_kernels.gemm.split import Part
+from cute_kernels.gemm.stages import Stages, make_mma
 
 Slices = tuple[list[list[Int32]], list[list[Int32]]]  # of a and of b
 
 
 @dataclass(frozen=True)
 class Arguments:
-    a: AsyncOperand
+    a: Any  # an AsyncOperand or an Int4Operand
     b: AsyncOperand
     problem: Problem
 
@@ -43,111 +46,130 @@ class Gemm:
 
     @cute.jit
     def __call__(
-        self,
-        a: cute.Tensor,
-        b: cute.Tensor,
-        out: cute.Tensor,
-        sm_count: Int32,
-        extras: Any,
-        stream: CUstream,
+        self, a: cute.Tensor, b: cute.Tensor, out: cute.Tensor, extras: Any, stream: CUstream
     ) -> None:
-        tile, threads, (left, right) = self.tile, 32 * self.tile.warps, operands(self.config, a, b)
-        problem = Problem.of(self.config, a, out, extras)
-        args = Arguments(AsyncOperand(*left, threads), AsyncOperand(*right, threads), problem)
-        self.kernel.set_name_prefix(self.config.name)
-        self.kernel(args).launch(
-            grid=(problem.count, 1, 1),
-            block=(threads, 1, 1),
-            smem=tile.smem_bytes,
+        config, (left, right) = self.config, in_order(a, b, not self.config.swapped)
+        problem = Problem.of(config, a, out, Cut(self.tile.n), extras)
+        self.kernel.set_name_prefix(config.name)
+        self.kernel(Arguments(self.operand(0, left), self.operand(1, right), problem)).launch(
+            grid=(problem.most, 1, 1),
+            block=(32 * self.tile.warps, 1, 1),
+            smem=config.smem_bytes,
             min_blocks_per_mp=1,
             stream=stream,
         )
 
+    def operand(self, side: int, tensor: cute.Tensor) -> Any:
+        if self.config.dtypes[side] == "int4":
+            return Int4Operand.of(self.config, tensor)
+        matrices, shape = operand(self.config, side, tensor)
+        return AsyncOperand(matrices, *shape, 32 * self.tile.warps)
+
     @cute.kernel
     def kernel(self, args: Arguments) -> None:
-        tile, smem = self.tile, SharedMemory(self.tile.smem_bytes)
-        mma = WarpMma(gmem.DTYPES[self.config.dtype], (tile.m, tile.n), tile.grid, ptx.warp())
-        problem = args.problem
-        part = problem.part(cute.arch.block_idx()[0])
-        a = args.a.allocate(smem, tile.stages)
-        b = replace(args.b, lines=args.b.lines * self.config.b_pieces).allocate(smem, tile.stages)
-        loop = Loop(self.config, args, part, problem.origin(part), a, b, mma, mma.accumulator())
+        if const_expr(self.config.groups != "rows"):
+            self.compute(args, cute.arch.block_idx()[0])
+        elif cute.arch.block_idx()[0] < args.problem.count:
+            self.compute(args, cute.arch.block_idx()[0])
 
-        problem.begin(part, mma.share, mma.warp)
-        slices = loop.start()
-        unchecked = loop.steps_that_load_inside()
-        for step in cutlass.range(unchecked, unroll=1):
-            slices = loop.advance(step, slices, inside=True)
-        for step in cutlass.range(unchecked, part.steps, unroll=1):
-            slices = loop.advance(step, slices, inside=False)
+    def compute(self, args: Arguments, index: Int32) -> None:
+        config, problem, warp = self.config, args.problem, ptx.warp()
+        stages = Stages.allocate(SharedMemory(config.smem_bytes), problem, args.a, args.b)
+        mma, seat = make_mma(WarpMma, config, warp), Seat(0, 0, warp, self.tile.warps)
+        part, acc = problem.part(index), mma.accumulator(config.method == "promoted")
+        loop = Loop(config, args, stages, part, problem.origin(part, seat), mma, acc)
+
+        problem.begin(part, mma.share, seat)
+        loop.start()
+        loop.multiply() if config.method == "direct" else loop.add_stages()
         cute.arch.cp_async_wait_group(0)
-        problem.finish(loop.acc, part, mma.warp, problem.out, None)
+        problem.finish(acc, part, seat, problem.out, None)
 
 
 @dataclass(frozen=True)
 class Loop:
-    """The K loop. Between steps, the next step's first slices are already in registers."""
-
     config: GemmKernel
     args: Arguments
+    stages: Stages
     part: Part
     origin: tuple[Index, ...]
-    a: Tile
-    b: Tile
     mma: WarpMma
     acc: Accumulator
 
-    def start(self) -> Slices:
+    def start(self) -> None:
         for step in range(self.config.tile.stages - 1):
             self._load(step, inside=False, part=EVERY)
             cute.arch.cp_async_commit_group()
         self.acc.clear()
-        self._wait()
-        return self._slices(0, 0)
 
-    def steps_that_load_inside(self) -> Index:
+    @cute.jit
+    def multiply(self) -> None:
+        """Between steps, the last slices wait in registers.
+
+        Their products then cover the first `ldmatrix` after the barrier. Were the barrier inside
+        the loop's body, ptxas would lift them above it.
+        """
+        zero, unchecked = [Int32(0)] * 4, self._steps_that_load_inside()
+        slices = [zero] * (self.mma.rows // 16), [zero] * (self.mma.cols // 16)
+        for step in cutlass.range(unchecked, unroll=1):
+            slices = self._advance(step, slices, inside=True)
+        for step in cutlass.range(unchecked, self.part.steps, unroll=1):
+            slices = self._advance(step, slices, inside=False)
+        self.mma.multiply(self.acc, *slices)
+
+    @cute.jit
+    def add_stages(self) -> None:
+        for step in cutlass.range(self.part.steps, unroll=1):
+            stage = self._wait(step)
+            self._load(step + self.config.tile.stages - 1, inside=False, part=EVERY)
+            cute.arch.cp_async_commit_group()
+            products.add_stage(self.config, self.mma, self.acc, stage)
+
+    def _steps_that_load_inside(self) -> Index:
         tile, problem, part = self.config.tile, self.args.problem, self.part
         rows, cols, *_ = problem.out.matrices.shape
-        width = max(self.config.tile_cols, 32)  # a panel is loaded whole
+        width = max(tile.n >> self.config.epilogue.gated, 32)  # a panel is loaded whole
         whole = (self.origin[0] + tile.m <= rows) & (self.origin[1] + width <= cols)
         steps = quotient(problem.depth, tile.k) - part.first_step - (tile.stages - 1)
         return select(whole, clamp(steps, 0, part.steps), 0)
 
-    def advance(self, step: Int32, slices: Slices, inside: bool) -> Slices:
+    def _advance(self, step: Int32, slices: Slices, inside: bool) -> Slices:
         """The copies are spread over the slices: all at once would hold up `ldmatrix`."""
-        tile = self.config.tile
-        last = tile.k // DEPTH - 1
-        for i in range(last):
-            following = self._slices(step, (i + 1) * DEPTH)
-            self._load(step + tile.stages - 1, inside, part=slice(i, None, last))
-            self.mma.multiply(self.acc, *slices)
+        tile, mma, stage = self.config.tile, self.mma, self._wait(step)
+        depths = range(0, tile.k, mma.depth)
+        for i, k in enumerate(depths):
+            following = mma.left_slice(stage.a, k), mma.right_slice(stage.b, k)
+            self._load(step + tile.stages - 1, inside, part=slice(i, None, len(depths)))
+            mma.multiply(self.acc, *slices)
             slices = following
         cute.arch.cp_async_commit_group()
-        self._wait()
-        following = self._slices(step + 1, 0)
-        self.mma.multiply(self.acc, *slices)
-        return following
+        return slices
 
     def _load(self, step: Index, inside: bool, part: slice) -> None:
         """Loads past the part's end are not used, and past the end of K they read nothing."""
-        args, stage, along = (
-            self.args,
-            remainder(step, self.config.tile.stages),
-            self.part.first_step + step,
-        )
-        start = args.problem.a_origin(self.origin, along)
-        args.a.load(self.a.stage(stage), start, inside=inside, part=part)
-        for i, start in enumerate(args.problem.b_origins(self.origin, along)):
-            piece = self.b.stage(stage).rows(i * args.b.lines, args.b.lines)
-            args.b.load(piece, start, inside=inside, part=part)
+        config, args, stages = self.config, self.args, self.stages
+        stage, threads = remainder(step, config.tile.stages), 32 * config.tile.warps
+        starts = args.problem.starts(self.origin, self.part.first_step + step)
+        row, k, *batch = starts[0]
+        if isinstance(args.a, Int4Operand):
+            args.a.copy(stages.a.stage(stage), starts[0], threads)
+        else:
+            origin = (*in_order(row, k, config.a_k_major), *batch)
+            args.a.load(stages.a.stage(stage), origin, inside=inside, part=part)
+        for i, (col, *_) in enumerate(starts[1:]):
+            origin = (*in_order(col, k, config.b_k_major), *batch)
+            args.b.load(
+                stages.b.stage(stage).rows(i * args.b.lines, args.b.lines),
+                origin,
+                inside=inside,
+                part=part,
+            )
+        for side in stages.sides_with_factors:
+            stages.gather_factors(side, stage, starts[side], cute.arch.thread_idx()[0], threads)
 
-    def _wait(self) -> None:
+    def _wait(self, step: Index) -> products.Stage:
+        stage = remainder(step, self.config.tile.stages)
         cute.arch.cp_async_wait_group(self.config.tile.stages - 2)
         cute.arch.sync_threads()
-
-    def _slices(self, step: Index, k: int) -> Slices:
-        stage, (a_rows, b_rows) = remainder(step, self.config.tile.stages), self.config.row_major
-        a, b = self.a.stage(stage), self.b.stage(stage)
-        return self.mma.left_slice(a if a_rows else a.T, k), self.mma.right_slice(
-            b if b_rows else b.T, k
-        )
+        self.stages.keep_to_group(stage, self.part, step)
+        return self.stages[stage]

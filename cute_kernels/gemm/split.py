@@ -11,7 +11,7 @@ carries a 56-bit tag: one without it counts as 0, and the last warp takes the ta
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Divisor, Index, ceil_div, maximum, minimum, select
@@ -62,7 +62,7 @@ class Split:
         tile = select(is_tail, self.whole + tail, index)
         return Part(tile, first, steps, select(is_tail, tail, -1), number)
 
-    def piece(self, part: Part, share: Share, warp: Index, warps: int) -> Int64:
+    def piece(self, part: Part, share: Share, warp: Index, warps: Index) -> Int64:
         """The address of a warp's counter, which the parts' sums follow."""
         size = Int64(COUNTER_BYTES + self.parts * _bytes(share))
         return gmem.address_of(self.workspace, [0]) + Int64(part.tail * warps + warp) * size
@@ -118,7 +118,10 @@ def _write(acc: Accumulator, address: Int64) -> None:
 
 def _add(acc: Accumulator, address: Int64) -> None:
     for i, positions in enumerate(_vectors(acc)):
+        if i and i % 16 == 0:
+            acc.pin()
+            ptx.end_block()  # more loads in flight would spill
         for at, value in zip(
-            positions, ptx.load(address + i * VECTOR_BYTES, Float32, 4), strict=True
+            positions, ptx.load(address + i * VECTOR_BYTES, acc.values.element_type, 4), strict=True
         ):
             acc[at] += value

@@ -1,71 +1,70 @@
-"""How a GEMM is cut up: of all tiles, orientations and splits, the one that `cost` ranks first."""
+"""The kernels that can serve a GEMM call, whatever its sizes."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from cute_kernels.gemm import cost
-from cute_kernels.gemm.config import Call, GemmTile
-from cute_kernels.gemm.cost import Choice, ceil_div
+from cute_kernels.gemm.config import GemmKernel, GemmTile
+from cute_kernels.gemm.quantization import BITS
 from cute_kernels.runtime.gpu import Gpu
 
-MAX_PARTS = 32
-
-# 256 x 192 is no faster than these, and prefetching to L2 while the kernel before ends costs short
-# kernels more than it gains long ones. On SM80, wide tiles with stages of 64 run out of registers.
-TILES = (
-    GemmTile(90, 128, 256, 64, 4, (2, 1), shares="b", store_slots=2),
-    GemmTile(90, 128, 256, 64, 4, (2, 1), shares="a", store_slots=2),
-    GemmTile(90, 128, 192, 64, 5, (1, 1), ping_pong=True, shares="b", store_slots=1),
-    GemmTile(90, 128, 192, 64, 5, (2, 1), shares="b", store_slots=1),
-    GemmTile(90, 128, 160, 64, 5, (2, 1), shares="a", store_slots=1),
-    GemmTile(90, 128, 128, 64, 5, (1, 1), ping_pong=True, shares="b", store_slots=4),
-    GemmTile(90, 128, 128, 64, 6, (2, 1), shares="b", store_slots=2),
-    GemmTile(90, 128, 96, 64, 6, (2, 1), shares="b", store_slots=2),
+# Each gets as many of its stages as fit. Tiles of 256 rows are no faster, but for int4.
+SIXTEEN_BITS = (
+    GemmTile(90, 128, 256, 64, 4, (2, 1), store_slots=2),
+    GemmTile(90, 128, 192, 64, 5, (1, 1), ping_pong=True, store_slots=1),
+    GemmTile(90, 128, 192, 64, 5, (2, 1), store_slots=1),
+    GemmTile(90, 128, 128, 64, 5, (1, 1), ping_pong=True, store_slots=4),
+    GemmTile(90, 128, 128, 64, 6, (2, 1), store_slots=2),
+    GemmTile(90, 128, 96, 64, 7, (2, 1), store_slots=1),
     GemmTile(90, 128, 64, 64, 8, (2, 1), store_slots=2),
-    GemmTile(90, 64, 256, 64, 5, (1, 1), shares="b", store_slots=2),
-    GemmTile(90, 64, 128, 64, 8, (1, 1), ping_pong=True, store_slots=2),
-    GemmTile(90, 64, 96, 64, 9, (1, 1), store_slots=1),
-    GemmTile(90, 64, 64, 64, 12, (1, 1), shares="a", store_slots=2),
-    # For few rows, swapped. Two of the smallest fit an SM, so the next kernel can start beside it.
-    GemmTile(90, 128, 32, 64, 11, (2, 1)),
-    GemmTile(90, 128, 16, 64, 12, (2, 1), shares="b"),
-    GemmTile(90, 64, 32, 64, 9, (1, 1), shares="b"),
+    GemmTile(90, 192, 192, 64, 4, (3, 1), store_slots=1),
+    GemmTile(90, 192, 128, 64, 5, (3, 1), store_slots=1),
+    GemmTile(90, 64, 192, 64, 6, (1, 1), store_slots=2),
+    GemmTile(90, 64, 128, 64, 9, (1, 1), store_slots=1),
+    GemmTile(90, 64, 64, 64, 13, (1, 1), store_slots=2),
+    # Two of these fit an SM, so the next kernel can start beside it.
     GemmTile(90, 64, 16, 64, 11, (1, 1)),
+    GemmTile(80, 128, 256, 64, 3, (2, 4)),
     GemmTile(80, 128, 256, 32, 4, (2, 4)),
     GemmTile(80, 128, 128, 32, 4, (2, 2)),
     GemmTile(80, 64, 64, 64, 4, (2, 2)),
     GemmTile(80, 64, 16, 64, 6, (4, 1)),
 )
+EIGHT_BITS = (
+    GemmTile(90, 128, 256, 128, 4, (2, 1), store_slots=2),
+    GemmTile(90, 128, 192, 128, 5, (1, 1), ping_pong=True, store_slots=1),
+    GemmTile(90, 192, 128, 128, 5, (3, 1), store_slots=1),
+    GemmTile(90, 128, 128, 128, 6, (2, 1), store_slots=2),
+    GemmTile(90, 64, 64, 128, 12, (1, 1), store_slots=2),
+    GemmTile(90, 64, 16, 128, 14, (1, 1)),
+    GemmTile(80, 128, 128, 128, 3, (2, 4)),
+    GemmTile(80, 64, 32, 128, 4, (4, 1)),
+)
+DECODED = (
+    GemmTile(90, 128, 128, 128, 5, (2, 1), store_slots=1),
+    GemmTile(90, 128, 64, 128, 8, (2, 1), store_slots=1),
+    GemmTile(90, 256, 16, 128, 10, (4, 1)),
+    GemmTile(90, 128, 16, 128, 8, (2, 1)),
+    GemmTile(80, 128, 128, 128, 3, (4, 2)),
+    GemmTile(80, 64, 16, 128, 4, (4, 1)),
+)
 
 
-def all_tiles(gpu: Gpu) -> tuple[GemmTile, ...]:
-    return tuple(t for t in TILES if t.arch == gpu.arch and t.smem_bytes <= gpu.smem_limit)
+def kernels(gpu: Gpu, problem: GemmKernel) -> Iterator[GemmKernel]:
+    """`problem` with each tile that suits it, in place of its own."""
+    bits = [BITS[dtype] for dtype in problem.dtypes]
+    table = DECODED if bits[0] != bits[1] else EIGHT_BITS if bits[0] == 8 else SIXTEEN_BITS
+    for tile in table:
+        if tile.arch == gpu.arch and _suits(problem, tile):
+            stages = range(tile.stages, 1 if bits[0] != bits[1] else 2, -1)
+            options = [replace(problem, tile=replace(tile, stages=count)) for count in stages]
+            yield from [kernel for kernel in options if kernel.smem_bytes <= gpu.smem_limit][:1]
 
 
-def choose(gpu: Gpu, call: Call) -> Choice:
-    seen = {False: call, True: call.transposed}
-    return min(
-        choices(gpu, call), key=lambda choice: cost.clocks(gpu, seen[choice.swapped], choice)
-    )
-
-
-def choices(gpu: Gpu, call: Call) -> Iterator[Choice]:
-    gated = call.epilogue.gated
-    for swapped in (False,) if gated else (False, True):
-        seen = call.transposed if swapped else call
-        # Unless the tile is narrow, the other orientation is better: it has whole rows to store.
-        scatters = seen.out_layout == "strided" and call.out_order != "none" and not gated
-        for tile in all_tiles(gpu):
-            if not (gated and tile.n % 64) and not (scatters and tile.n > 64):
-                yield from _splits(gpu, seen, tile, swapped)
-
-
-def _splits(gpu: Gpu, call: Call, tile: GemmTile, swapped: bool) -> Iterator[Choice]:
-    rows, cols = cost.grid(call, tile)
-    count, places = call.batches * rows * cols, gpu.sm_count // tile.cluster
-    yield Choice(tile, swapped, count)
-    tails, steps = count % places, ceil_div(call.k, tile.k)
-    if tails and not tile.ping_pong:
-        most = min(places // tails, steps, MAX_PARTS)
-        wanted = [parts for parts in (most, most // 2, most // 4) if parts > 1]
-        for parts in sorted({ceil_div(steps, ceil_div(steps, parts)) for parts in wanted}):
-            yield Choice(tile, swapped, count - tails, tails, parts)  # and none of them is empty
+def _suits(problem: GemmKernel, tile: GemmTile) -> bool:
+    if problem.epilogue.gated and tile.n % 64:
+        return False
+    if tile.warps == 16 and problem.dtypes[0] != "int4":
+        return False  # bytes take more registers to decode
+    if tile.warps == 12 and replace(problem, tile=tile).staged:
+        return False  # and so do the addresses of scales
+    return not tile.ping_pong or (problem.method == "direct" and problem.groups != "depth")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cute_kernels.gemm.config import GATES
 from cute_kernels.runtime.checks import check_operands
+from cute_kernels.runtime.layout import Layout
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 LINEAR_ACTIVATIONS = (*ACTIVATIONS, *GATES)
@@ -25,12 +26,14 @@ def validate(
 ) -> tuple[tuple[int, ...], torch.dtype]:
     """The result's shape and dtype."""
     check_operands(a=a, b=b)
-    shape = _product_shape(tuple(a.shape), tuple(b.shape))
-    for name, tensor in ("c", c), ("bias", bias), ("out", out):
-        if tensor is not None and tensor.device != a.device:
-            raise ValueError(
-                f"{name} is on {tensor.device}; it must be on the inputs' device, {a.device}"
-            )
+    return result_shape(a, b, c, bias, activation, out), result_dtype(a, out, out_dtype)
+
+
+def result_shape(
+    a: Tensor, b: Tensor, c: Tensor | None, bias: Tensor | None, activation: str, out: Tensor | None
+) -> tuple[int, ...]:
+    shape = product_shape(tuple(a.shape), tuple(b.shape))
+    check_devices(a, c=c, bias=bias, out=out)
     if c is not None:
         _check_addend("c", c, shape)
     if bias is not None:
@@ -43,7 +46,23 @@ def validate(
     shape = activated_shape(shape, activation)
     if out is not None and tuple(out.shape) != shape:
         raise ValueError(f"out has shape {tuple(out.shape)}; the result has shape {shape}")
-    return shape, result_dtype(a, out, out_dtype)
+    return shape
+
+
+def check_devices(a: Tensor, **others: Tensor | None) -> None:
+    for name, tensor in others.items():
+        if tensor is not None and tensor.device != a.device:
+            raise ValueError(
+                f"{name} is on {tensor.device}; it must be on the inputs' device, {a.device}"
+            )
+
+
+def check_writable(out: Layout) -> None:
+    if out.overlaps_itself():
+        raise ValueError(
+            f"out, of shape {out.shape} and strides {out.strides}, has elements that share memory; "
+            "pass a tensor that is not expanded or unfolded"
+        )
 
 
 def check_activation(activation: str | None, allowed: tuple[str, ...]) -> str:
@@ -86,7 +105,7 @@ def result_dtype(a: Tensor, out: Tensor | None, out_dtype: torch.dtype | None) -
     return a.dtype if dtype is None else dtype
 
 
-def _product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+def product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     if not a or not b:
         raise ValueError(f"a has shape {a} and b {b}; both need at least one dimension")
     depth, columns = (b[0], ()) if len(b) == 1 else (b[-2], b[-1:])
@@ -104,13 +123,17 @@ def _product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     return (*batch, *a[-2:-1], *columns)
 
 
-def _check_addend(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+def check_addend_dtype(name: str, tensor: Tensor) -> None:
     supported = (*_ADDEND_DTYPES, torch.float64) if tensor.is_cpu else _ADDEND_DTYPES
     if tensor.dtype not in supported:
         raise TypeError(
             f"{name} is {tensor.dtype}; on {tensor.device.type} the supported dtypes are "
             + ", ".join(map(str, supported))
         )
+
+
+def _check_addend(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    check_addend_dtype(name, tensor)
     sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
     if tensor.ndim > len(shape) or any(own != 1 and own != size for own, size in sizes):
         raise ValueError(

@@ -33,8 +33,8 @@ def prepare(
     if gpu is None:
         return partial(_write_reference, epilogue.activation)
     if a.shape[-1] == 0:
-        write = prepare(*_zero_operands(a, b), out, c, bias, epilogue)
-        return lambda a, b, *rest: write(*_zero_operands(a, b), *rest)
+        write = prepare(*zero_operands(a, b), out, c, bias, epilogue)
+        return lambda a, b, *rest: write(*zero_operands(a, b), *rest)
     if bias is not None and b.ndim == 1 < a.ndim:  # the kernel's bias lies along b's columns
         write = prepare(b, a.mT, out, c, bias, epilogue)
         return lambda a, b, *rest: write(b, a.mT, *rest)
@@ -46,7 +46,7 @@ def _write_reference(activation: str, a: Tensor, b: Tensor, out: Tensor, *epilog
     reference.matmul(a, b, bias=bias, activation=activation, alpha=alpha, c=c, beta=beta, out=out)
 
 
-def _zero_operands(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def zero_operands(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Operands with the same product as these, which have K = 0, but with one aligned row of K."""
     zeros = a.new_zeros(*a.shape[-2:-1], 8).expand(*a.shape[:-1], 8)
     if b.ndim == 1:
@@ -64,14 +64,28 @@ def _prepare_kernel(
     epilogue: Epilogue,
 ) -> Write:
     operands, views = fit(operands_of(a, b, out, c), epilogue.gated)
+    call = describe(a, b, out, operands, views, epilogue)
+    write = staged(launch.prepare(gpu, call), operands, views)
+    return write if bias is None else _with_flat_bias(write, bias, views[B].shape[-1])
+
+
+def describe(
+    a: Tensor,
+    b: Tensor,
+    out: Tensor,
+    operands: list[Operand],
+    views: list[Layout],
+    epilogue: Epilogue,
+) -> Call:
+    """The product of these tensors, once they are fitted."""
     *batch, m, n = views[OUT].shape
     order, aligned = _store_order(views[OUT], out.itemsize)
-    call = Call(
+    return Call(
         m=m,
         n=n,
         k=a.shape[-1],
         batches=prod(batch),
-        dtype=dtype_name(a.dtype),
+        dtypes=(dtype_name(a.dtype), dtype_name(b.dtype)),
         out_dtype=dtype_name(out.dtype),
         a_k_major=views[A].has_aligned_rows(a.itemsize),
         b_k_major=views[B].transposed.has_aligned_rows(b.itemsize),
@@ -80,10 +94,14 @@ def _prepare_kernel(
         out_aligned=aligned and (has_usable_pointer(out) or bool(operands[OUT].repack)),
         epilogue=epilogue,
     )
-    write = _through_views(launch.prepare(gpu, call), operands, views)
+
+
+def staged(inner: Write, operands: list[Operand], views: list[Layout]) -> Write:
+    """Gives `inner` the fitted a, b, out and c, and its other arguments as they come."""
+    write = _through_views(inner, operands, views)
     if any(operand.repack for operand in operands):
         write = _through_buffers(write, *(operand.repack for operand in operands))
-    return write if bias is None else _with_flat_bias(write, bias, views[B].shape[-1])
+    return write
 
 
 def _store_order(out: Layout, itemsize: int) -> tuple[Literal["rows", "cols", "none"], bool]:

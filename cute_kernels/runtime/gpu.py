@@ -16,12 +16,13 @@ class Gpu:
     target: str  # What to compile for. An sm_90 GPU can run the arch-80 kernels built for it.
     sm_count: int
     smem_limit: int  # Bytes of shared memory per block.
+    fp8_cores: bool = True
 
 
 # An A100, an A10, an L40S and an H100, for compiling without a GPU.
 TARGETS = {
-    "sm_80": Gpu(arch=80, target="sm_80", sm_count=108, smem_limit=163 * 1024),
-    "sm_86": Gpu(arch=80, target="sm_86", sm_count=72, smem_limit=99 * 1024),
+    "sm_80": Gpu(arch=80, target="sm_80", sm_count=108, smem_limit=163 * 1024, fp8_cores=False),
+    "sm_86": Gpu(arch=80, target="sm_86", sm_count=72, smem_limit=99 * 1024, fp8_cores=False),
     "sm_89": Gpu(arch=80, target="sm_89", sm_count=142, smem_limit=99 * 1024),
     "sm_90": Gpu(arch=90, target="sm_90a", sm_count=132, smem_limit=227 * 1024),
 }
@@ -34,7 +35,8 @@ def current_gpu(device_index: int) -> Gpu:
     gpu = _installed_gpu(device_index)
     if name := os.environ.get(ARCH_VARIABLE):
         chip = _older_chip(name)
-        return replace(gpu, arch=chip.arch, smem_limit=min(chip.smem_limit, gpu.smem_limit))
+        limit, fp8_cores = min(chip.smem_limit, gpu.smem_limit), chip.fp8_cores and gpu.fp8_cores
+        return replace(gpu, arch=chip.arch, smem_limit=limit, fp8_cores=fp8_cores)
     return gpu
 
 
@@ -92,6 +94,7 @@ def _installed_gpu(device_index: int) -> Gpu:
         target="sm_90a" if hopper else f"sm_{major}{minor}",
         sm_count=_attribute(device, "MULTIPROCESSOR_COUNT"),
         smem_limit=_attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        fp8_cores=(major, minor) >= (8, 9),
     )
 
 

@@ -33,6 +33,12 @@ class Layout(NamedTuple):
         shape, strides = self
         return Layout((*shape[:-2], *shape[:-3:-1]), (*strides[:-2], *strides[:-3:-1]))
 
+    @property
+    def unexpanded(self) -> "Layout":
+        """With size 1 for each dimension that repeats one element."""
+        shape = tuple(size if stride else min(size, 1) for size, stride in zip(*self, strict=True))
+        return Layout(shape, self.strides)
+
     def same_as(self, other: "Layout") -> bool:
         return self.shape == other.shape and self.steps == other.steps
 

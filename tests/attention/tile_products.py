@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, const_expr, cute
 
-from cute_kernels.device import barriers, gmem, ptx
+from cute_kernels.device import barriers, gmem, ptx, tma
 from cute_kernels.device.smem import SharedMemory
 from cute_kernels.gemm.blocks.operand import AsyncOperand, Stream, TmaOperand, wait_for_copies
 from cute_kernels.gemm.blocks.sizes import round_up
 from cute_kernels.gemm.blocks.store import DirectStore
-from cute_kernels.gemm.problem import as_matrices, in_memory_order
+from cute_kernels.gemm.problem import as_matrices, in_order
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Product:
     def boxes(self):
         m, n = self.mma(0).shape
         shapes = (m, self.depth), (self.depth, n)
-        return [in_memory_order(*s, x == "n") for s, x in zip(shapes, self.layout, strict=True)]
+        return [in_order(*s, x == "n") for s, x in zip(shapes, self.layout, strict=True)]
 
     @property
     def smem_bytes(self):
@@ -69,6 +69,7 @@ class Program:
     def operand(self, tensor, which):
         matrices = as_matrices(tensor, self.config.layout[which] == "n")
         if self.tile.arch == 90:
+            tma.bind_context()
             return TmaOperand.of(matrices, *self.config.boxes[which])
         return AsyncOperand(matrices, *self.config.boxes[which], 32 * self.tile.warps)
 

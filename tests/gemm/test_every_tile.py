@@ -1,20 +1,19 @@
-"""Every tile that the rule can choose is right on narrow and ragged problems.
+"""Every tile that the model can choose is right on narrow and ragged problems, in every cut.
 
 Dtypes and layouts rotate over the tiles, because each combination costs a compile.
 """
 
 from dataclasses import replace
-from itertools import cycle
+from itertools import cycle, product
 
 import pytest
 import torch
 
 import cute_kernels as ck
-from cute_kernels.gemm import cost, tiles
+from cute_kernels.gemm import choice, tiles
+from cute_kernels.gemm.config import WIDTH_RANGE, WIDTH_STEP
 from cute_kernels.runtime import plans
-from cute_kernels.runtime.gpu import TARGETS
 from tests.harness import (
-    BUDGETS,
     MatmulCase,
     blank,
     check_equal,
@@ -25,6 +24,7 @@ from tests.harness import (
     matmul,
     normal,
     param,
+    place,
 )
 
 VARIANTS = [
@@ -34,77 +34,171 @@ VARIANTS = [
     MatmulCase(0, 0, 0, "tt", torch.float16, torch.float32, batch=(3,)),
     MatmulCase(0, 0, 0, "tn", torch.float16),
 ]
+E4M3, E5M2, INT8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.int8
 
 
-def every_tile(*budgets):
-    variants = cycle(VARIANTS)
-    yield param("mock", tiles.all_tiles(TARGETS["sm_90"])[0], VARIANTS[0], id="mock")
-    for budget in budgets or BUDGETS:
-        for i, tile in enumerate(tiles.all_tiles(TARGETS[BUDGETS[budget]])):
-            yield param(budget, tile, next(variants), id=f"{budget}-{i}-{tile.m}x{tile.n}")
+def every_tile(table, variants, keep=lambda tile: True):
+    for tile, variant in zip(filter(keep, table), cycle(variants), strict=False):
+        device = "native" if tile.arch == 90 else "sm_80"
+        yield param(device, tile, variant, id=f"{device}-{tile.name}")
 
 
-def force(monkeypatch, device, tile, split):
-    """Makes the model prefer `tile`, split as far as it goes or not at all."""
-    if tile not in tiles.all_tiles(plans.gpu_for(torch.device(device, 0))):
+@pytest.fixture
+def force(monkeypatch, device, tile):
+    """Makes calls take `tile`. Of its ways they take the lowest by `key`, then by cost."""
+    if plans.gpu_for(torch.device(device, 0)).arch != tile.arch:
         pytest.skip("this GPU never chooses the tile")
 
-    def rank(gpu, call, choice):
-        return choice.tile != tile, choice.swapped, -choice.parts if split else choice.parts
+    for table in "SIXTEEN_BITS", "EIGHT_BITS", "DECODED":
+        monkeypatch.setattr(tiles, table, (tile,))
+    monkeypatch.setattr(choice, "_unsplit_ways", choice._unsplit_ways.__wrapped__)
 
-    monkeypatch.setattr(cost, "clocks", rank)
+    def set_key(key):
+        def choose(gpu, call):
+            return min(choice.ranked(gpu, call), key=key)
+
+        monkeypatch.setattr(choice, "choose", choose)
+        plans.PLANS.clear()
+
+    return set_key
 
 
-@pytest.mark.parametrize("device, tile, variant", list(every_tile()), indirect=["device"])
-def test_tile(device, tile, variant, monkeypatch):
-    force(monkeypatch, device, tile, split=False)
+def cuts(tile):
+    widths = range(tile.n, max(tile.n - WIDTH_RANGE, 0), -WIDTH_STEP)
+    return product(widths if tile.arch == 90 else [tile.n], choice.CLUSTERS[tile.arch])
+
+
+def way(width, cluster=(1, 1), swapped=False, split=False):
+    return lambda x: (
+        x.kernel.swapped != swapped,
+        -x.parts if split else x.parts,
+        x.cut.width != width,
+        (x.cut.down, x.cut.across) != cluster,
+    )
+
+
+def each(table, variants, **options):
+    cases = list(every_tile(table, variants, **options))
+    return pytest.mark.parametrize("device, tile, variant", cases, indirect=["device"])
+
+
+@each(tiles.SIXTEEN_BITS, VARIANTS)
+def test_tile(device, tile, variant, force):
     m, n, k = tile.m, tile.n, tile.k
     rows, columns = (9, 16) if variant.batch else (21, 20)
-    for size in [
-        (1, 1, 2),  # a 1 x 1 operand has no layout, so it would get another kernel
-        (8, 8, 8),
-        (1, n + 1, k - 1),
-        (m + 1, 1, k + 1),
-        (m - 1, n - 1, 1),
-        (m, n, k),
-        (m + 1, n + 1, 2 * k + 8),
-        (3 * m - 1, 2 * n + 8, 11 * k + 1),  # an odd count of tiles; K goes round the stages
-        (rows * m + 3, columns * n + 5, k + 8),  # every SM gets several tiles
-    ]:
+
+    def check(*size):
         check_matmul(matmul, replace(variant, **dict(zip("mnk", size, strict=True))), device)
 
+    force(way(n, (2, 1)))
+    check(1, 1, 2)  # a 1 x 1 operand has no layout, so it would get another kernel
+    check(8, 8, 8)
+    check(1, n + 1, k - 1)
+    check(m + 1, 1, k + 1)
+    check(m - 1, n - 1, 1)
+    check(m, n, k)
+    check(3 * m - 1, 2 * n + 8, 15 * k + 1)  # an odd count of tiles; K goes round the stages
+    check(rows * m + 3, columns * n + 5, k + 8)  # every SM gets several tiles
+    for i, (width, cluster) in enumerate(cuts(tile)):
+        force(way(width, cluster))
+        check(2 * m + 13 * i + 1, 2 * width + 9 * i + 8, 2 * k + 8)
 
-@pytest.mark.parametrize(
-    "device, tile, variant", list(every_tile("native", "sm_80")), indirect=["device"]
-)
-def test_split_tile_with_an_epilogue_and_odd_rows(device, tile, variant, monkeypatch):
-    force(monkeypatch, device, tile, split=True)
-    for m, n in (
-        (tile.m + 3, 3 * tile.n + 5),
-        (12 * tile.m, 12 * tile.n - 7),
-    ):  # all or the last tiles
+
+@each(tiles.SIXTEEN_BITS, ["rows", "columns"])
+def test_split_tile_with_an_epilogue(device, tile, variant, force):
+    """Into odd rows, or swapped into aligned ones. The second size splits only its last tiles."""
+    swapped = variant == "columns"
+    sizes = (tile.m + 8, 3 * tile.n + 5), (12 * tile.m, 12 * tile.n - 7)
+    for (width, cluster), size in zip(list(cuts(tile))[::-5] * 2, cycle(sizes), strict=False):
+        force(way(width, cluster, swapped, split=True))
+        m, n = size[::-1] if swapped else size
         a, b = (integers(*shape, device=device) for shape in ((m, 1000), (n, 1000)))
-        bias, out = integers(n, device=device), blank((m, n), a.dtype, device, shift=1)
+        bias, out = integers(n, device=device), blank((m, n), a.dtype, device, shift=not swapped)
         ck.matmul(a, b.T, bias=bias, activation="relu", out=out)
         check_equal(out, (a.double() @ b.double().T + bias).relu().to(out.dtype))
         check_guards(out)
 
 
-def wide_tiles():
-    for budget in "native", "sm_80":
-        for tile in tiles.all_tiles(TARGETS[BUDGETS[budget]]):
-            if tile.n > 128 and tile.n % 64 == 0:
-                yield param(budget, tile, id=f"{budget}-{tile.name}")
-
-
-@pytest.mark.parametrize("device, tile", list(wide_tiles()), indirect=["device"])
-def test_wide_tile_under_a_gate(device, tile, monkeypatch):
-    force(monkeypatch, device, tile, split=False)
+@each(tiles.SIXTEEN_BITS, [None], keep=lambda tile: tile.n > 128 and tile.m >= 128)
+def test_wide_tile_under_a_gate(device, tile, variant, force):
     x, weight, bias = (normal(*shape, device=device) for shape in ((300, 200), (816, 200), (816,)))
 
     def swiglu(dtype):
         gate, up = torch.nn.functional.linear(*(t.to(dtype) for t in (x, weight, bias))).chunk(2, 1)
         return torch.nn.functional.silu(gate) * up
 
-    actual = ck.linear(x, weight, bias, activation="swiglu")
-    check_error(actual, swiglu(torch.float64), swiglu(x.dtype))
+    for cluster in choice.CLUSTERS[tile.arch]:
+        force(way(tile.n, cluster))
+        actual = ck.linear(x, weight, bias, activation="swiglu")
+        check_error(actual, swiglu(torch.float64), swiglu(x.dtype))
+
+
+def powers_of_two(rows, cols, device):
+    return 2.0 ** integers(rows, cols, device=device, dtype=torch.float32).clamp(-1, 1)
+
+
+def spread_over(factor, operand):
+    for dim, size in enumerate(operand.shape):
+        if factor.shape[dim] not in (1, size):
+            factor = factor.repeat_interleave(128, dim).narrow(dim, 0, size)
+    return factor.double()
+
+
+def check_scaled(device, dtypes, m, n, k, in_blocks, zeros=False):
+    """Small integers times powers of two, so that fp32 holds the result exactly."""
+    a, b = (
+        integers(rows, k, device=device).to(kind) for rows, kind in zip((m, n), dtypes, strict=True)
+    )
+    b, blocks = b.T, -(-k // 128) if in_blocks else 1
+    scale_a = powers_of_two(m, blocks, device) if a.itemsize == 1 else None
+    scale_b = powers_of_two(blocks, -(-n // 128) if in_blocks else n, device)
+    points = {"zero_b": integers(*scale_b.shape, device=device, dtype=INT8)} if zeros else {}
+    out = blank((m, n), torch.float32, device)
+    ck.scaled_matmul(a, b, scale_a, scale_b, out=out, **points)
+    left = a.double() if scale_a is None else a.double() * spread_over(scale_a, a)
+    right = b.double() - sum(spread_over(zero, b) for zero in points.values())
+    check_equal(out, (left @ (right * spread_over(scale_b, b))).float())
+    check_guards(out)
+
+
+@pytest.mark.parametrize("dtypes", [(E4M3, E5M2), (INT8, INT8)], ids=["fp8", "int8"])
+@each(tiles.EIGHT_BITS, [False, True])
+def test_eight_bit_tile(device, tile, variant, force, dtypes):
+    if tile.ping_pong and dtypes[0] != INT8:
+        pytest.skip("promoted sums leave no registers for a whole tile")
+    for i, (width, cluster) in enumerate(cuts(tile)):
+        force(way(width, cluster, split=variant))
+        size = 2 * tile.m + 13 * i + 1, 2 * width + 9 * i + 130, 144 + 128 * i
+        check_scaled(
+            device,
+            dtypes,
+            *size,
+            in_blocks=dtypes[0] != INT8 and tile.warps < 12,
+            zeros=dtypes[0] == INT8,
+        )
+
+
+@each(
+    tiles.DECODED,
+    [(torch.bfloat16, INT8), (torch.float16, E4M3)],
+    keep=lambda tile: tile.warps < 16,
+)
+def test_tile_that_decodes_bytes(device, tile, variant, force):
+    for i, cluster in enumerate(choice.CLUSTERS[tile.arch]):
+        force(way(tile.n, cluster, swapped=True))
+        size = 2 * tile.n + 9 * i + 1, 2 * tile.m + 13 * i + 1, 144 + 384 * i
+        check_scaled(device, variant, *size, in_blocks=True, zeros=variant[1] == INT8)
+
+
+@each(tiles.DECODED, [(torch.bfloat16, 128), (torch.float16, 32), (torch.bfloat16, 64)])
+def test_tile_that_decodes_int4(device, tile, variant, force):
+    dtype, group_size = variant
+    for i, cluster in enumerate(choice.CLUSTERS[tile.arch]):
+        force(way(tile.n, cluster, swapped=True, split=True))
+        m, n, k = 2 * tile.n + 9 * i + 1, 2 * tile.m + 24 * i + 8, 264 + 384 * i
+        codes, zero = (torch.randint(6, 10, (n, size)) for size in (k, -(-k // group_size)))
+        scale = powers_of_two(*zero.shape, "cpu")
+        weight = ck.Int4Weight.from_codes(codes, scale, zero, group_size).to(device)
+        x = place(integers(m, k, device=device, dtype=dtype))
+        exact = x.double() @ weight.dequantize(torch.float32).double().T
+        check_equal(ck.linear(x, weight), exact.to(dtype))

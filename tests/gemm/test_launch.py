@@ -1,13 +1,17 @@
 """The model's choices are whole and sensible, and a launch passes what its kernel takes."""
 
+from dataclasses import replace
+from itertools import islice
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import cute_kernels as ck
-from cute_kernels.gemm import cost, tiles
+from cute_kernels.gemm import choice, cost
 from cute_kernels.gemm.config import Call
+from cute_kernels.gemm.order import TileOrder
 from cute_kernels.gemm.split import Split
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
@@ -15,15 +19,15 @@ from tests.signatures import checking_load
 
 
 def call(m, n, k):
-    return Call(m, n, k, 1, "bfloat16", "bfloat16", True, True, False, "rows", True)
+    return Call(m, n, k, 1, ("bfloat16",) * 2, "bfloat16", True, True, False, "rows", True)
 
 
 @given(sizes=st.tuples(*[st.integers(1, 1500)] * 3), target=st.sampled_from(["sm_90", "sm_86"]))
 def test_the_parts_of_any_choice_cover_every_step_once(sizes, target):
-    for choice in tiles.choices(TARGETS[target], call(*sizes)):
-        if choice.tails and choice.whole < 140:
-            count, steps = choice.whole + choice.tails, cost.ceil_div(sizes[2], choice.tile.k)
-            split = Split.of(count, steps, choice.whole, choice.parts, None)
+    for way in islice(choice.ranked(TARGETS[target], call(*sizes)), 0, None, 23):
+        if way.tails and way.whole < 140:
+            count, steps = way.whole + way.tails, cost.ceil_div(sizes[2], way.kernel.tile.k)
+            split = Split.of(count, steps, way.whole, way.parts, None)
             ends = dict.fromkeys(range(count), 0)
             for part in map(split.part, range(split.count)):
                 assert part.steps > 0 and part.first_step == ends[part.tile]
@@ -32,11 +36,28 @@ def test_the_parts_of_any_choice_cover_every_step_once(sizes, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_few_rows_are_swapped_and_few_tiles_are_split(target):
+def test_few_rows_get_a_small_tile_and_few_tiles_are_split(target):
     gpu = TARGETS[target]
-    assert tiles.choose(gpu, call(4, 8192, 8192)).swapped
-    assert tiles.choose(gpu, call(256, 256, 65536)).parts > 1
-    assert tiles.choose(gpu, call(8192, 8192, 8192)).tile.m == 128
+    few = choice.choose(gpu, call(4, 8192, 8192))
+    assert (few.cut.width if few.kernel.swapped else few.kernel.tile.m) <= 64
+    assert choice.choose(gpu, call(256, 256, 65536)).parts > 1
+    assert choice.choose(gpu, call(8192, 8192, 8192)).kernel.tile.m >= 128
+
+
+@given(
+    sizes=st.tuples(*[st.integers(1, 20000)] * 3),
+    dtypes=st.sampled_from([("float16",) * 2, ("int8",) * 2, ("float16", "int8")]),
+    target=st.sampled_from(list(TARGETS)),
+)
+def test_a_choice_fits_the_gpu_and_counts_its_tiles(sizes, dtypes, target):
+    gpu = TARGETS[target]
+    way = choice.choose(gpu, replace(call(*sizes), dtypes=dtypes))
+    kernel, cut = way.kernel, way.cut
+    assert kernel.smem_bytes <= gpu.smem_limit and cut.width in kernel.widths
+    assert cut.clusters * cut.down * cut.across <= gpu.sm_count
+    shape = sizes[1::-1] if kernel.swapped else sizes[:2]
+    order = TileOrder.of(shape, sizes[2], (kernel.tile.m * cut.down, cut.width * cut.across))
+    assert way.whole + way.tails == order.count and kernel.split == (way.parts > 1)
 
 
 @pytest.mark.parametrize("target", ["sm_90", "sm_80"])

@@ -6,6 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from cute_kernels.device.integers import Divisor
+from cute_kernels.gemm.groups import band_order
 from cute_kernels.gemm.order import TileOrder
 
 
@@ -35,3 +36,9 @@ def test_tiles_in_flight_form_a_compact_patch():
     for first in range(0, order.count - 132, 132):
         rows, cols = zip(*map(order.origin, range(first, first + 132)), strict=True)
         assert len(set(rows)) + len(set(cols)) <= 33
+
+
+@given(rows=st.integers(1, 40), cols=st.integers(1, 12), band=st.integers(1, 32))
+def test_every_tile_of_a_group_comes_once(rows, cols, band):
+    found = [band_order(index, rows, cols, band) for index in range(rows * cols)]
+    assert sorted(found) == list(product(range(rows), range(cols)))

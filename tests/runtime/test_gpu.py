@@ -60,7 +60,9 @@ def install(monkeypatch):
 )
 def test_each_gpu_gets_its_kernel_family(install, major, minor, arch, target):
     install((major, minor, 58, 101 * KIB))
-    assert current_gpu(0) == Gpu(arch, target, sm_count=58, smem_limit=101 * KIB)
+    assert current_gpu(0) == Gpu(
+        arch, target, sm_count=58, smem_limit=101 * KIB, fp8_cores=(major, minor) >= (8, 9)
+    )
 
 
 def test_each_device_has_its_own_facts(install):
@@ -84,7 +86,9 @@ def test_a_driver_error_is_named(install):
 def test_an_older_arch_keeps_the_real_target(install, name, kib):
     install(H100)
     os.environ["CUTE_KERNELS_ARCH"] = name
-    assert current_gpu(0) == Gpu(80, "sm_90a", sm_count=132, smem_limit=kib * KIB)
+    assert current_gpu(0) == Gpu(
+        80, "sm_90a", sm_count=132, smem_limit=kib * KIB, fp8_cores=name == "sm_89"
+    )
 
 
 def test_a_forced_arch_never_raises_the_limit(install):

@@ -54,16 +54,24 @@ class Share:
 
 @dataclass(frozen=True)
 class Accumulator:
-    """A warp's share of an fp32 tile. `acc[r, c]` is this thread's `r`-th row and `c`-th column."""
+    """A warp's share of a tile of sums. `acc[r, c]` is a thread's `r`-th row and `c`-th column."""
 
     values: cute.Tensor  # ((2, strips), (2, cols / 8)), stored in the instructions' order
     share: Constexpr[Share]
 
     @staticmethod
-    def empty(share: Share) -> "Accumulator":
+    def empty(share: Share, kind: Any = Float32) -> "Accumulator":
         shape = (2, share.strips), (2, share.cols // 8)
         layout = cute.make_layout(shape, stride=((2, share.cols // 2), (1, 4)))
-        return Accumulator(cute.make_rmem_tensor(layout, Float32), share)
+        return Accumulator(cute.make_rmem_tensor(layout, kind), share)
+
+    def piece(self, row: int, rows: int, col: int, cols: int) -> "Accumulator":
+        """The same registers, for some rows of the team's and some columns."""
+        share, first, strips = self.share, row // self.share.pitch, rows // self.share.pitch
+        layout = cute.make_layout(((2, strips), (2, cols // 8)), stride=self.values.stride)
+        start = self.values.iterator + (first * self.values.stride[0][1] + col // 2)
+        share = Share(share.first_row + row, share.first_col + col, strips, share.pitch, cols)
+        return Accumulator(cute.make_tensor(start, layout), share)
 
     def __getitem__(self, at: tuple[int, int]) -> Float32:
         return self.values[at]
@@ -89,7 +97,7 @@ class Accumulator:
                 self[at] = value
 
     def clear(self) -> None:
-        self.values.fill(0.0)
+        self.values.fill(self.values.element_type(0))
 
     @staticmethod
     def positions(strip: int, col: int, cols: int) -> list[tuple[int, int]]:
@@ -151,11 +159,12 @@ class Fragment:
 def load_square(tile: Tile, row: int, col: int, right: bool = False) -> list[Int32]:
     """The 16 x 16 square at `(row, col)`: its top left, bottom left, top right, bottom right.
 
-    A word holds two neighbours in a row, or for the `right` operand of a product in a column.
+    A word holds two neighbours in a row, or for the `right` operand of a product in a column. Of an
+    8-bit tile it holds four, and the square is 32 deep.
     """
-    lane = ptx.lane()
+    lane, chunk = ptx.lane(), 16 // tile.itemsize
     if tile.transposed:
-        address = tile.address_of((lane & 7) + (lane >> 4) * 8, lane & 8, (col, row))
+        address = tile.address_of((lane & 7) + (lane >> 4) * 8, (lane >> 3 & 1) * chunk, (col, row))
     else:
-        address = tile.address_of(lane & 15, (lane >> 4) * 8, (row, col))
+        address = tile.address_of(lane & 15, (lane >> 4) * chunk, (row, col))
     return ptx.load_matrices(address, transposed=tile.transposed != right)

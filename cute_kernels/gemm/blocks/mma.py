@@ -1,4 +1,4 @@
-"""One tile product on the tensor cores: `acc (+)= a @ b`, with fp32 sums.
+"""One tile product on the tensor cores: `acc (+)= a @ b`, with fp32 sums, or int32 of int8.
 
 `a` is a `Tile` in shared memory or a `Fragment` in registers, and `b` is a `Tile`. Either tile may
 be transposed. The result is split into a grid of equal parts, one for each team: a warpgroup for
@@ -8,15 +8,13 @@ be transposed. The result is split into a grid of equal parts, one for each team
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from cutlass import Float32, Int32
+from cutlass import Float8E4M3FN, Float16, Float32, Int8, Int32
 from cutlass.cute.nvgpu import warpgroup
 
-from cute_kernels.device import ptx
+from cute_kernels.device import narrow, ptx
 from cute_kernels.device.integers import Flag, Index, quotient, remainder
 from cute_kernels.device.smem import Tile
 from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment, Share, load_square
-
-DEPTH = 16  # of one instruction
 
 
 @dataclass(frozen=True)
@@ -27,8 +25,26 @@ class Mma:
     shape: tuple[int, int]
     grid: tuple[int, int]
     warp: Index
+    b_dtype: Any = None  # if it is not `dtype`: the other kind of fp8
+    fp8_cores: bool = True
 
     team_warps: ClassVar[int]
+
+    @property
+    def depth(self) -> int:
+        """Of one instruction."""
+        return 256 // self.dtype.width
+
+    @property
+    def sums(self) -> Any:
+        return Int32 if self.dtype is Int8 else Float32
+
+    @property
+    def _types(self) -> str:
+        """As instructions name them."""
+        return ".".join(
+            ptx.TYPE_NAMES[x] for x in (self.sums, self.dtype, self.b_dtype or self.dtype)
+        )
 
     @property
     def rows(self) -> int:
@@ -53,8 +69,8 @@ class Mma:
         first_row = row + 16 * remainder(self.warp, self.team_warps)
         return Share(first_row, col, self.rows // pitch, pitch, self.cols)
 
-    def accumulator(self) -> Accumulator:
-        return Accumulator.empty(self.share)
+    def accumulator(self, of_floats: bool = False) -> Accumulator:
+        return Accumulator.empty(self.share, Float32 if of_floats else self.sums)
 
     def fragment(self, depth: int) -> Fragment:
         """Registers for this product's `a`."""
@@ -65,6 +81,9 @@ class Wgmma(Mma):
     """Hopper's asynchronous product: `issue` starts it, and `wait` ends it."""
 
     team_warps = 4
+
+    def narrowed(self, cols: int) -> "Wgmma":
+        return replace(self, shape=(self.shape[0], cols))
 
     def issue(self, acc: Accumulator, a: Tile | Fragment, b: Tile, add: Flag = False) -> None:
         """Starts one group of instructions. With `add`, the product is added to `acc`."""
@@ -89,12 +108,12 @@ class Wgmma(Mma):
         self, acc: Accumulator, strip: int, a: Tile | Fragment, b: Tile, add: Flag
     ) -> None:
         positions = acc.positions(strip, 0, self.cols)
-        count, kind = len(positions), ptx.TYPE_NAMES[self.dtype]
-        opcode = f"wgmma.mma_async.sync.aligned.m64n{self.cols}k16.f32.{kind}.{kind}"
+        count = len(positions)
+        opcode = f"wgmma.mma_async.sync.aligned.m64n{self.cols}k{self.depth}.{self._types}"
         inputs = [Int32(add), _descriptor_start(b)]
         inputs += [_descriptor_start(a)] if isinstance(a, Tile) else []
         text = f"{{ .reg .pred add; .reg .b32 low; .reg .b64 a, b; setp.ne.b32 add, ${count}, 0;\n"
-        for k in range(0, b.shape[0], DEPTH):
+        for k in range(0, b.shape[0], self.depth):
             text += _descriptor("b", f"${count + 1}", b.T, k)
             if isinstance(a, Tile):
                 text += _descriptor("a", f"${count + 2}", a, k)
@@ -103,9 +122,11 @@ class Wgmma(Mma):
                 left, transposes = ptx.operands(count + len(inputs), 4), f"{not b.transposed:d}"
                 inputs += a.square(strip, k)
             keep = "1" if k else "add"
-            text += f"{opcode} {ptx.operands(0, count)}, {left}, b, {keep}, 1, 1, {transposes};\n"
+            # Only floats can be negated, and only 16-bit ones transposed.
+            flags = ", 1, 1" * (self.sums is Float32) + f", {transposes}" * (self.dtype.width == 16)
+            text += f"{opcode} {ptx.operands(0, count)}, {left}, b, {keep}{flags};\n"
         if add is False:
-            values = ptx.asm(text + "}", inputs, [Float32] * count)
+            values = ptx.asm(text + "}", inputs, [self.sums] * count)
         else:
             values = ptx.asm(text + "}", inputs, updates=[acc[at] for at in positions])
         for at, value in zip(positions, values, strict=True):
@@ -118,12 +139,12 @@ def _descriptor_start(tile: Tile) -> Int32:
 
 
 def _descriptor(name: str, start: str, tile: Tile, k: int) -> str:
-    """PTX that describes 16 columns of `tile` from column `k` on.
+    """PTX that describes 32 bytes of the rows of `tile` from column `k` on.
 
     Beside the address, a descriptor holds the bytes from one panel to the next (bit 16) and from
     one group of 8 lines to the next (bit 32), and the swizzle (bit 62).
     """
-    part = replace(tile, address=0, skew=0).cols(k, DEPTH)
+    part = replace(tile, address=0, skew=0).cols(k, 32 // tile.itemsize)
     low = (part.address + part.skew >> 4) + (tile.panel_bytes >> 4 << 16)
     high = (8 * tile.span >> 4) + ({128: 1, 64: 2, 32: 3}[tile.span] << 30)
     return f"add.s32 low, {start}, {low}; mov.b64 {name}, {{low, {high:#x}}};\n"
@@ -138,10 +159,14 @@ class WarpMma(Mma):
         """Computes the whole product. With `add`, it is added to `acc`."""
         if not add:
             acc.clear()
-        for k in range(0, b.shape[0], DEPTH):
+        for k in range(0, b.shape[0], self.depth):
             left = self.left_slice(a, k)
             for col in range(0, self.cols, 16):
                 self._multiply_square(acc, left, self._right_square(b, k, col), col)
+
+    @staticmethod
+    def wait(*finished: Accumulator) -> None:
+        """Nothing is left to wait for."""
 
     def left_slice(self, a: Tile | Fragment, k: int) -> list[list[Int32]]:
         """This warp's squares of `a` at depth `k`."""
@@ -165,10 +190,12 @@ class WarpMma(Mma):
     def _multiply_square(
         self, acc: Accumulator, left: list[list[Int32]], right: list[Int32], col: int
     ) -> None:
-        kind = ptx.TYPE_NAMES[self.dtype]
+        if self.dtype.width == 8 and self.sums is Float32 and not self.fp8_cores:
+            self._multiply_as_halves(acc, left, right, col)
+            return
         result, a, b = ptx.operands(0, 4), ptx.operands(4, 4), ptx.operands(8, 2)
-        text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
-        text += f" {result}, {a}, {b}, {result};"
+        text = f"mma.sync.aligned.m16n8k{self.depth}.row.col.{self._types}"
+        text += f".{ptx.TYPE_NAMES[self.sums]} {result}, {a}, {b}, {result};"
         for half in (0, 1):
             for strip, square in enumerate(left):
                 positions = acc.positions(strip, col + 8 * half, 8)
@@ -176,3 +203,17 @@ class WarpMma(Mma):
                 values = ptx.asm(text, inputs, updates=[acc[at] for at in positions], memory=False)
                 for at, value in zip(positions, values, strict=True):
                     acc[at] = value
+
+    def _multiply_as_halves(
+        self, acc: Accumulator, left: list[list[Int32]], right: list[Int32], col: int
+    ) -> None:
+        """Each word gives two of fp16. That reorders K, but in both operands alike."""
+        halves = replace(self, dtype=Float16, b_dtype=None)
+        is_e4m3 = [dtype is Float8E4M3FN for dtype in (self.dtype, self.b_dtype or self.dtype)]
+        for first in (0, 2):
+            a = [
+                [narrow.fp8_to_halves(is_e4m3[0], x, first, False) for x in square]
+                for square in left
+            ]
+            b = [narrow.fp8_to_halves(is_e4m3[1], x, first, False) for x in right]
+            halves._multiply_square(acc, a, b, col)

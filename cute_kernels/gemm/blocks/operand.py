@@ -10,10 +10,9 @@ from itertools import product
 from typing import Any, cast
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int16, Int32, Int64, const_expr, cute
-from cutlass.cute.nvgpu import cpasync
+from cutlass import Boolean, Constexpr, Int32, Int64, const_expr, cute
 
-from cute_kernels.device import gmem, ptx
+from cute_kernels.device import gmem, ptx, tma
 from cute_kernels.device.barriers import Ring
 from cute_kernels.device.integers import Flag, Index, quotient, remainder
 from cute_kernels.device.smem import SharedMemory, Tile
@@ -25,34 +24,25 @@ EVERY = slice(None)
 
 @dataclass(frozen=True)
 class TmaOperand:
-    """Hopper: one warp asks TMA for the tile, and a barrier counts the bytes that arrive.
-
-    When `ctas` CTAs of a cluster need the same tile, each fetches a part of its lines for all.
-    """
+    """Hopper: one warp asks TMA for the tile, and a barrier counts the bytes that arrive."""
 
     map: TensorMap
     lines: Constexpr[int]
     width: Constexpr[int]
-    ctas: Constexpr[int]
 
     @staticmethod
-    def of(
-        matrices: cute.Tensor, lines: int, width: int, ctas: int = 1, span: int = 128
-    ) -> "TmaOperand":
-        shared = ctas > 1
-        op = cpasync.CopyBulkTensorTileG2SMulticastOp if shared else cpasync.CopyBulkTensorTileG2SOp
-        return TmaOperand(TensorMap.of(op(), matrices, lines // ctas, span), lines, width, ctas)
+    def of(matrices: cute.Tensor, lines: int, width: int) -> "TmaOperand":
+        return TmaOperand(TensorMap.of(matrices, lines, 128), lines, width)
 
     def allocate(self, smem: SharedMemory, stages: int) -> Tile:
-        return smem.tile(self.lines, self.width, stages, span=self.map.span)
+        return smem.tile(self.lines, self.width, stages)
 
     def load(self, tile: Tile, origin: Sequence[Index], barrier: Int32) -> None:
         line, offset, *batch = origin
-        skip = cute.arch.block_idx_in_cluster() * self.map.lines if self.ctas > 1 else 0
-        for panel in range(tile.panels):
-            address = tile.address + panel * tile.panel_bytes + skip * tile.span
-            corner = (line + skip, offset + panel * tile.panel_width, *batch)
-            self.map.load(address, corner, barrier, self.ctas)
+        with cute.arch.elect_one():
+            for panel in range(tile.panels):
+                corner = (line, offset + panel * tile.panel_width, *batch)
+                tma.load(tile.address + panel * tile.panel_bytes, self.map.address, corner, barrier)
 
 
 @dataclass(frozen=True)
@@ -164,10 +154,12 @@ class AsyncOperand:
     @property
     def span(self) -> int:
         """The widest panel that also divides the halves and quarters that warps take."""
-        return 128 if round_up(self.width, 32) in (64, 128, 256) else 64
+        size = round_up(self.width * gmem.itemsize(self.matrices), 64)
+        return 128 if size in (128, 256, 512) else 64
 
-    def allocate(self, smem: SharedMemory, stages: int = 1) -> Tile:
-        return smem.tile(self.lines, self.width, stages, span=self.span)
+    def allocate(self, smem: SharedMemory, stages: int = 1, pieces: int = 1) -> Tile:
+        itemsize = gmem.itemsize(self.matrices)
+        return smem.tile(self.lines * pieces, self.width, stages, itemsize=itemsize, span=self.span)
 
     def load(
         self,
@@ -182,8 +174,8 @@ class AsyncOperand:
         thread = cute.arch.thread_idx()[0]
         if not inside:
             thread = ptx.here(thread)  # the accumulators leave no room to keep all the bounds
-        chunks = tile.span // 16
-        line, offset = quotient(thread, chunks), remainder(thread, chunks) * 8
+        chunks, vector = tile.span // 16, 16 // tile.itemsize
+        line, offset = quotient(thread, chunks), remainder(thread, chunks) * vector
         first_line, first_offset, *batch = origin
         corner = (first_line + line, first_offset + offset, *batch)
         source = gmem.address_of(self.matrices, corner)
@@ -197,7 +189,7 @@ class AsyncOperand:
         for across, along in list(steps)[part]:
             wanted = across + per_pass <= tile.lines or line < tile.lines - across
             if checks_tails:
-                wanted &= (width_left <= along) | (width_left >= along + 8)
+                wanted &= (width_left <= along) | (width_left >= along + vector)
             exists = inside or (across < lines_left) & (along < width_left)
             ptx.copy_async(
                 tile.address_of(line, offset, (across, along)),
@@ -210,18 +202,20 @@ class AsyncOperand:
 
     @cute.jit
     def _load_tails(self, tile: Tile, origin: Sequence[Index]) -> None:
-        """The last 1 to 7 elements of each line go one by one: 16 bytes might leave the tensor."""
-        height, width = self.matrices.shape[:2]
-        start = (width & ~7) - origin[1]
-        if (width & 7 != 0) & (start >= 0) & (start < tile.width):
+        """A line's last elements go one by one: 16 bytes might leave the tensor."""
+        (height, width), vector = self.matrices.shape[:2], 16 // tile.itemsize
+        tail, bits = width & -vector, 8 * tile.itemsize
+        start = tail - origin[1]
+        if (tail < width) & (start >= 0) & (start < tile.width):
             for i in cutlass.range(
-                cute.arch.thread_idx()[0], tile.lines * 8, self.threads, unroll=1
+                cute.arch.thread_idx()[0], tile.lines * vector, self.threads, unroll=1
             ):
-                at = (origin[0] + (i >> 3), (width & ~7) + (i & 7), *origin[2:])
-                value = Int16(0)
+                line, offset, value = quotient(i, vector), remainder(i, vector), Int32(0)
+                at = (origin[0] + line, tail + offset, *origin[2:])
                 if (at[0] < height) & (at[1] < width):
-                    value = ptx.load(gmem.address_of(self.matrices, at), Int16)[0]
-                ptx.store(tile.cols(start, 8).address_of(i >> 3, i & 7), [value])
+                    value = ptx.load_unsigned(gmem.address_of(self.matrices, at), bits)
+                address = tile.cols(start, vector).address_of(line, offset)
+                ptx.asm(f"st.shared.u{bits} [$0], $1;", [address, value])
 
 
 def wait_for_copies() -> None:

@@ -11,9 +11,8 @@ from typing import Any
 
 import cutlass
 from cutlass import Constexpr, Float32, Int16, Int32, Int64, const_expr, cute
-from cutlass.cute.nvgpu import cpasync
 
-from cute_kernels.device import gmem, ptx
+from cute_kernels.device import gmem, ptx, tma
 from cute_kernels.device.integers import Flag, Index, minimum, select
 from cute_kernels.device.smem import SharedMemory, Tile
 from cute_kernels.device.tma import TensorMap
@@ -31,15 +30,19 @@ class TmaStore:
     map: TensorMap
     slots: Constexpr[int]
     edge: "DirectStore"  # TMA clips rows at multiples of 16 bytes only
+    right: Index | None = None
 
     @staticmethod
     def of(edge: "DirectStore", slots: int, span: int = 128) -> "TmaStore":
-        op = cpasync.CopyBulkTensorTileS2GOp()
-        return TmaStore(TensorMap.of(op, edge.matrices, 16, span), slots, edge)
+        return TmaStore(TensorMap.of(edge.matrices, 16, span), slots, edge)
 
     def until(self, end: Index | None) -> "TmaStore":
-        """Drops the rows from `end` on. Needs `whole_vectors`."""
+        """Drops the rows from `end` on."""
         return replace(self, edge=self.edge.until(end))
+
+    def left_of(self, right: Index) -> "TmaStore":
+        """Drops the columns from `right` on, a multiple of 16 within a share's last 64."""
+        return replace(self, edge=self.edge.left_of(right), right=right)
 
     def allocate(self, smem: SharedMemory, warps: int, warp: Index) -> Tile:
         """This warp's buffers."""
@@ -50,7 +53,7 @@ class TmaStore:
     @cute.jit
     def write(self, acc: Accumulator, origin: Sequence[Index], buffers: Tile) -> None:
         if const_expr(self.edge.end is not None):
-            if origin[0] + acc.share.first_row + acc.share.height <= self.edge.end:
+            if self.edge.holds_rows(acc, origin) & (self.edge.splits_vector(acc, origin) ^ True):
                 self._send(acc, origin, buffers)
             else:
                 self.edge.write(acc, origin)
@@ -71,12 +74,27 @@ class TmaStore:
             if i == 0 or i >= self.slots:
                 cute.arch.cp_async_bulk_wait_group(self.slots - 1 if i else 0, read=True)
                 cute.arch.sync_warp()
-            _fill(self.map.dtype, buffer, acc, strip, start)
+            _fill(self.edge.matrices.element_type, buffer, acc, strip, start)
             cute.arch.fence_view_async_shared()
             cute.arch.sync_warp()
             corner = (row + share.first_row + strip * share.pitch, col + share.first_col + start)
-            self.map.store(buffer.address, (*corner, *batch))
+            is_whole = (
+                self.right is None
+                or start < share.cols - 64
+                or corner[1] + buffer.width <= self.right
+            )
+            with cute.arch.elect_one():
+                tma.store(self.map.address, (*corner, *batch), buffer.address, is_whole)
             cute.arch.cp_async_bulk_commit_group()
+        if self.right is not None:
+            self._write_last_columns(acc, origin, buffers.width)
+
+    @cute.jit
+    def _write_last_columns(self, acc: Accumulator, origin: Sequence[Index], piece: int) -> None:
+        share = acc.share
+        if (self.right - origin[1]) & (piece - 1) != 0:
+            last = acc.piece(0, share.strips * share.pitch, share.cols - 64, 64)
+            self.edge.write_vectors(last, origin)
 
     def finish(self) -> None:
         """Before the warp exits: its buffers must outlive TMA's reads."""
@@ -105,13 +123,68 @@ def _fill(dtype: Any, buffer: Tile, acc: Accumulator, strip: int, start: int) ->
 
 
 @dataclass(frozen=True)
+class ColumnStore:
+    """Hopper, for a 16-bit output with contiguous columns: squares leave transposed, by TMA."""
+
+    map: TensorMap
+    matrices: cute.Tensor  # of the transpose
+    right: Index | None = None
+
+    @staticmethod
+    def of(matrices: cute.Tensor) -> "ColumnStore":
+        return ColumnStore(TensorMap.of(matrices, 16, 32), matrices)
+
+    def left_of(self, right: Index) -> "ColumnStore":
+        return replace(self, right=right)
+
+    def allocate(self, smem: SharedMemory, warps: int, warp: Index) -> Tile:
+        return _buffers(smem, self.matrices, 32, 4 * warps, 4 * warp)
+
+    def finish(self) -> None:
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+    def write(self, acc: Accumulator, origin: Sequence[Index], buffers: Tile) -> None:
+        share, (row, col, *batch), lane = acc.share, origin, ptx.lane()
+        for strip, start in product(range(share.strips), range(0, share.cols, 64)):
+            squares = [
+                (buffers.stage(i), start + 16 * i)
+                for i in range(min(4, (share.cols - start) // 16))
+            ]
+            self.finish()
+            cute.arch.sync_warp()
+            for buffer, first in squares:
+                address = buffer.address_of((lane & 7) + (lane >> 4) * 8, lane & 8)
+                words = acc.square(self.matrices.element_type, strip, first)
+                ptx.store_matrices(address, words, transposed=True)
+            cute.arch.fence_view_async_shared()
+            cute.arch.sync_warp()
+            with cute.arch.elect_one():
+                for buffer, first in squares:
+                    line = col + share.first_col + first
+                    corner = (line, row + share.first_row + strip * share.pitch, *batch)
+                    wanted = self.right is None or line < self.right
+                    tma.store(self.map.address, corner, buffer.address, wanted)
+            cute.arch.cp_async_bulk_commit_group()
+
+
+@dataclass(frozen=True)
 class RowStore:
     """Hopper, for rows at any alignment: a piece passes through a buffer and leaves row by row.
 
     An instruction then writes 32 neighbours, where one from the accumulator would touch eight rows.
     """
 
-    matrices: cute.Tensor
+    plain: "DirectStore"
+
+    @property
+    def matrices(self) -> cute.Tensor:
+        return self.plain.matrices
+
+    def until(self, end: Index) -> "RowStore":
+        return RowStore(self.plain.until(end))
+
+    def left_of(self, right: Index) -> "RowStore":
+        return RowStore(self.plain.left_of(right))
 
     def allocate(self, smem: SharedMemory, warps: int, warp: Index) -> Tile:
         return _buffers(smem, self.matrices, 128, warps, warp)
@@ -136,7 +209,7 @@ class RowStore:
             gmem.address_of(self.matrices, corner),
             self.matrices.stride[0] * buffer.itemsize,
         )
-        rows = select(corner[1] < self.matrices.shape[1], self.matrices.shape[0] - corner[0], 0)
+        rows = select(corner[1] < self.matrices.shape[1], self.plain.height - corner[0], 0)
         for first in cutlass.range(0, 16, 8, unroll=1):
             values = _read_column(buffer, first, offset + ptx.lane(), kind)
             for i in cutlass.range_constexpr(8):
@@ -165,6 +238,15 @@ class DirectStore:
         """Drops the rows from `end` on."""
         return replace(self, end=end)
 
+    def left_of(self, right: Index) -> "DirectStore":
+        """Drops the columns from `right` on."""
+        rows, cols, *batch = self.matrices.shape
+        layout = cute.make_layout((rows, minimum(cols, right), *batch), stride=self.matrices.stride)
+        return replace(self, matrices=cute.make_tensor(self.matrices.iterator, layout))
+
+    def holds_rows(self, acc: Accumulator, origin: Sequence[Index]) -> Flag:
+        return origin[0] + acc.share.first_row + acc.share.height <= self.height
+
     @property
     def height(self) -> Index:
         return self.matrices.shape[0] if self.end is None else self.end
@@ -180,28 +262,33 @@ class DirectStore:
         if const_expr(not self.aligned):
             self.write_runs(acc, origin, 1)
         elif const_expr(self.whole_vectors):
-            self._write_vectors(acc, origin)
+            self.write_vectors(acc, origin)
         elif self.splits_vector(acc, origin):
             self.write_runs(acc, origin, 1)
         else:
-            self._write_vectors(acc, origin)
+            self.write_vectors(acc, origin)
 
     def splits_vector(self, acc: Accumulator, origin: Sequence[Index]) -> Flag:
         """Whether the matrix ends within this warp's share, and there within a group of 8."""
+        if self.whole_vectors:
+            return False
         width = self.matrices.shape[1]
         return (width & 7 != 0) & (origin[1] + acc.share.first_col + acc.share.cols > width)
 
     @cute.jit
     def clear(self, origin: Sequence[Index], rows: int) -> None:
         """By one warp: zeros in whole rows of 16-bit elements. Needs `whole_vectors`."""
-        lane, height, width = ptx.lane(), self.height, self.matrices.shape[1]
-        for row in cutlass.range(
-            origin[0] + (lane >> 3), minimum(origin[0] + rows, height), 4, unroll=1
-        ):
-            for col in cutlass.range((lane & 7) * 8, width, 64, unroll=1):
-                ptx.store(gmem.address_of(self.matrices, (row, col, *origin[2:])), [0] * 4)
+        lane, width = ptx.lane(), self.matrices.shape[1]
+        first, end = origin[0] + (lane >> 3), minimum(origin[0] + rows, self.height)
+        pitch = 4 * self.matrices.stride[0] * gmem.itemsize(self.matrices)
+        for col in cutlass.range((lane & 7) * 8, width, 64, unroll=1):
+            address = gmem.address_of(self.matrices, (first, col, *origin[2:]))
+            for row in cutlass.range(first, end, 16, unroll=1):
+                for i in cutlass.range_constexpr(4):
+                    ptx.store(address, [0] * 4, when=row + 4 * i < end)
+                    address += pitch
 
-    def _write_vectors(self, acc: Accumulator, origin: Sequence[Index]) -> None:
+    def write_vectors(self, acc: Accumulator, origin: Sequence[Index]) -> None:
         if self.matrices.element_type is Float32:
             self.write_runs(acc, origin, 2)
             return

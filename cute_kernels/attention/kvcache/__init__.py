@@ -1,0 +1,1 @@
+"""Attention over a cache that the caller keeps, and appending to it."""

@@ -1,0 +1,126 @@
+"""How Hopper's GEMM loads an operand: shared within a cluster, and trimmed at the matrix's edge.
+
+Each of the CTAs that need a tile fetches a part of its lines for all of them. Rows of `a` and
+columns of `b` that lie outside the matrix only reach results that are dropped. They are left as
+they are, since TMA is much slower at filling in zeros than at loading data.
+
+A load starts at (across, k, *batch), where `across` counts the rows of `a` or the columns of `b`.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple
+
+from cutlass import Constexpr, Int32, Int64, cute
+
+from cute_kernels.device import gmem, tma
+from cute_kernels.device.integers import Flag, Index, quotient, remainder, select
+from cute_kernels.device.smem import SharedMemory, Tile
+from cute_kernels.device.tma import TensorMap
+
+MAX_SHARERS = 4
+
+
+class Sharers(NamedTuple):
+    """The CTAs of a cluster that need the same tile."""
+
+    ctas: Index
+    number: Index  # of this one among them
+    ranks: Index  # of all, as bits
+
+
+class Box(NamedTuple):
+    map: Int64
+    offset: Index  # in the stage
+    line: Index  # where it starts in the matrix, at depth 0
+    element: Index
+    lines: Index
+    wanted: Flag
+
+
+@dataclass(frozen=True)
+class Aim:
+    """One CTA's loads for a tile, as far as they are the same in every step."""
+
+    boxes: tuple[Box, ...]
+    batch: tuple[Index, ...]
+    k_major: bool
+    nbytes: Index  # that arrive from all sharers
+
+    def load(self, address: Int32, k: Index, barrier: Int32, ranks: Index | None) -> None:
+        for box in self.boxes:
+            tma.load(
+                address + box.offset, box.map, self._origin(box, k), barrier, ranks, box.wanted
+            )
+
+    def load_to_l2(self, k: Index) -> None:
+        for box in self.boxes:
+            tma.load_to_l2(box.map, self._origin(box, k), box.wanted)
+
+    def _origin(self, box: Box, k: Index) -> tuple[Index, ...]:
+        if self.k_major:
+            return box.line, box.element + k, *self.batch
+        return box.line + k, box.element, *self.batch
+
+
+@dataclass(frozen=True)
+class Loader:
+    whole: TensorMap
+    edge: TensorMap | None  # for the last box of a K-major matrix
+    lines: Index  # of a box
+    edge_lines: Index
+    used: Index  # of the tile's size
+    extent: Index  # of the matrix, across K
+    shape: Constexpr[tuple[int, int]]  # the tile's lines and width
+    itemsize: Constexpr[int]
+
+    @staticmethod
+    def of(
+        matrices: cute.Tensor, shape: tuple[int, int], k_major: bool, used: Index, sharers: Index
+    ) -> "Loader":
+        itemsize, extent = gmem.itemsize(matrices), matrices.shape[0 if k_major else 1]
+        span, lines = (
+            min(shape[1] * itemsize, 128),
+            quotient(used if k_major else shape[0], sharers),
+        )
+        edge_lines = remainder(extent - 1, lines) + 1
+        edge = TensorMap.of(matrices, edge_lines, span) if k_major else None
+        whole = TensorMap.of(matrices, lines, span)
+        return Loader(whole, edge, lines, edge_lines, Int32(used), extent, shape, itemsize)
+
+    def allocate(self, smem: SharedMemory, stages: int, pieces: int = 1) -> Tile:
+        lines, width = self.shape
+        return smem.tile(
+            lines * pieces, width, stages, itemsize=self.itemsize, span=self.whole.span
+        )
+
+    def prefetch(self) -> None:
+        for each in filter(None, (self.whole, self.edge)):
+            each.prefetch()
+
+    def aim(self, starts: Sequence[Sequence[Index]], sharers: Sharers) -> Aim:
+        """At the pieces of a tile, which lie one below the other in a stage."""
+        nbytes = self.whole.span * sum(
+            select(box.wanted & (number < sharers.ctas), box.lines, 0)
+            for number in range(MAX_SHARERS)
+            for box in self._boxes(starts, number)
+        )
+        boxes = tuple(self._boxes(starts, sharers.number))
+        return Aim(boxes, tuple(starts[0][2:]), self.edge is not None, nbytes)
+
+    def _boxes(self, starts: Sequence[Sequence[Index]], number: Index) -> Iterator[Box]:
+        """One sharer's, for each panel and piece."""
+        (height, width), span, skipped = self.shape, self.whole.span, number * self.lines
+        panels = range(0, width, span // self.itemsize)
+        for i, (element, (across, *_)) in enumerate(product(panels, starts)):
+            offset = (i * height + skipped) * span
+            if self.edge is None:
+                wanted = (element < self.used) & (across + element < self.extent)
+                yield Box(self.whole.address, offset, skipped, across + element, self.lines, wanted)
+            else:
+                line = across + skipped
+                is_last = line + self.edge_lines == self.extent
+                map = select(is_last, self.edge.address, self.whole.address)
+                lines = select(is_last, self.edge_lines, self.lines)
+                yield Box(map, offset, line, element, lines, line < self.extent)
