@@ -13,14 +13,19 @@ import benchmarks.row
 import cute_kernels as ck
 from benchmarks.__main__ import app
 from benchmarks.attention import Shape, forward_row
+from benchmarks.decode import LONG, Step, decode_row
 from benchmarks.gemm import gemm_row, random_shapes
 from benchmarks.groups import (
+    attention_cache,
+    attention_decode,
     attention_forward,
     attention_masked,
     attention_options,
     attention_train,
     gemm_fused,
+    gemm_grouped,
     gemm_large,
+    gemm_scaled,
     host,
 )
 from benchmarks.measure import WrongResultError, check, measure
@@ -245,6 +250,29 @@ def test_fused_rows_agree_with_their_peers(gpu, monkeypatch):
         assert set(measure("gemm_fused", row).microseconds) == {"ours", *row.peers}
 
 
+@pytest.mark.parametrize("kind", gemm_scaled.KINDS)
+def test_scaled_rows_check_every_set_of_inputs(gpu, kind, monkeypatch):
+    monkeypatch.setattr(gemm_scaled, "compiled", lambda function: function)
+    monkeypatch.setattr(torch.cuda.get_device_properties(0), "L2_cache_size", 2**17)
+    row = gemm_scaled.scaled_row(64, 256, 512, kind)
+    first, second = timing.input_sets(row.make_inputs)
+    assert [(x.dtype, x.stride()) for x in first] == [(x.dtype, x.stride()) for x in second]
+    check(row, row.ours["ours"], second, row.expected(*first))
+    row.peers["unscaled"] = lambda a, b, *scales: ck.scaled_matmul(a, b, None, None)
+    result = measure("gemm_scaled", row)
+    # On the CPU, `torch._scaled_mm` takes no blocks.
+    assert set(result.microseconds) >= ({"ours"} if kind == "fp8 block" else {"ours", "torch"})
+    assert result.failures["unscaled"].startswith("WrongResultError")
+
+
+def test_grouped_rows_are_uneven_and_agree_with_torch(gpu):
+    sizes = gemm_grouped.group_sizes(8, 16384)
+    assert sum(sizes) == 16384 and max(sizes) > 2 * min(sizes)
+    assert sizes == gemm_grouped.group_sizes(8, 16384)
+    result = measure("gemm_grouped", gemm_grouped.grouped_row(8, 300, 24, 32))
+    assert set(result.microseconds) == {"ours", "torch"}
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_rows_accept_only_their_own_mask(gpu, causal):
     row, other = (forward_row(Shape(2, 128, 4, 2, 64, mask)) for mask in (causal, not causal))
@@ -317,6 +345,32 @@ def test_option_rows_against_two_kinds_of_peer(gpu, monkeypatch):
     assert tables(result)[0] == "case fa4 varlen ours vs fa4 vs varlen vs best"
     assert tables(result)[-1] == "worst row 1.000 (4/5 rows) 1.000 (1/5 rows) 1.000"
     assert all(f"plain was not timed in {row.name}: Wrong" in result.stdout for row in changed)
+
+
+def test_decode_rows_accept_only_the_whole_cache(gpu):
+    row = decode_row(Step(2, 64, 8, 2, 64), dict(attention_decode.PEERS))
+    row.peers["short"] = lambda q, k, v, lengths: ck.flash_attention_kvcache(q, k, v, lengths - 1)
+    result = measure("attention_decode", row)
+    assert {"ours", "fa2"} <= set(result.microseconds)
+    assert result.failures["short"].startswith("WrongResultError")
+
+
+def test_cache_rows_agree_with_our_other_calls_and_with_a_read(gpu, launches):
+    step = Step(8, 128, 4, 2, 64)
+    quantized = [attention_cache.quantized_row(step, x) for x in (torch.int8, attention_cache.FP8)]
+    uneven = attention_cache.uneven_row(step, shortest=2)
+    for row in attention_cache.paged_row(step), *quantized, uneven:
+        result = measure("attention_cache", row)
+        assert set(result.microseconds) == {"ours", *row.peers}
+    uneven.peers["less"] = lambda q, k, *_: k[0].sum()
+    assert measure("attention_cache", uneven).failures["less"].startswith("WrongResultError")
+
+
+def test_cache_rows_read_more_than_l2_holds():
+    lengths = attention_cache.log_uniform_lengths(32, 100, 65536)
+    assert (min(lengths), max(lengths)) == (100, 65536)
+    assert 65536 < sum(lengths) <= 32 * 65536 // 2  # so that the read fits in the keys
+    assert all(2 * x.batch * x.length * x.kv_heads * x.dim > 100 * 2**20 for x in LONG)
 
 
 @pytest.mark.parametrize("row", host.ROWS, ids=lambda row: row.name)
