@@ -1,0 +1,1 @@
+"""Other libraries' interfaces over this package's functions."""
