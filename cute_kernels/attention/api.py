@@ -11,7 +11,13 @@ from cute_kernels.attention.block_mask.api import BlockMask
 from cute_kernels.attention.options import MASKS, Options
 from cute_kernels.reference.attention import Causal, Sides
 from cute_kernels.runtime.checks import check_tensors
-from cute_kernels.runtime.dispatch import autocast, is_plain, refuse_tangents
+from cute_kernels.runtime.dispatch import (
+    SUBCLASS_RULES,
+    autocast,
+    is_plain,
+    refuse_tangents,
+    subclass_rule,
+)
 from cute_kernels.runtime.scalars import as_float
 
 _DEFAULTS = {mask: Options(mask, None, False) for mask in MASKS.values()}
@@ -97,6 +103,8 @@ def flash_attention(  # type: ignore[misc]  # the overloads do not spell out the
         out, lse = _attend(*_operands(q, k, v), options, given, return_lse)
     elif is_plain(q, k, v):
         out, lse = plan.run(q, k, v, options, return_lse)
+    elif SUBCLASS_RULES and subclass_rule("attention", q, k, v):
+        out, lse = _attend(*_operands(q, k, v), options, Given(), return_lse)
     else:
         out, lse = ops.flash_attention(*_operands(q, k, v), *options.flat())
     return (out, lse) if return_lse else out
@@ -206,6 +214,8 @@ def _attend(
     q: Tensor, k: Tensor, v: Tensor, options: Options, given: Given, return_lse: bool
 ) -> tuple[Tensor, Tensor]:
     plan.validate(q, k, v)
+    if SUBCLASS_RULES and (rule := subclass_rule("attention", q, k, v, *given)):
+        return rule(q, k, v, options, given)
     extras = to_extras(q, k, given)
     options = options._replace(extras=extras)
     if is_plain(q, k, v, *[x for x in extras if x is not None and isinstance(x, Tensor)]):

@@ -40,9 +40,7 @@ class Given(NamedTuple):
 def to_extras(q: Tensor, k: Tensor, given: Given) -> Extras:
     """For valid 4-D `q` and `k`. Padding masks stay bool until the launch."""
     softcap, dropout_p = scalars.softcap(given.softcap), scalars.dropout_p(given.dropout_p)
-    _check_tokens(q, k, given)
-    _check_scores(q, k, given)
-    _check_heads(q, given)
+    check_given(q, k, given)
 
     mask, bias, slopes, sinks = given.attn_mask, given.bias, given.alibi_slopes, given.sinks
     if isinstance(mask, Tensor):
@@ -63,6 +61,13 @@ def to_extras(q: Tensor, k: Tensor, given: Given) -> Extras:
         dropout_p=dropout_p,
         softcap=softcap,
     )
+
+
+def check_given(q: Tensor, k: Tensor, given: Given) -> None:
+    """The tensors among them, but for the offsets."""
+    _check_tokens(q, k, given)
+    _check_scores(q, k, given)
+    _check_heads(q, given)
 
 
 def with_rank(tensor: Tensor, rank: int) -> Tensor:

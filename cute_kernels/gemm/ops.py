@@ -9,6 +9,7 @@ from cute_kernels.gemm import gradients, plan
 from cute_kernels.gemm.pointwise.ops import activate, activate_backward
 from cute_kernels.gemm.validation import validate
 from cute_kernels.runtime.autograd import differentiable, is_zero
+from cute_kernels.runtime.dispatch import SUBCLASS_RULES, subclass_rule
 from cute_kernels.runtime.layout import dense
 
 # A Scalar, unlike a float, may be symbolic, as one read from a tensor is.
@@ -23,6 +24,8 @@ def fused(
     a: Tensor, b: Tensor, c: Tensor | None, bias: Tensor | None, activation: str, *rest: Any
 ) -> Tensor:
     """One kernel, unless the backward will need the activation's input."""
+    if SUBCLASS_RULES and (rule := subclass_rule("matmul", a, b, c, bias)):
+        return rule(a, b, c, bias, activation, *rest)
     if activation not in _FROM_OUTPUT and torch.is_grad_enabled():
         if any(x is not None and x.requires_grad for x in (a, b, c, bias)):
             return activate(matmul(a, b, c, bias, "", *rest, None), activation)

@@ -4,6 +4,9 @@ A `torch.library` op costs more host time than the launch itself, so it is enter
 something has to see the call.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch._C import (
@@ -16,6 +19,10 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+# By function and tensor subclass, what takes over a whole call, autograd included. Empty until an
+# integration is imported, so callers test it before they pay for `subclass_rule`.
+SUBCLASS_RULES: dict[tuple[str, type], Callable[..., Any]] = {}
 
 
 def is_plain(*tensors: Tensor) -> bool:
@@ -41,6 +48,13 @@ def is_observed(tensors: tuple[Tensor, ...]) -> bool:
         or _are_functorch_transforms_active()
         or torch._C._is_tracing()
     )
+
+
+def subclass_rule(function: str, *arguments: object) -> Callable[..., Any] | None:
+    for argument in arguments:
+        if (function, type(argument)) in SUBCLASS_RULES:
+            return SUBCLASS_RULES[function, type(argument)]
+    return None
 
 
 def autocast(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from cute_kernels.attention.block_mask import ops, plan
 from cute_kernels.attention.block_mask.config import CELL, GROUP
 from cute_kernels.reference import block_mask as reference
 from cute_kernels.runtime.checks import check_tensors
-from cute_kernels.runtime.dispatch import is_observed
+from cute_kernels.runtime.dispatch import SUBCLASS_RULES, is_observed, subclass_rule
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +34,8 @@ def prepare_mask(attn_mask: Tensor | BlockMask) -> BlockMask:
     if isinstance(attn_mask, BlockMask):
         return attn_mask
     _validate(attn_mask)
+    if SUBCLASS_RULES and (rule := subclass_rule("prepare_mask", attn_mask)):
+        return rule(attn_mask)
     mask = attn_mask if attn_mask.ndim == 4 else attn_mask[(None,) * (4 - attn_mask.ndim)]
     shape = tuple(mask.shape)
     for dim, stride in enumerate(mask.stride()):
