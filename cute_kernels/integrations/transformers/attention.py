@@ -1,0 +1,146 @@
+"""The attention interface: runs in every layer."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cute_kernels.attention.api import flash_attention, flash_attention_varlen
+from cute_kernels.attention.arguments import check_offsets
+from cute_kernels.attention.block_mask.api import prepare_mask
+from cute_kernels.integrations.transformers.masks import Mask
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Mask | Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    deterministic: bool | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """From (batch, heads, seq, dim) to a contiguous (batch, seq, heads, dim), and no weights.
+
+    `others` has all that the model's caller passed. Its `sliding_window` is in the mask already.
+    """
+    _refuse_unsupported(others)
+    mask, bias = _mask_and_bias(module, query, key, attention_mask, is_causal, position_bias)
+    options: dict[str, Any] = {
+        "causal": mask.causal,
+        "window": mask.window,
+        "scale": scaling,
+        "softcap": softcap,
+        "sinks": s_aux,
+        "dropout_p": dropout,
+        "deterministic": deterministic,
+    }
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        offsets: Any = cu_seq_lens_q, cu_seq_lens_k
+        if mask.kv_valid is None and mask.attn_mask is None and bias is None:
+            tokens = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+            out = flash_attention_varlen(*tokens, offsets[0], offsets[1], **options)
+            return out.unflatten(0, q.shape[:2]).contiguous(), None
+        mask = replace(mask, segment_ids=_segments_from_offsets(q, k, *offsets))
+    elif mask.causal is True and _may_be_flattened(module, mask, others):
+        mask = replace(mask, segment_ids=_segments_from_positions(others["position_ids"]))
+    elif q.shape[1] == 1 and s_aux is None and bias is None and _only_pads_keys(mask):
+        # One token's heads become the rows of a tile, so that each key is read once.
+        q = query.squeeze(2).unflatten(1, (k.shape[2], -1)).transpose(1, 2)
+        out = flash_attention(q, k, v, kv_valid=mask.kv_valid, **options)
+        return out.transpose(1, 2).flatten(1, 2).unsqueeze(1).contiguous(), None
+    out = flash_attention(
+        q,
+        k,
+        v,
+        q_valid=mask.q_valid,
+        kv_valid=mask.kv_valid,
+        segment_ids=mask.segment_ids,
+        attn_mask=mask.attn_mask,
+        bias=bias,
+        **options,
+    )
+    return out.contiguous(), None
+
+
+def _refuse_unsupported(others: dict[str, Any]) -> None:
+    if others.get("output_attentions"):
+        raise ValueError(
+            'output_attentions needs attn_implementation="eager"; "cute_kernels" stores no weights'
+        )
+    for name in ("indices", "block_indices"):
+        if others.get(name) is not None:
+            raise ValueError(
+                f'this model selects keys by {name}, which "cute_kernels" cannot follow; '
+                'use attn_implementation="sdpa" or "eager" for it'
+            )
+
+
+def _mask_and_bias(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    given: Mask | Tensor | None,
+    is_causal: bool | None,
+    bias: Tensor | None,
+) -> tuple[Mask, Tensor | None]:
+    if isinstance(given, Mask):
+        if given.shape[3] != key.shape[2]:
+            raise ValueError(
+                f"the attention mask was made for {given.shape[3]} keys, "
+                f"but {type(module).__name__} has {key.shape[2]}"
+            )
+        return given, bias
+    shape = query.shape[0], 1, query.shape[2], key.shape[2]
+    if given is None:
+        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        return Mask(shape, "top_left" if is_causal and shape[2] > 1 else False), bias
+    if not given.is_floating_point():
+        return Mask(shape, attn_mask=prepare_mask(given)), bias
+    # transformers hides a key with the lowest finite number, and the kernel with -inf.
+    added = given.masked_fill(given < torch.finfo(given.dtype).min / 2, -math.inf)
+    return Mask(shape), added if bias is None else added + bias
+
+
+def _only_pads_keys(mask: Mask) -> bool:
+    return mask.kv_valid is not None and not mask.causal and mask.window is None
+
+
+def _may_be_flattened(module: nn.Module, mask: Mask, others: dict[str, Any]) -> bool:
+    """Whether this may be one row of packed sequences that the mask knows nothing of.
+
+    transformers looks for them only without a cache, and not in all models. Prefill is spared.
+    """
+    positions = others.get("position_ids")
+    if positions is None or mask.kv_valid is not None or mask.segment_ids is not None:
+        return False
+    one_row = mask.shape[0] == 1 and positions.shape == (1, mask.shape[3])
+    return one_row and (module.training or others.get("use_cache") is False)
+
+
+def _segments_from_positions(positions: Tensor) -> Tensor:
+    return (positions.diff(prepend=positions[:, :1]) != 1).cumsum(1, dtype=torch.int32)
+
+
+def _segments_from_offsets(q: Tensor, k: Tensor, q_offsets: Tensor, k_offsets: Tensor) -> Tensor:
+    check_offsets(q, q_offsets, k_offsets)
+    (batch, q_len), k_len = q.shape[:2], k.shape[1]
+    if q_len != k_len:
+        raise ValueError(
+            "cu_seq_lens_q and cu_seq_lens_k, together with padding, a tensor mask or a bias, "
+            f"need as many queries as keys, not {q_len} and {k_len}"
+        )
+    tokens = torch.arange(batch * q_len, device=q.device).view(batch, q_len)
+    return torch.bucketize(tokens, q_offsets, right=True, out_int32=True)

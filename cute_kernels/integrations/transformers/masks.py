@@ -1,0 +1,102 @@
+"""The mask interface: runs once in a forward pass, and gives what its layers hand the kernel."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+
+from cute_kernels.attention.block_mask.api import BlockMask, prepare_mask
+from cute_kernels.integrations.transformers.rules import MaskFunction, Rule, recognise
+from cute_kernels.reference.attention import Causal
+
+_NOT_A_TENSOR = (
+    'this model computes on its attention mask, which is no tensor with "cute_kernels"; '
+    'use attn_implementation="sdpa" or "eager" for it'
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """`flash_attention`'s masks. No tensor, so that a model which would misread one raises."""
+
+    shape: tuple[int, ...]  # (batch, 1, queries, keys)
+    causal: Causal = False
+    window: tuple[int, int | None] | None = None
+    q_valid: Tensor | None = None
+    kv_valid: Tensor | None = None
+    segment_ids: Tensor | None = None
+    attn_mask: BlockMask | None = None
+
+    ndim = 4  # transformers passes such a mask on as finished
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Mask":
+        """Accelerate calls this for a layer on another device."""
+
+        def move(tensor: Any) -> Any:
+            return None if tensor is None else tensor.to(device, non_blocking=non_blocking)
+
+        blocks = self.attn_mask
+        return replace(
+            self,
+            q_valid=move(self.q_valid),
+            kv_valid=move(self.kv_valid),
+            segment_ids=move(self.segment_ids),
+            attn_mask=blocks and BlockMask(blocks.shape, move(blocks.bits), move(blocks.cells)),
+        )
+
+    def _refuse(self, other: Any) -> NoReturn:
+        raise TypeError(_NOT_A_TENSOR)
+
+    __getitem__ = __add__ = __radd__ = __and__ = __rand__ = _refuse
+
+
+def make_mask(*, mask_function: MaskFunction, **call: Any) -> Mask | None:
+    """Takes the arguments of `transformers.masking_utils.sdpa_mask`."""
+    padding, q_len, k_len = call["attention_mask"], call["q_length"], call["kv_length"]
+    if isinstance(padding, Mask):  # `generate`, or an outer model, has made it already
+        return padding
+    rule, shape = recognise(mask_function, call), (call["batch_size"], 1, q_len, k_len)
+    if rule is None or (padding is not None and padding.ndim != 2):
+        return _evaluated(shape, mask_function, call)
+    if not rule.causal and rule.window is None and rule.segment_ids is None:
+        if padding is None and call.get("allow_is_bidirectional_skip"):
+            return None
+        # These may be the keys of another sequence, so they say nothing about the queries.
+        return Mask(shape, kv_valid=_valid(padding, call["kv_offset"], k_len))
+    return _along_diagonal(shape, rule, call) or _evaluated(shape, mask_function, call)
+
+
+def _along_diagonal(shape: tuple[int, ...], rule: Rule, call: dict[str, Any]) -> Mask | None:
+    """None unless the queries are the last keys, or the first ones of an empty static cache."""
+    (q_len, k_len), padding = shape[2:], call["attention_mask"]
+    q_offset, kv_offset = call["q_offset"], call["kv_offset"]
+    if isinstance(q_offset, Tensor):  # a static cache keeps its length on the device
+        return None
+    causal: Causal
+    if q_offset + q_len == kv_offset + k_len:
+        causal = rule.causal
+    elif q_offset == kv_offset and rule.causal and q_len > 1:
+        causal = "top_left"
+    else:
+        return None
+    kv_valid = _valid(padding, kv_offset, k_len)
+    if q_len == 1:  # the last token, and a sliding cache holds just its window
+        window = rule.window if rule.window and rule.window[0] < k_len - 1 else None
+        return Mask(shape, window=window, kv_valid=kv_valid)
+    q_valid = _valid(padding, q_offset, q_len) if rule.causal else None
+    return Mask(shape, causal, rule.window, q_valid, kv_valid, rule.segment_ids)
+
+
+def _valid(padding: Tensor | None, offset: int, length: int) -> Tensor | None:
+    padding = masking_utils.prepare_padding_mask(padding, length, offset)
+    return None if padding is None else padding[:, offset : offset + length]
+
+
+def _evaluated(shape: tuple[int, ...], function: MaskFunction, call: dict[str, Any]) -> Mask:
+    always = {**call, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    visible = masking_utils.sdpa_mask(mask_function=function, **always)
+    if shape[2] == 1:
+        return Mask(shape, kv_valid=visible[:, 0, 0])
+    return Mask(shape, attn_mask=prepare_mask(visible))
