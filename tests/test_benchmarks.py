@@ -21,6 +21,7 @@ from benchmarks.groups import (
     attention_forward,
     attention_masked,
     attention_options,
+    attention_random,
     attention_train,
     gemm_fused,
     gemm_grouped,
@@ -239,6 +240,28 @@ def test_random_shapes_follow_their_seed_and_limits():
         assert 1 <= m <= 16384 and (layout != "tn" or m % 8 == 0)
         assert all(128 <= size <= 16384 and size % 8 == 0 for size in (n, k))
         assert 2 * m * n * k <= 2**39
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_attention_fits_no_tile_and_needs_few_kernels(seed):
+    shapes = attention_random.random_shapes(seed, repeats=2)
+    assert (
+        shapes
+        == attention_random.random_shapes(seed, 2)
+        != attention_random.random_shapes(seed + 1, 2)
+    )
+    kinds = {(x.dim, x.heads / x.kv_heads, x.causal) for x in shapes}
+    assert len(shapes) == 40 and len(kinds) <= 20
+    assert {group for _, group, _ in kinds} == {1, 2, 4, 7, 8}
+    for shape in shapes:
+        assert 200 <= shape.length < 16384 and shape.length % 16
+        assert 50 <= attention_random.rough_microseconds(shape) <= 2000
+
+
+def test_a_random_attention_row_outlives_a_peer_that_refuses_it(gpu):
+    result = measure("attention_random", forward_row(Shape(2, 203, 7, 1, 80, causal=True)))
+    assert {"ours", "fa2"} <= set(result.microseconds)
+    assert "fa4" in result.failures
 
 
 def test_fused_rows_agree_with_their_peers(gpu, monkeypatch):
