@@ -9,7 +9,7 @@ from cute_kernels.attention.config import ForwardKernel, padded_dim
 from cute_kernels.attention.decode import launch as decode
 from cute_kernels.attention.decode.config import OPTIONS, Cache
 from cute_kernels.attention.extras import OPEN, Extras, Window
-from cute_kernels.runtime import compiler
+from cute_kernels.runtime import compiler, steering
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.plans import dtype_name
 
@@ -32,6 +32,7 @@ def prepare(
         k_len = min(k_len, window.left + window.right + 1)
     causal = window.right == 0 and window.left >= k_len
     tile = tiles.choose_forward_tile(gpu, dim, v_dim, q_len, k_len, heads * batch, causal, features)
+    tile = steering.pick(tile, tiles.all_forward_tiles(gpu, dim, v_dim, features))
     config = ForwardKernel(dtype_name(q.dtype), dim, v_dim, tile, features)
     kernel, numbers = compiler.load(config, gpu.target), (*window, gpu.sm_count)
     complete = walk_launch.prepare(

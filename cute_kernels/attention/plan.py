@@ -17,27 +17,34 @@ from cute_kernels.runtime.checks import check_operands
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.layout import Layout, dense, dense_like
 from cute_kernels.runtime.plans import PLANS, remember, signature
+from cute_kernels.runtime.steering import current_picker
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    out: Layout
+    shape: tuple[int, ...]  # of the output; unpacking a `Layout` would cost host time
+    strides: tuple[int, ...]
     lse: Layout
     no_lse: Tensor  # empty: tells the kernel to write none
     write: Callable[..., object]  # (q, k, v, out, lse, options)
 
 
 def run(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, return_lse: bool
+    q: Tensor, k: Tensor, v: Tensor, options: Options, return_lse: bool, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The output and the LSE, which is empty unless asked for."""
+    """The output and the LSE, which is empty unless asked for.
+
+    A given `out` has the result's shape, is addressable, and shares no memory with an input.
+    """
     mask, scale, _, left, right, extras = options
     shapes = extras and extras_key(extras)
-    key = ("flash_attention", signature(q), signature(k), signature(v), mask, left, right, shapes)
+    picker = current_picker()
+    key = "attention", picker, signature(q), signature(k), signature(v), mask, left, right, shapes
     plan: Plan = PLANS.get(key) or remember(key, _make_plan(q, k, v, options))
     if scale is not None and not math.isfinite(scale):
         raise ValueError(f"scale is {scale}; it must be finite")
-    out = q.new_empty_strided(*plan.out)
+    if out is None:
+        out = q.new_empty_strided(plan.shape, plan.strides)
     lse = plan.no_lse.new_empty_strided(*plan.lse) if return_lse else plan.no_lse
     plan.write(q, k, v, out, lse, options)
     return out, lse
@@ -53,13 +60,14 @@ def _make_plan(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Plan:
         write = _write_reference
     else:
         write = staged(_prepare_kernel(gpu, q, k, v, options), (q, k, v), outputs=range(3, 4))
-    return Plan(*result_layouts(q, v), q.new_empty((0, 0, 0), dtype=torch.float32), write)
+    out, lse = result_layouts(q, v)
+    return Plan(*out, lse, q.new_empty((0, 0, 0), dtype=torch.float32), write)
 
 
 def has_no_scores(q: Tensor, k: Tensor, options: Options) -> bool:
     offsets = options.extras and options.extras.cu_seqlens_q
     no_sequences = offsets is not None and len(offsets) == 1
-    return 0 in q.shape[:3] or k.shape[1] == 0 or no_sequences or q.is_meta
+    return 0 in q.shape[:3] or k.shape[1] == 0 or no_sequences or plans.is_placeholder(q)
 
 
 def default_scale(q: Tensor) -> float:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cute_kernels.gemm import choice as choices
 from cute_kernels.gemm.config import COUNTER_BYTES, Call
-from cute_kernels.runtime import compiler
+from cute_kernels.runtime import compiler, steering
 from cute_kernels.runtime.gpu import Gpu
 
 
@@ -26,7 +26,7 @@ def prepare(gpu: Gpu, call: Call) -> Callable[..., None]:
 
     An int4 `b` is its packed words, and not batched.
     """
-    choice = choices.choose(gpu, call)
+    choice = steering.pick(choices.choose(gpu, call), choices.ranked(gpu, call))
     config, tile, cut = choice.kernel, choice.kernel.tile, choice.cut
     kernel, names = compiler.load(config, gpu.target), config.extras
     piece_bytes = tile.warps * COUNTER_BYTES + choice.parts * tile.m * tile.n * 4

@@ -9,14 +9,16 @@ from torch.autograd.graph import increment_version
 from cute_kernels.gemm import writers
 from cute_kernels.gemm.config import Epilogue
 from cute_kernels.gemm.validation import check_linear, check_writable, validate
-from cute_kernels.runtime.layout import Layout, dense
+from cute_kernels.runtime.layout import dense
 from cute_kernels.runtime.plans import PLANS, dtype_name, remember, signature
 from cute_kernels.runtime.staging import layout_of
+from cute_kernels.runtime.steering import current_picker
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    result: Layout
+    shape: tuple[int, ...]  # of the result; unpacking a `Layout` would cost host time
+    strides: tuple[int, ...]
     dtype: torch.dtype
     write: writers.Write
     extents: tuple[int, ...]  # the bytes that a, b, c, bias and out span
@@ -54,6 +56,7 @@ def run(
     """Without `out`, the result is new: contiguous, or with `strides`."""
     key = (
         "matmul",
+        current_picker(),
         signature(a),
         signature(b),
         c is not None and (signature(c), beta == 0.0),
@@ -69,7 +72,7 @@ def run(
     if beta == 0.0:
         c = None
     if out is None:
-        out = a.new_empty_strided(*plan.result, dtype=plan.dtype)
+        out = a.new_empty_strided(plan.shape, plan.strides, dtype=plan.dtype)
         plan.write(a, b, out, alpha, beta, c, bias)
     elif plan.overlaps(a, b, c, bias, out):
         out.copy_(run(a, b, c, bias, activation, alpha, beta, plan.dtype))
@@ -82,6 +85,7 @@ def run(
 def run_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
     key = (
         "linear",
+        current_picker(),
         signature(x),
         signature(weight),
         bias is not None and signature(bias),
@@ -91,7 +95,7 @@ def run_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) 
     if plan is None:
         check_linear(x, weight, activation)
         plan = remember(key, _make_plan(x, weight.t(), None, bias, activation))
-    out = x.new_empty_strided(*plan.result)
+    out = x.new_empty_strided(plan.shape, plan.strides)
     plan.write(x, weight.t(), out, 1.0, 1.0, None, bias)
     return out
 
@@ -119,7 +123,7 @@ def _make_plan(
     c_dtype, bias_dtype = ("" if x is None else dtype_name(x.dtype) for x in (c, bias))
     epilogue = Epilogue(alpha=alpha != 1.0, c=c_dtype, bias=bias_dtype, activation=activation)
     return Plan(
-        result,
+        *result,
         dtype,
         writers.prepare(a, b, out, c, bias, epilogue),
         tuple(0 if x is None else layout_of(x).span * x.itemsize for x in (a, b, c, bias, out)),

@@ -28,7 +28,7 @@ def prepare(
 ) -> Write:
     """For tensors laid out like these."""
     gpu = plans.gpu_for(a.device)
-    if out.numel() == 0 or a.is_meta:
+    if out.numel() == 0 or plans.is_placeholder(a):
         return lambda *arguments: None
     if gpu is None:
         return partial(_write_reference, epilogue.activation)

@@ -39,6 +39,10 @@ def fetch(key: str, make: Callable[[], bytes]) -> bytes:
         return data
 
 
+def holds(key: str) -> bool:
+    return _read(folder() / key) is not None
+
+
 def _read(path: Path) -> bytes | None:
     try:
         return zlib.decompress(path.read_bytes())

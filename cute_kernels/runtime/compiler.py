@@ -21,9 +21,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import NamedTemporaryFile, TemporaryDirectory
-from typing import Protocol
+from typing import Any, Protocol
 
-from cute_kernels.runtime import cache
+from cute_kernels.runtime import cache, steering
 from cute_kernels.runtime.resources import Resources, read_resources
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,11 @@ _PACKAGE = Path(__file__).parents[1]
 # Modules that no kernel imports. Editing any other one compiles everything anew.
 _HOST_ONLY = {"api", "cli", "demo", "integrations", "launch", "nn", "ops", "plan", "reference"}
 _HOST_ONLY |= {"backward_plan", "backward_launch", "forward_launch", "walk_launch", "staging"}
+_HOST_ONLY |= {"doctor", "operators", "steering"}
+# The LLVM processor and features that every machine of a type has.
+_BASELINES = {"x86_64": ("x86-64", "+sse2"), "aarch64": ("generic", "+neon")}
+# These say where files are, which differs between machines and changes no code.
+_DSL_PATHS = {"CUTE_DSL_CACHE_DIR", "CUTE_DSL_DUMP_DIR", "CUTE_DSL_LIBS"}
 
 
 class KernelConfig(Hashable, Protocol):
@@ -63,12 +68,18 @@ class Build:
 
 def load(config: KernelConfig, target: str) -> Callable[..., None]:
     """The kernel's launcher, which runs on its tensors' device and torch's current stream."""
+    if rehearsal := steering.REHEARSAL.get():
+        return rehearsal.load(config)
     return _dsl_thread(os.getpid()).submit(_load, config, target).result()
 
 
 def build(config: KernelConfig, target: str) -> Build:
     """The kernel compiled for `target`, whatever GPU is present, if any."""
     return _dsl_thread(os.getpid()).submit(_build, config, target).result()
+
+
+def is_cached(config: KernelConfig, target: str) -> bool:
+    return cache.holds(_dsl_thread(os.getpid()).submit(_cache_key, config, target).result())
 
 
 @functools.cache
@@ -102,6 +113,7 @@ def _compile(config: KernelConfig, target: str) -> Build:
 
     start = time.perf_counter()
     program = pkgutil.resolve_name(config.program)(config)
+    _drop_mangled_names(type(program))
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
     with TemporaryDirectory() as scratch:
         options = f"--enable-tvm-ffi --gpu-arch {target} --keep-ptx --keep-cubin"
@@ -110,12 +122,38 @@ def _compile(config: KernelConfig, target: str) -> Build:
         compiled = cute.compile(
             program, *program.arguments(), stream, options=options, no_jit_engine=True
         )
+        _make_portable(compiled.ir_module)
         object_path = Path(scratch, "launcher.o")
         compiled.export_to_c(str(object_path), _SYMBOL)
         host_object = object_path.read_bytes()
     log.info("compiled %s for %s in %.1f s", config.name, target, time.perf_counter() - start)
     resources = read_resources(compiled.__cubin__, config.smem_bytes)
     return Build(resources, compiled.__ptx__, compiled.__cubin__, host_object)
+
+
+def _drop_mangled_names(program: type) -> None:
+    """The DSL would follow each kernel's own name with 180 characters about its arguments."""
+    for _, function in inspect.getmembers(program, lambda x: hasattr(x, "set_name_prefix")):
+        function.set_name_prefix = functools.partial(
+            function.set_name_prefix, remove_cutlass_symbol=True, keep_mangled_name=False
+        )
+
+
+def _make_portable(module: Any) -> None:
+    """The DSL exports for this very CPU, and refuses `--host-target` together with TVM-FFI.
+
+    LLVM lets each function name a processor of its own.
+    """
+    from cutlass._mlir import ir
+
+    cpu, features = _BASELINES[platform.machine()]
+    with module.context:
+        for function in module.body.operations:
+            if function.operation.name == "llvm.func":
+                function.attributes["target_cpu"] = ir.StringAttr.get(cpu)
+                function.attributes["target_features"] = ir.Attribute.parse(
+                    f'#llvm.target_features<["{features}"]>'
+                )
 
 
 def _cache_key(config: KernelConfig, target: str) -> str:
@@ -141,21 +179,14 @@ def _toolchain() -> tuple[object, ...]:
     import cutlass
     import tvm_ffi
 
-    # Such as CUTE_DSL_LINEINFO. The DSL sets CUTE_DSL_LIBS itself, to where it is installed.
-    settings = sorted(
-        (name, value)
-        for name, value in os.environ.items()
-        if name.startswith("CUTE_DSL_") and name != "CUTE_DSL_LIBS"
-    )
     versions = cutlass.__version__, str(cutlass.CUDA_VERSION), tvm_ffi.__version__
-    return *versions, settings, platform.machine(), _cpu_features()
+    return *versions, dsl_settings(), platform.machine()
 
 
-@functools.cache
-def _cpu_features() -> list[str]:
-    """The launcher is native code for this very CPU, and unlike machines may share a cache."""
-    with open("/proc/cpuinfo") as lines:
-        return next((line.split() for line in lines if line.startswith(("flags", "Features"))), [])
+def dsl_settings() -> dict[str, str]:
+    """The environment variables that may change a kernel, such as CUTE_DSL_LINEINFO."""
+    names = [name for name in os.environ if name.startswith("CUTE_DSL_") and name not in _DSL_PATHS]
+    return {name: os.environ[name] for name in sorted(names)}
 
 
 def _digest(data: bytes) -> str:

@@ -27,12 +27,41 @@ TARGETS = {
     "sm_90": Gpu(arch=90, target="sm_90a", sm_count=132, smem_limit=227 * 1024),
 }
 
+# A B200 and an RTX 5090 can be compiled for too, but have no tiles of their own.
+_NAMED = TARGETS | {
+    "sm_90a": TARGETS["sm_90"],
+    "sm_100": Gpu(arch=80, target="sm_100", sm_count=148, smem_limit=227 * 1024),
+    "sm_120": Gpu(arch=80, target="sm_120", sm_count=170, smem_limit=99 * 1024),
+}
+
 _plan_caches: list[dict[Any, Any]] = []
 
 
 def current_gpu(device_index: int) -> Gpu:
     """The GPU behind a CUDA device index, narrowed by CUTE_KERNELS_ARCH if that is set."""
-    gpu = _installed_gpu(device_index)
+    return _narrowed(_installed_gpu(device_index))
+
+
+def named_gpu(target: str) -> Gpu:
+    """What `current_gpu` gives on a GPU of that kind, but for the SM count, which varies."""
+    if target not in _NAMED:
+        raise ValueError(f"target is {target!r}; it must be one of {', '.join(_NAMED)}")
+    return _narrowed(_NAMED[target])
+
+
+def driver_cuda_version() -> tuple[int, int]:
+    """The newest CUDA that the driver supports."""
+    (version,) = _call_driver("cuDriverGetVersion")
+    return version // 1000, version % 1000 // 10
+
+
+def device_count() -> int:
+    _call_driver("cuInit", 0)
+    (count,) = _call_driver("cuDeviceGetCount")
+    return count
+
+
+def _narrowed(gpu: Gpu) -> Gpu:
     if name := os.environ.get(ARCH_VARIABLE):
         chip = _older_chip(name)
         limit, fp8_cores = min(chip.smem_limit, gpu.smem_limit), chip.fp8_cores and gpu.fp8_cores

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cute_kernels.runtime.gpu import Gpu, current_gpu, plan_cache
 from cute_kernels.runtime.layout import ALIGNMENT
+from cute_kernels.runtime.steering import REHEARSAL
 
 MAX_PLANS = 4096
 PLANS: dict[Hashable, Any] = plan_cache()
@@ -24,6 +25,8 @@ def signature(t: Tensor) -> Hashable:
 
 
 def remember(key: Hashable, plan: Plan) -> Plan:
+    if REHEARSAL.get():  # its kernels do nothing
+        return plan
     # Starting over costs no compile, and spares every hit the bookkeeping of an LRU.
     if len(PLANS) >= MAX_PLANS:
         PLANS.clear()
@@ -33,7 +36,14 @@ def remember(key: Hashable, plan: Plan) -> Plan:
 
 def gpu_for(device: torch.device) -> Gpu | None:
     """The GPU to plan for, or None where the reference runs."""
+    if rehearsal := REHEARSAL.get():
+        return rehearsal.gpu
     return current_gpu(device.index) if device.type == "cuda" else None
+
+
+def is_placeholder(tensor: Tensor) -> bool:
+    """A meta tensor needs no kernel, unless a rehearsal is asking which it would get."""
+    return tensor.is_meta and not REHEARSAL.get()
 
 
 def dtype_name(dtype: torch.dtype) -> Any:

@@ -1,8 +1,12 @@
 import logging
 import os
+import pickle
+import platform
 import re
+import shutil
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +15,7 @@ import pytest
 import torch
 import tvm_ffi
 
+import cute_kernels as ck
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.compiler import build, load
 from cute_kernels.runtime.gpu import current_gpu
@@ -127,10 +132,9 @@ def test_the_key_holds_config_and_target():
         (cutlass, "CUDA_VERSION", "0.0"),
         (tvm_ffi, "__version__", "0.0"),
         (compiler.platform, "machine", lambda: "riscv64"),
-        (compiler, "_cpu_features", lambda: ["sse2"]),
         (toy, "__file__", __file__),
     ],
-    ids=["dsl", "cuda", "tvm-ffi", "machine", "cpu features", "program source"],
+    ids=["dsl", "cuda", "tvm-ffi", "machine", "program source"],
 )
 def test_the_key_holds_the_toolchain_and_program(monkeypatch, owner, name, value):
     before = key()
@@ -143,6 +147,43 @@ def test_the_key_holds_the_dsl_settings(monkeypatch):
     before = key()
     monkeypatch.setenv("CUTE_DSL_LINEINFO", "1")
     assert key() != before
+
+
+@pytest.mark.parametrize("name", ["CUTE_DSL_CACHE_DIR", "CUTE_DSL_LIBS", "CUTE_KERNELS_ARCH"])
+def test_the_key_holds_no_path_and_nothing_that_the_config_says(monkeypatch, name):
+    before = key()
+    monkeypatch.setenv(name, "sm_86")
+    assert key() == before
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 instructions")
+@pytest.mark.skipif(not shutil.which("objdump"), reason="needs binutils")
+def test_the_launcher_runs_on_any_cpu_of_its_type(tmp_path):
+    """Left alone, LLVM moves the launch's arguments with AVX, whose mnemonics begin with v."""
+    path = tmp_path / "launcher.o"
+    path.write_bytes(build(ScaleKernel(), "sm_80").host_object)
+    listing = subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", path], text=True)
+    mnemonics = set(re.findall(r"^ +[0-9a-f]+:\s+(\w+)", listing, re.MULTILINE))
+    assert {"call", "ret"} <= {name.removesuffix("q") for name in mnemonics}
+    assert [name for name in mnemonics if name.startswith("v")] == []
+
+
+def test_an_entry_names_no_path_of_the_machine_that_built_it():
+    entry = pickle.dumps(build(ScaleKernel(), "sm_80"))
+    for path in sys.prefix, tempfile.gettempdir(), Path(__file__).parents[2]:
+        assert os.fsencode(f"{path}/") not in entry
+
+
+def test_a_kernel_has_its_configs_name_and_no_mangled_tail():
+    assert re.findall(r"\.entry (\w+)", build(ScaleKernel(), "sm_80").ptx) == ["scale_0"]
+
+
+def test_every_launch_names_its_kernel():
+    """A file may launch several kernels through one helper, so this only finds a forgotten file."""
+    sources = {path: path.read_text() for path in compiler._PACKAGE.rglob("*.py")}
+    with_kernels = {path: text for path, text in sources.items() if "@cute.kernel" in text}
+    assert with_kernels
+    assert [path for path, text in with_kernels.items() if ".set_name_prefix(" not in text] == []
 
 
 @pytest.mark.parametrize(
@@ -181,3 +222,21 @@ def test_first_launch_during_graph_capture():
     x.normal_()
     graph.replay()
     assert torch.equal(out, 5 * x)
+
+
+@pytest.mark.gpu
+def test_a_profile_shows_readable_names():
+    x = torch.randn(1, 256, 2, 128, device="cuda", dtype=torch.bfloat16)
+
+    def run():
+        ck.matmul(x[0, :, 0], x[0, :, 1].T)
+        ck.flash_attention(x, x, x)
+        torch.cuda.synchronize()
+
+    run()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+    on_gpu = torch.autograd.DeviceType.CUDA
+    names = [event.name for event in profile.events() if event.device_type == on_gpu]
+    for pattern in r"gemm_sm\d0_bf16_\w{,60}", r"attention_forward_sm\d0_bf16_d128_\w{,30}":
+        assert any(re.fullmatch(pattern, name) for name in names), names

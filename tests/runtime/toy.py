@@ -29,6 +29,7 @@ class Scale:
     @cute.jit
     def __call__(self, x, out, stream):
         blocks = cute.ceil_div(x.shape[0], THREADS)
+        self.kernel.set_name_prefix(self.config.name)
         self.kernel(x, out).launch(grid=(blocks, 1, 1), block=(THREADS, 1, 1), stream=stream)
 
     @cute.kernel

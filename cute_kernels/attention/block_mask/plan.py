@@ -8,7 +8,14 @@ from torch import Tensor
 from cute_kernels.attention.block_mask.config import CELL, GROUP, PackKernel, TransposeKernel
 from cute_kernels.reference import block_mask as reference
 from cute_kernels.runtime import compiler
-from cute_kernels.runtime.plans import PLANS, dtype_name, gpu_for, remember, signature
+from cute_kernels.runtime.plans import (
+    PLANS,
+    dtype_name,
+    gpu_for,
+    is_placeholder,
+    remember,
+    signature,
+)
 from cute_kernels.runtime.staging import has_usable_pointer, layout_of
 
 Write = Callable[..., object]
@@ -27,7 +34,7 @@ def pack(mask: Tensor) -> tuple[Tensor, Tensor]:
 
 def transpose(bits: Tensor, cells: Tensor, cols: int) -> Tensor:
     transposed = new_transposed(bits, cells, cols)
-    if transposed.numel() and not bits.is_meta:
+    if transposed.numel() and not is_placeholder(bits):
         key = ("transpose_mask", bits.device)
         write: Write = PLANS.get(key) or remember(key, _plan_transpose(bits.device))
         write(bits.contiguous(), cells, transposed)
@@ -59,7 +66,7 @@ def _count(size: int, unit: int) -> int:
 
 def _plan_pack(mask: Tensor) -> Write:
     gpu = gpu_for(mask.device)
-    if mask.numel() == 0 or mask.is_meta:
+    if mask.numel() == 0 or is_placeholder(mask):
         return lambda *tensors: None
     if gpu is None:
         return _write_reference
