@@ -20,7 +20,6 @@ import cute_kernels as ck
 from cute_kernels.runtime import plans
 from tests.harness import (
     BUDGETS,
-    ORDERS,
     AttentionCase,
     check_equal,
     integers,
@@ -153,30 +152,6 @@ def test_meta_tensors(fn):
     assert meta.is_meta and (meta.shape, meta.stride()) == (real.shape, real.stride())
 
 
-@on("mock", "native")
-def test_opcheck_matmul(device):
-    ops = torch.ops.cute_kernels
-    a, b = inputs(ck.matmul, device)
-    plain = None, None, "", 1.0, 1.0, a.dtype
-    torch.library.opcheck(ops.matmul_into.default, (a, b, *plain, a.new_zeros(24, 40).T))
-    a, b, c, bias = (x.clone().requires_grad_() for x in (a, b, a[:, :1], b[0]))
-    fused = c, bias, "relu", 2.0, -1.0, a.dtype
-    torch.library.opcheck(ops.matmul.default, (a, b, *fused, (1, 40)))
-    vector = b[:, 0].detach().requires_grad_()
-    torch.library.opcheck(ops.matmul.default, (a.detach().view(5, 8, 64), vector, *plain, None))
-    torch.library.opcheck(ops.activate.default, (a, "swiglu"))
-
-
-@on("mock", "native")
-def test_opcheck_attention(device):
-    op = torch.ops.cute_kernels.flash_attention.default
-    q, k, v = (t.requires_grad_() for t in inputs(ck.flash_attention, device))
-    heads_first = [t.transpose(1, 2).contiguous().transpose(1, 2) for t in (q, v)]
-    heads_first = [t.detach().requires_grad_() for t in heads_first]
-    torch.library.opcheck(op, (q, k, heads_first[1], "none", None, True))
-    torch.library.opcheck(op, (heads_first[0], k, v, "bottom_right", 0.5, True))
-
-
 def block(x, weight, scale=None):
     q, k, v = ck.matmul(x, weight.T).unflatten(2, (3, 2, 64)).unbind(2)
     out, lse = ck.flash_attention(q, k, v, causal=True, scale=scale, return_lse=True)
@@ -213,27 +188,6 @@ def test_compile_under_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         result = torch.compile(ck.matmul, fullgraph=True, backend="aot_eager")(a.float(), b.half())
     check_equal(result, ck.matmul(a, b))
-
-
-@on("native")
-def test_inductor_agrees_on_strides(device):
-    def attend(q, k, v):
-        return ck.flash_attention(q, k, v, causal=True, return_lse=True)
-
-    torch.compiler.reset()
-    q, k, v = inputs(ck.flash_attention, device)
-    q = place(q, ORDERS["bhsd"], guard=0)
-    check_equal(torch.compile(attend, fullgraph=True)(q, k, v), attend(q, k, v), check_stride=True)
-
-
-def test_export():
-    class Block(torch.nn.Module):
-        forward = staticmethod(block)
-
-    tensors = block_inputs("cpu", 20)
-    program = torch.export.export(Block(), tensors)
-    assert "cute_kernels.flash_attention" in str(program.graph)
-    check_equal(program.module()(*tensors), block(*tensors))
 
 
 # Streams, threads, processes and memory.

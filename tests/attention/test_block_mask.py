@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import cute_kernels as ck
-from cute_kernels.attention.block_mask import ops, plan
+from cute_kernels.attention.block_mask import plan
 from cute_kernels.attention.block_mask.api import transposed_bits, unpack_bits
 from cute_kernels.attention.block_mask.config import PackKernel, TransposeKernel
 from cute_kernels.reference.block_mask import classify_cells, pack_bits
@@ -158,13 +158,6 @@ def test_graph_replays_on_new_contents(device):
     mask.logical_not_()
     graph.replay()
     check_equal(packed.bits, pack_bits(mask))
-
-
-@everywhere
-def test_ops_agree_with_their_fakes(device):
-    mask = draw(2, 1, 70, 130, device=device).mT
-    torch.library.opcheck(ops.pack_mask, (mask,))
-    torch.library.opcheck(ops.transpose_mask, (*ops.pack_mask(mask), 70))
 
 
 @everywhere

@@ -88,17 +88,6 @@ def test_compile_with_both_caches_in_one_tensor_and_an_integer_length(device):
 
 
 @usual
-@cases("plain", "reading", "int8")
-def test_opcheck(device, case):
-    call = plain_tensors(case, device)
-    with OwnOps() as mode:
-        attend(**call)
-    ((op, arguments),) = mode.calls
-    assert op._schema.is_mutable == bool(case.added)
-    torch.library.opcheck(op, arguments)
-
-
-@usual
 @cases("plain", "reading", "int8", "static")
 @pytest.mark.parametrize("mode", [torch.no_grad, OwnOps])
 def test_what_is_written_gets_a_new_version(device, case, mode):

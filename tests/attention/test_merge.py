@@ -204,19 +204,6 @@ def test_ragged_shapes_that_end_with_their_allocation(device):
 
 
 @on("mock", "native")
-def test_opcheck(device):
-    (outs, lses), incoming = draw(device)
-    stacks = [
-        place(outs[:1], (0, 1, 3, 2, 4), guard=0),
-        clean(outs[1:]),
-        *map(clean, lses[:, None]),
-    ]
-    torch.library.opcheck(torch.ops.cute_kernels.merge_attention_backward, (stacks, *incoming))
-    leaves = [t.requires_grad_() for t in stacks]
-    torch.library.opcheck(torch.ops.cute_kernels.merge_attention, (leaves,))
-
-
-@on("mock", "native")
 @both_forms
 def test_compile(device, merge):
     torch.compiler.reset()

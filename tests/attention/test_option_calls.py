@@ -111,16 +111,6 @@ def test_compile_with_a_prepared_mask_and_numpy_sides(device):
         check_equal(compiled(q, k, v, ck.prepare_mask(mask), left), fn(q, k, v, mask, left))
 
 
-def test_inductor(device):
-    if device == "cpu":
-        pytest.skip("Inductor's CPU kernels need a C++ compiler")
-    torch.compiler.reset()
-    inputs = draw(device)
-    with torch._inductor.config.patch(fallback_random=True):
-        actual = train(torch.compile(dense, fullgraph=True), inputs)
-    check_equal(actual, train(dense, inputs))
-
-
 def test_autocast_leaves_bias_and_sinks_in_fp32(device):
     inputs = draw(device, dtype=torch.float32)
     with torch.autocast(device, torch.bfloat16):

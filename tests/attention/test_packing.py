@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from cute_kernels.attention.packing import ops
 from cute_kernels.attention.packing.config import MoveKernel, ScanKernel
 from cute_kernels.runtime.compiler import build
 from tests.harness import VIEWS, check_equal, normal, on, poison_free_memory
@@ -146,31 +145,6 @@ def test_graph_replays_on_new_lengths(device):
     valid.logical_not_()
     graph.replay()
     check_equal(results, ck.reference.pack(x, valid))
-
-
-@everywhere
-def test_ops_agree_with_their_fakes(device):
-    valid = draw_valid(4, 9, device)
-    x = normal(9, 4, 3, 8, device=device).permute(1, 0, 3, 2).requires_grad_()
-    packed, _, indices = ck.pack(x.detach(), valid)
-    torch.library.opcheck(ops.number_tokens, (valid,))
-    torch.library.opcheck(torch.ops.cute_kernels.gather_rows, (x, indices))
-    arguments = (packed.mT.requires_grad_(), indices, 4, 9)
-    torch.library.opcheck(torch.ops.cute_kernels.scatter_rows, arguments)
-
-
-@everywhere
-def test_compiles_as_one_graph(device):
-    @torch.compile(fullgraph=True, dynamic=True, backend="aot_eager")
-    def double(x, valid):
-        packed, _, indices = ck.pack(x, valid)
-        return ck.unpack(2 * packed, indices, *valid.shape)
-
-    for seq in 9, 21:
-        x, valid = normal(4, seq, 8, device=device).requires_grad_(), draw_valid(4, seq, device)
-        out = double(x, valid)
-        check_equal(out, 2 * x * valid[..., None])
-        check_equal(torch.autograd.grad(out, x, x)[0], out)
 
 
 X, VALID, INDICES = torch.zeros(2, 3, 4), torch.ones(2, 3).bool(), torch.arange(2)

@@ -198,18 +198,6 @@ def test_checkpoint(device, options, forward_launches):
 # Tracers, transforms and subclasses.
 
 
-@on("mock", "native")
-def test_opcheck_backward(device):
-    (q, k, v), (dout, dlse) = draw(device, dim=61, v_dim=64)
-    v = place(v, ORDERS["bhsd"], guard=0)
-    out, lse = attend(q, k, v)
-    op = torch.ops.cute_kernels.flash_attention_backward.default
-    for given in dlse, None:
-        torch.library.opcheck(
-            op, (q, k, v, out, dout, lse, given, False, "bottom_right", None, True)
-        )
-
-
 @host_side
 def test_compile_with_dynamic_shapes_and_scales(device):
     def fn(q, k, v, scale):

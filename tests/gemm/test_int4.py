@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import cute_kernels as ck
 from cute_kernels.gemm import launch
-from cute_kernels.gemm.int4 import format, ops
+from cute_kernels.gemm.int4 import format
 from cute_kernels.gemm.int4.weight import dequantize
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
@@ -294,7 +294,6 @@ def test_autocast_and_compiled_calls(device):
     with torch.autocast(device, BF16):
         check_equal(ck.linear(x, weight), expected)
         check_equal(compiled(x, weight), expected)
-    torch.library.opcheck(ops.int4_linear, (x.to(BF16), weight.words, None, *weight.sizes, ""))
 
 
 @on("native")

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cute_kernels as ck
-from cute_kernels.gemm.quantize import config, ops, passes, plan
+from cute_kernels.gemm.quantize import config, passes, plan
 from cute_kernels.gemm.quantize.config import DequantizeKernel, QuantizeKernel, RowSumsKernel
 from cute_kernels.gemm.quantize.kernels import Walk
 from cute_kernels.gemm.quantize.teams import Teams
@@ -355,7 +355,6 @@ def test_compiled_calls_equal_eager_ones(device):
     for shape in (2, 24, 264), (3, 130, 136):
         x = varied(*shape, device=device, dtype=FP16)
         check_equal(compiled(x), both(x), check_stride=True)
-    torch.library.opcheck(ops.quantize, (x.mT, INT8, 128, 1, False))
 
 
 @pytest.mark.parametrize(

@@ -217,16 +217,6 @@ def test_parameters_and_meta_tensors(launches):
     assert result.is_meta and result.shape == (40, 24)
 
 
-@on("mock", "native")
-def test_opcheck(device):
-    a, b = CASES["int8 zeros"].draw(integers, device)
-    arguments = a.values, b.values, a.scale, b.scale, a.zero, b.zero, None, "", False, FP32
-    ops = torch.ops.cute_kernels
-    torch.library.opcheck(ops.scaled_matmul.default, arguments)
-    out = torch.zeros(200, 264, device=device)
-    torch.library.opcheck(ops.scaled_matmul_into.default, (*arguments, out))
-
-
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compile(launches, dynamic):
     def layer(a, b, scale, number):

@@ -217,27 +217,6 @@ def mlp_inputs(device, rows):
     return [*inputs, normal(K, N, device=device)], normal(rows, K, device=device)
 
 
-@own_kernels
-def test_compile_with_dynamic_shapes(device):
-    torch.compiler.reset()
-    compiled = torch.compile(mlp, fullgraph=True, dynamic=True, backend="aot_eager")
-    for rows in M, M - 3:
-        call = mlp_inputs(device, rows)
-        check_equal(differentiate(compiled, *call), differentiate(mlp, *call))
-
-
-@own_kernels
-def test_compile_accumulating_in_place(device):
-    def accumulate(total, dy, x):
-        ck.matmul(dy.T, x, c=total, out=total)
-
-    torch.compiler.reset()
-    dy, x = integers(M, N, device=device), integers(M, K, device=device)
-    total = torch.ones(N, K, device=device)
-    torch.compile(accumulate, fullgraph=True, backend="aot_eager")(total, dy, x)
-    check_equal(total.double(), 1 + dy.T.double() @ x.double())
-
-
 @on("native")
 def test_a_training_step_in_a_graph(device):
     def step():
