@@ -5,7 +5,7 @@ from typing import Any, Literal, SupportsFloat, SupportsIndex, overload
 import torch
 from torch import Tensor
 
-from cute_kernels.attention import ops, plan, scalars
+from cute_kernels.attention import for_onnx, ops, plan, scalars
 from cute_kernels.attention.arguments import Given, check_offsets, to_extras
 from cute_kernels.attention.block_mask.api import BlockMask
 from cute_kernels.attention.options import MASKS, Options
@@ -14,6 +14,7 @@ from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import (
     SUBCLASS_RULES,
     autocast,
+    exports_onnx,
     is_plain,
     refuse_tangents,
     subclass_rule,
@@ -103,7 +104,7 @@ def flash_attention(  # type: ignore[misc]  # the overloads do not spell out the
         out, lse = _attend(*_operands(q, k, v), options, given, return_lse)
     elif is_plain(q, k, v):
         out, lse = plan.run(q, k, v, options, return_lse)
-    elif SUBCLASS_RULES and subclass_rule("attention", q, k, v):
+    elif exports_onnx() or (SUBCLASS_RULES and subclass_rule("attention", q, k, v)):
         out, lse = _attend(*_operands(q, k, v), options, Given(), return_lse)
     else:
         out, lse = ops.flash_attention(*_operands(q, k, v), *options.flat())
@@ -216,6 +217,8 @@ def _attend(
     plan.validate(q, k, v)
     if SUBCLASS_RULES and (rule := subclass_rule("attention", q, k, v, *given)):
         return rule(q, k, v, options, given)
+    if exports_onnx():
+        return for_onnx.attend(q, k, v, options, given)
     extras = to_extras(q, k, given)
     options = options._replace(extras=extras)
     if is_plain(q, k, v, *[x for x in extras if x is not None and isinstance(x, Tensor)]):

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cute_kernels import reference
 from cute_kernels.gemm import gradients, plan
 from cute_kernels.gemm.pointwise.ops import activate, activate_backward
 from cute_kernels.gemm.validation import validate
 from cute_kernels.runtime.autograd import differentiable, is_zero
-from cute_kernels.runtime.dispatch import SUBCLASS_RULES, subclass_rule
+from cute_kernels.runtime.dispatch import SUBCLASS_RULES, exports_onnx, subclass_rule
 from cute_kernels.runtime.layout import dense
 
 # A Scalar, unlike a float, may be symbolic, as one read from a tensor is.
@@ -26,10 +27,19 @@ def fused(
     """One kernel, unless the backward will need the activation's input."""
     if SUBCLASS_RULES and (rule := subclass_rule("matmul", a, b, c, bias)):
         return rule(a, b, c, bias, activation, *rest)
+    if exports_onnx():
+        return _for_onnx(a, b, c, bias, activation, *rest)
     if activation not in _FROM_OUTPUT and torch.is_grad_enabled():
         if any(x is not None and x.requires_grad for x in (a, b, c, bias)):
             return activate(matmul(a, b, c, bias, "", *rest, None), activation)
     return matmul(a, b, c, bias, activation, *rest, None)
+
+
+def _for_onnx(*inputs: Any) -> Tensor:
+    a, b, c, bias, activation, alpha, beta, dtype = inputs
+    validate(a, b, c, bias, activation, dtype, None)
+    epilogue = {"c": c, "bias": bias, "activation": activation, "alpha": alpha, "beta": beta}
+    return reference.matmul(a, b, **epilogue, out_dtype=dtype)
 
 
 def _run(*inputs: Any) -> Tensor:

@@ -148,9 +148,10 @@ def attend(
     """The output and the LSE. Dropout numbers the batch from `first_batch`."""
     dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
     group = q.shape[2] // max(k.shape[2], 1)
+    q, k, v = (t.to(wide) for t in (q, k, v))
     # A weight of 0 would not stop a NaN in the padding.
     q, k, v = _zeroed(q, rule.q_valid), _zeroed(k, rule.kv_valid), _zeroed(v, rule.kv_valid)
-    q, k, v = (t.transpose(1, 2).to(wide) for t in (q, k, v))
+    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
     k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
     k_len = k.shape[2]
 

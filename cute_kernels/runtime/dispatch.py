@@ -16,7 +16,7 @@ from torch._C import (
     _len_torch_dispatch_stack,
 )
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -55,6 +55,21 @@ def subclass_rule(function: str, *arguments: object) -> Callable[..., Any] | Non
         if (function, type(argument)) in SUBCLASS_RULES:
             return SUBCLASS_RULES[function, type(argument)]
     return None
+
+
+def exports_onnx() -> bool:
+    """Whether the call is being traced for ONNX, which has the reference's ops and not ours."""
+    if not is_exporting():
+        return False
+    # Dynamo, the exporter's second attempt, takes `torch.onnx.is_in_onnx_export()` to be False.
+    from torch.onnx._internal.exporter import _flags
+
+    return _flags._is_onnx_exporting
+
+
+def refuse_onnx(what: str, advice: str) -> None:
+    if exports_onnx():
+        raise NotImplementedError(f"{what} cannot be exported to ONNX; {advice}")
 
 
 def autocast(tensor: Tensor) -> Tensor:

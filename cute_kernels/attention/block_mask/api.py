@@ -1,6 +1,7 @@
 """Packing a tensor mask, once for all the calls that share it. `config` describes the format."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from cute_kernels.attention.block_mask import ops, plan
 from cute_kernels.attention.block_mask.config import CELL, GROUP
 from cute_kernels.reference import block_mask as reference
 from cute_kernels.runtime.checks import check_tensors
-from cute_kernels.runtime.dispatch import SUBCLASS_RULES, is_observed, subclass_rule
+from cute_kernels.runtime.dispatch import SUBCLASS_RULES, exports_onnx, is_observed, subclass_rule
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,8 @@ def prepare_mask(attn_mask: Tensor | BlockMask) -> BlockMask:
     if SUBCLASS_RULES and (rule := subclass_rule("prepare_mask", attn_mask)):
         return rule(attn_mask)
     mask = attn_mask if attn_mask.ndim == 4 else attn_mask[(None,) * (4 - attn_mask.ndim)]
+    if exports_onnx():  # there the reference attends, and it takes the tensor
+        return cast(BlockMask, mask)
     shape = tuple(mask.shape)
     for dim, stride in enumerate(mask.stride()):
         if stride == 0 and shape[dim] > 1:

@@ -12,7 +12,13 @@ from cute_kernels.attention.kvcache import ops, plan
 from cute_kernels.attention.kvcache.validation import Operands, check_shapes, validate
 from cute_kernels.reference.attention import Causal, Sides
 from cute_kernels.runtime.checks import check_tensors
-from cute_kernels.runtime.dispatch import autocast, is_observed, is_plain, refuse_gradients
+from cute_kernels.runtime.dispatch import (
+    autocast,
+    is_observed,
+    is_plain,
+    refuse_gradients,
+    refuse_onnx,
+)
 
 _NAMES = (*Operands._fields, "cache_seqlens", *Cache._fields[1:], "alibi_slopes", "sinks")
 
@@ -107,6 +113,7 @@ def flash_attention_kvcache(  # type: ignore[misc]  # the overloads do not spell
         given = Given(alibi_slopes=alibi_slopes, softcap=softcap, sinks=sinks)
         options = options._replace(extras=to_extras(operands.q, k_cache, given))
     if observed:
+        refuse_onnx("flash_attention_kvcache", "pass the cache to flash_attention, with kv_valid")
         validate(operands, cache)
         out, lse = ops.attend(operands, cache, options)
     else:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from cute_kernels import reference
 from cute_kernels.attention.merge import ops, plan
 from cute_kernels.runtime.checks import check_tensors
-from cute_kernels.runtime.dispatch import is_plain, refuse_tangents
+from cute_kernels.runtime.dispatch import exports_onnx, is_plain, refuse_tangents
 
 Parts = Tensor | Sequence[Tensor]
 
@@ -32,6 +33,8 @@ def merge_attention(outs: Parts, lses: Parts) -> tuple[Tensor, Tensor]:
     """
     out_stacks, lse_stacks = _as_stacks("outs", outs), _as_stacks("lses", lses)
     _validate(out_stacks, lse_stacks)
+    if exports_onnx():
+        return reference.merge_attention(outs, lses)
     if len(out_stacks) != len(lse_stacks) or len(out_stacks) > MAX_SEPARATE:
         out_stacks, lse_stacks = _joined(out_stacks), _joined(lse_stacks)
     stacks = [*out_stacks, *lse_stacks]
