@@ -7,6 +7,12 @@ import torch
 from torch import Tensor
 
 import cute_kernels as ck
+from cute_kernels.attention.kvcache.validation import check_shapes
+from cute_kernels.attention.scalars import as_count
+from cute_kernels.integrations import paging
+from cute_kernels.integrations.conventions import as_window, refuse, unbind
+from cute_kernels.integrations.rotary import rotate
+from cute_kernels.reference.kvcache import capacity_of
 from cute_kernels.runtime.checks import check_tensors
 
 Window = Sequence[int]
@@ -26,11 +32,11 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Result:
-    """Attention on (batch, seq, heads, dim). `return_attn_probs` gives (out, lse, None)."""
+    """Attention on (batch, seq, heads, dim). `return_attn_probs` gives (out, lse, empty)."""
     options = _score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _training_options(dropout_p, deterministic, return_attn_probs)
     result = ck.flash_attention(q, k, v, **options)
-    return (*_with_lse(result), None) if return_attn_probs else result
+    return (*_with_lse(result), q.new_empty(0)) if return_attn_probs else result
 
 
 def flash_attn_varlen_func(
@@ -51,24 +57,33 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Result:
-    """`flash_attn_func` on (tokens, heads, dim), whose sequences lie end to end."""
-    _refuse("use flash_attn_with_kvcache for a paged cache", block_table=block_table)
+    """`flash_attn_func` on (tokens, heads, dim), whose sequences lie end to end.
+
+    With `block_table`, `k` and `v` are (pages, page_size, heads, dim), and there is no gradient.
+    """
     options = _score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    if block_table is not None:
+        refuse("with block_table it must be 0", dropout_p=dropout_p or None)
+        starts = cu_seqlens_q, cu_seqlens_k
+        paged = paging.attend_paged(
+            q, (k, v), starts, max_seqlen_q, page_table=block_table, **options
+        )
+        return (*_with_lse(paged), q.new_empty(0)) if return_attn_probs else paged[0]
     options |= _training_options(dropout_p, deterministic, return_attn_probs)
     options |= {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
     result = ck.flash_attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
-    return (*_with_lse(result), None) if return_attn_probs else result
+    return (*_with_lse(result), q.new_empty(0)) if return_attn_probs else result
 
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **options: Any) -> Result:
     """`flash_attn_func` on (batch, seq, 3, heads, dim), with the same options."""
-    q, k, v = _unbind("qkv", qkv, ndim=5)
+    q, k, v = unbind("qkv", qkv, 3, "batch, seq")
     return flash_attn_func(q, k, v, *args, **options)
 
 
 def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **options: Any) -> Result:
     """`flash_attn_func` with a `kv` of (batch, seq, 2, heads, dim), and the same options."""
-    k, v = _unbind("kv", kv, ndim=5)
+    k, v = unbind("kv", kv, 2, "batch, seq")
     return flash_attn_func(q, k, v, *args, **options)
 
 
@@ -76,7 +91,7 @@ def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **options: Any
 ) -> Result:
     """`flash_attn_varlen_func` on (tokens, 3, heads, dim), with the same options."""
-    q, k, v = _unbind("qkv", qkv, ndim=4)
+    q, k, v = unbind("qkv", qkv, 3, "tokens")
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **options
     )
@@ -84,7 +99,7 @@ def flash_attn_varlen_qkvpacked_func(
 
 def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **options: Any) -> Result:
     """`flash_attn_varlen_func` with a `kv` of (tokens, 2, heads, dim), and the same arguments."""
-    k, v = _unbind("kv", kv, ndim=4)
+    k, v = unbind("kv", kv, 2, "tokens")
     return flash_attn_varlen_func(q, k, v, *args, **options)
 
 
@@ -104,28 +119,45 @@ def flash_attn_with_kvcache(
     causal: bool = False,
     window_size: Window = (-1, -1),
     softcap: float = 0.0,
-    rotary_interleaved: bool = True,  # means nothing without the rotary tables
+    rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
-    num_splits: int = 0,
+    num_splits: int = 0,  # a hint for speed; here the split follows the lengths
     return_softmax_lse: bool = False,
 ) -> Result:
     """Appends `k` and `v` to the cache and attends to it. Without lengths, the cache is full."""
-    _refuse("rotate q and k before the call", rotary_cos=rotary_cos, rotary_sin=rotary_sin)
-    _refuse("start each sequence at the cache's first token", cache_leftpad=cache_leftpad)
-    _refuse("leave it 0, as the split follows the lengths", num_splits=num_splits or None)
     check_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
+    check_shapes(q, k_cache, v_cache)
+    as_count("num_splits", num_splits)
     if block_table is not None:
-        _refuse("select rows of block_table instead", cache_batch_idx=cache_batch_idx)
-    elif cache_batch_idx is not None:
-        block_table = cache_batch_idx[:, None]  # each row of the cache is one page
-    else:
-        k_cache, v_cache = k_cache[: len(q)], v_cache[: len(q)]
+        refuse(
+            "put it in block_table", cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad
+        )
     if cache_seqlens is None:
         if k is not None:
             raise ValueError("k and v need cache_seqlens, which says where to write them")
-        cache_seqlens = k_cache.shape[1] * (1 if block_table is None else block_table.shape[-1])
-
+        cache_seqlens = capacity_of(k_cache, block_table)
     options = _score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+
+    if rotary_cos is not None or rotary_sin is not None:
+        if k is None or rotary_cos is None or rotary_sin is None:
+            raise ValueError("rotary_cos and rotary_sin need each other, and k and v to append")
+        # Without a diagonal, all queries stand at the first new token.
+        steps = q.shape[1] if causal or options["window"] else 1
+        q_at, k_at = (paging.positions(q, cache_seqlens, count) for count in (steps, k.shape[1]))
+        q = rotate(q, rotary_cos, rotary_sin, q_at, rotary_interleaved)
+        k = rotate(k, rotary_cos, rotary_sin, k_at, rotary_interleaved)
+
+    if cache_leftpad is not None:
+        block_table = paging.token_table(k_cache, cache_batch_idx, cache_leftpad)
+        k_cache, v_cache = (
+            paging.token_pages("k_cache", k_cache),
+            paging.token_pages("v_cache", v_cache),
+        )
+        cache_seqlens = cache_seqlens - cache_leftpad
+    elif cache_batch_idx is not None:
+        block_table = cache_batch_idx[:, None]  # each row of the cache is one page
+    elif block_table is None:
+        k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
     options |= {"k": k, "v": v, "page_table": block_table, "return_lse": return_softmax_lse}
     result = ck.flash_attention_kvcache(q, k_cache, v_cache, cache_seqlens, **options)
     return _with_lse(result) if return_softmax_lse else result
@@ -151,16 +183,23 @@ def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -
     return ck.unpack(hidden_states, indices, batch, seqlen)
 
 
+def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
+    """The rows of a flattened batch that `unpad_input`'s indices name."""
+    return input[indices]
+
+
+def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -> Tensor:
+    """The reverse of `index_first_axis`, with zeros in the other rows."""
+    return ck.unpack(values, indices, 1, first_axis_dim).squeeze(0)
+
+
 def _score_options(
     scale: float | None, causal: bool, window: Window, softcap: float, slopes: Tensor | None
 ) -> dict[str, Any]:
-    if len(window) != 2:
-        raise ValueError(f"window_size is {window}; it must be (left, right), with -1 for open")
-    sides = tuple(None if side < 0 else side for side in window)
     return {
         "scale": scale,
         "causal": bool(causal),
-        "window": None if sides == (None, None) else sides,
+        "window": as_window(window),
         "softcap": softcap if softcap > 0 else None,
         "alibi_slopes": slopes,
     }
@@ -176,20 +215,3 @@ def _with_lse(result: Any) -> tuple[Tensor, Tensor]:
     """FlashAttention-2 marks a query that sees no key by an LSE of +inf."""
     out, lse = result
     return out, lse.masked_fill(lse.isneginf(), torch.inf)
-
-
-def _unbind(name: str, packed: Tensor, ndim: int) -> tuple[Tensor, ...]:
-    check_tensors(**{name: packed})
-    count = len(name)  # one letter for each part
-    if packed.ndim != ndim or packed.shape[-3] != count:
-        leading = "batch, seq" if ndim == 5 else "tokens"
-        raise ValueError(
-            f"{name} has shape {tuple(packed.shape)}; it must be ({leading}, {count}, heads, dim)"
-        )
-    return packed.unbind(-3)
-
-
-def _refuse(advice: str, **arguments: object) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise ValueError(f"{name} is not supported here; {advice}")
