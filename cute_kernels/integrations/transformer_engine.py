@@ -1,16 +1,21 @@
-"""An attention module with TransformerEngine's conventions."""
+"""An attention module with TransformerEngine's signature and conventions."""
 
-from collections.abc import Collection, Sequence
+import os
+from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import cute_kernels as ck
+from cute_kernels.integrations import te_padding
+from cute_kernels.integrations.conventions import as_window, refuse, unbind
+from cute_kernels.integrations.te_padding import Hidden
 from cute_kernels.reference.attention import Causal
 from cute_kernels.runtime.checks import check_tensors
 
-FORMATS = ("sbhd", "bshd", "thd")
+FORMATS = {"sbhd": "seq, batch", "bshd": "batch, seq", "thd": "tokens"}
 CAUSAL: dict[str, Causal] = {
     "no_mask": False,
     "padding": False,
@@ -20,12 +25,14 @@ CAUSAL: dict[str, Causal] = {
     "causal_bottom_right": True,
     "padding_causal_bottom_right": True,
 }
-
-Hidden = Tensor | Sequence[Tensor] | None
+BIASES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
+SOFTMAXES = ("vanilla", "off-by-one", "learnable")
 
 
 class DotProductAttention(torch.nn.Module):
     """Masks are True where hidden, and the output's heads are merged into one dimension."""
+
+    softmax_offset: Tensor | None
 
     def __init__(
         self,
@@ -36,69 +43,152 @@ class DotProductAttention(torch.nn.Module):
         qkv_format: str = "sbhd",
         attn_mask_type: str = "causal",
         window_size: Sequence[int] | None = None,
-        *,
+        bottom_right_diagonal: bool | None = None,
+        sequence_parallel: bool = False,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        tp_group: Any = None,
+        layer_number: int | None = None,
+        attention_type: str = "self",
+        cp_group: Any = None,
+        cp_global_ranks: Sequence[int] | None = None,
+        cp_stream: Any = None,
+        cp_comm_type: str = "p2p",  # means nothing without a group
         softmax_scale: float | None = None,
+        softmax_type: str = "vanilla",
+        return_max_logit: bool | None = False,
+        name: str | None = None,
     ) -> None:
         super().__init__()
+        context = {"cp_group": cp_group, "cp_global_ranks": cp_global_ranks, "cp_stream": cp_stream}
+        refuse("this module has no context parallelism", **context)
+        refuse("no score is ever stored", return_max_logit=return_max_logit)
         dim, v_dim = kv_channels if isinstance(kv_channels, Sequence) else (kv_channels,) * 2
-        kv_heads = num_gqa_groups or num_attention_heads
-        self.head_shapes = [(num_attention_heads, dim), (kv_heads, dim), (kv_heads, v_dim)]
+        ranks = tp_size if tp_group is None else tp_group.size()
+        heads = num_attention_heads // ranks
+        kv_heads = (num_gqa_groups or num_attention_heads) // ranks
+        self.head_shapes = [(heads, dim), (kv_heads, dim), (kv_heads, v_dim)]
+        self.name, self.layer_number = name, 1 if layer_number is None else layer_number
+        self.attention_type = _one_of("attention_type", attention_type, ("self", "cross"))
         self.attention_dropout = attention_dropout
         self.qkv_format = _one_of("qkv_format", qkv_format, FORMATS)
-        self.attn_mask_type = _one_of("attn_mask_type", attn_mask_type, CAUSAL)
-        self.window_size = window_size
-        self.softmax_scale = softmax_scale
+        self.attn_mask_type = _mask_type(attn_mask_type)
+        self.window_size = _window_size(self.attn_mask_type, window_size or (-1, -1))
+        self.bottom_right_diagonal = bottom_right_diagonal
+        self.softmax_scale = dim**-0.5 if softmax_scale is None else softmax_scale
+        self.deterministic = os.environ.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == "0"
+        tracker = None if sequence_parallel else get_rng_state_tracker
+        self.rng_states_tracker: Any = tracker and tracker()
+        if _one_of("softmax_type", softmax_type, SOFTMAXES) == "learnable":
+            device = "cuda" if torch.cuda.is_available() else None  # as TransformerEngine does
+            self.softmax_offset = torch.nn.Parameter(torch.zeros(heads, device=device))
+        else:
+            self.softmax_offset = None
+        self.softmax_type = softmax_type
 
     def forward(
         self,
-        query_layer: Tensor,
-        key_layer: Tensor,
-        value_layer: Tensor,
+        query_layer: Tensor | None = None,
+        key_layer: Tensor | None = None,
+        value_layer: Tensor | None = None,
         attention_mask: Hidden = None,
         qkv_format: str | None = None,
         cu_seqlens_q: Tensor | None = None,
         cu_seqlens_kv: Tensor | None = None,
-        *,
+        cu_seqlens_q_padded: Tensor | None = None,
+        cu_seqlens_kv_padded: Tensor | None = None,
         max_seqlen_q: int | None = None,
         max_seqlen_kv: int | None = None,
         attn_mask_type: str | None = None,
         window_size: Sequence[int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        checkpoint_core_attention: bool = False,  # a hint: the scores are always recomputed
+        core_attention_bias_type: str = "no_bias",
+        core_attention_bias: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        fast_zero_fill: bool = True,  # a hint
+        inference_params: Any = None,
+        pad_between_seqs: bool | None = None,
+        fp8_output: bool | None = False,
+        bf16_backward: bool | None = False,  # always so, without fp8
+        num_splits: int | None = 1,  # a hint
+        score_mod: Any = None,
+        score_mod_bprop: Any = None,
+        score_mod_tensors: Any = None,
+        score_mod_bprop_tensors: Any = None,
+        qkv_layer: Tensor | None = None,
+        kv_layer: Tensor | None = None,
+        qkv_interleave_dim: int = -3,
     ) -> Tensor:
         """An option given here replaces the module's for this call."""
+        refuse("use cute_kernels.flash_attention_kvcache", inference_params=inference_params)
+        refuse("use cute_kernels.quantize on the result", fp8_output=fp8_output)
+        refuse(
+            "use core_attention_bias",
+            score_mod=score_mod,
+            score_mod_bprop=score_mod_bprop,
+            score_mod_tensors=score_mod_tensors,
+            score_mod_bprop_tensors=score_mod_bprop_tensors,
+        )
         layout = _one_of("qkv_format", qkv_format or self.qkv_format, FORMATS)
-        kind = _one_of("attn_mask_type", attn_mask_type or self.attn_mask_type, CAUSAL)
-        q, k, v = query_layer, key_layer, value_layer
+        kind = _mask_type(attn_mask_type or self.attn_mask_type)
+        layers = query_layer, key_layer, value_layer
+        q, k, v = _unpacked(layers, qkv_layer, kv_layer, FORMATS[layout], qkv_interleave_dim)
         self._check_shapes(layout, query_layer=q, key_layer=k, value_layer=v)
-        window = tuple(None if x < 0 else x for x in window_size or self.window_size or (-1, -1))
-        options: dict[str, Any] = {
+        options = self._options(q, kind, window_size)
+        options |= self._bias(q, core_attention_bias_type, core_attention_bias, alibi_slopes)
+        if bottom_right_diagonal is None:
+            bottom_right_diagonal = self.bottom_right_diagonal
+        starts = cu_seqlens_q, cu_seqlens_kv
+        if bottom_right_diagonal is False and not options["causal"]:
+            self._check_one_diagonal(q, k, options)
+
+        forks = self.rng_states_tracker is not None and options["dropout_p"] > 0
+        with self.rng_states_tracker.fork() if forks else nullcontext():
+            if layout != "thd":
+                return _attend_dense(q, k, v, layout, kind, attention_mask, starts, options)
+            if "padding" not in kind:
+                raise ValueError(f"qkv_format 'thd' needs a padding attn_mask_type, not {kind!r}")
+            gaps = cu_seqlens_q_padded, cu_seqlens_kv_padded
+            gaps = (None, None) if pad_between_seqs is False else gaps
+            options |= {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_kv}
+            return te_padding.attend_packed(q, k, v, starts, gaps, options).flatten(-2)
+
+    def _options(self, q: Tensor, kind: str, window_size: Sequence[int] | None) -> dict[str, Any]:
+        off_by_one = self.softmax_type == "off-by-one"
+        return {
             "causal": CAUSAL[kind],
-            "window": None if window == (None, None) else window,
+            "window": as_window(_window_size(kind, window_size or self.window_size)),
             "scale": self.softmax_scale,
+            "sinks": q.new_zeros(q.shape[-2]) if off_by_one else self.softmax_offset,
             "dropout_p": self.attention_dropout if self.training else 0.0,
+            "deterministic": self.deterministic,
         }
 
-        if layout == "thd":
-            if "padding" not in kind or cu_seqlens_q is None or cu_seqlens_kv is None:
-                raise ValueError(
-                    "qkv_format 'thd' needs cu_seqlens_q, cu_seqlens_kv and a padding "
-                    f"attn_mask_type, which is {kind!r}"
-                )
-            options |= {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_kv}
-            out = ck.flash_attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_kv, **options)
-            return out.flatten(-2)
+    def _bias(
+        self, q: Tensor, kind: str, bias: Tensor | None, slopes: Tensor | None
+    ) -> dict[str, Tensor]:
+        advice = (
+            f"core_attention_bias_type is {_one_of('core_attention_bias_type', kind, BIASES)!r}"
+        )
+        if kind != "alibi":
+            refuse(advice, alibi_slopes=slopes)
+        if kind in ("no_bias", "alibi"):
+            refuse(advice, core_attention_bias=bias)
+            if kind == "no_bias":
+                return {}
+            return {"alibi_slopes": _default_slopes(q) if slopes is None else slopes}
+        if bias is None:
+            raise ValueError(f"{advice}, which needs core_attention_bias")
+        return {"bias": bias.float() * self.softmax_scale if kind == "pre_scale_bias" else bias}
 
-        if layout == "sbhd":
-            q, k, v = (x.transpose(0, 1) for x in (q, k, v))
-        if "padding" in kind:
-            valid = _valid_tokens(q, k, attention_mask, cu_seqlens_q, cu_seqlens_kv)
-            out = _attend_padded(q, k, v, *valid, options)
-        elif kind == "arbitrary":
-            if not isinstance(attention_mask, Tensor):
-                raise ValueError("attn_mask_type 'arbitrary' needs one tensor as attention_mask")
-            out = ck.flash_attention(q, k, v, attn_mask=attention_mask == 0, **options)
-        else:
-            out = ck.flash_attention(q, k, v, **options)
-        return (out.transpose(0, 1) if layout == "sbhd" else out).flatten(-2).contiguous()
+    def _check_one_diagonal(self, q: Tensor, k: Tensor, options: dict[str, Any]) -> None:
+        square = self.attention_type == "self" and q.shape[:-2] == k.shape[:-2]
+        if not square and te_padding.has_diagonal(options):
+            raise ValueError(
+                "bottom_right_diagonal=False is not supported here for cross attention with a "
+                "window or ALiBi, unless attn_mask_type is causal"
+            )
 
     def _check_shapes(self, layout: str, **tensors: Tensor) -> None:
         check_tensors(**tensors)
@@ -109,43 +199,69 @@ class DotProductAttention(torch.nn.Module):
                     f"with {heads} heads of dim {dim}"
                 )
 
-
-def _valid_tokens(
-    q: Tensor, k: Tensor, hidden: Hidden, q_starts: Tensor | None, kv_starts: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """(batch, seq) masks of the queries and of the keys: one object, where one mask was given."""
-    if q_starts is not None and kv_starts is not None:
-        return _right_padded(q, q_starts), _right_padded(k, kv_starts)
-    if hidden is None:
-        raise ValueError("a padding attn_mask_type needs attention_mask, or both cu_seqlens")
-    pair = (hidden, hidden) if isinstance(hidden, Tensor) else hidden
-    shapes, wanted = [tuple(x.shape) for x in pair], [(len(x), 1, 1, x.shape[1]) for x in (q, k)]
-    if shapes != wanted:
-        raise ValueError(
-            f"attention_mask gives shapes {shapes} for the queries and the keys; "
-            f"they must be {wanted}"
-        )
-    q_valid = pair[0][:, 0, 0] == 0
-    return q_valid, q_valid if pair[1] is pair[0] else pair[1][:, 0, 0] == 0
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        state.pop(f"{prefix}_extra_state", None)  # TransformerEngine's fp8 statistics
+        super()._load_from_state_dict(state, prefix, *rest)
 
 
-def _right_padded(x: Tensor, starts: Tensor) -> Tensor:
-    return torch.arange(x.shape[1], device=x.device) < starts.diff()[:, None]
-
-
-def _attend_padded(
-    q: Tensor, k: Tensor, v: Tensor, q_valid: Tensor, kv_valid: Tensor, options: dict[str, Any]
+def _attend_dense(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: str,
+    kind: str,
+    hidden: Hidden,
+    starts: te_padding.Starts,
+    options: dict[str, Any],
 ) -> Tensor:
-    out: Tensor
-    if q_valid is kv_valid or not (options["causal"] or options["window"]):
-        out = ck.flash_attention(q, k, v, q_valid=q_valid, kv_valid=kv_valid, **options)
-        return out
-    # The diagonal follows each sequence's own two lengths, which only packing gives the kernel.
-    queries, q_starts, places = ck.pack(q, q_valid)
-    (keys, kv_starts, _), (values, _, _) = ck.pack(k, kv_valid), ck.pack(v, kv_valid)
-    options = options | {"max_seqlen_q": q.shape[1], "max_seqlen_k": k.shape[1]}
-    out = ck.flash_attention_varlen(queries, keys, values, q_starts, kv_starts, **options)
-    return ck.unpack(out, places, *q.shape[:2])
+    if layout == "sbhd":
+        q, k, v = (x.transpose(0, 1) for x in (q, k, v))
+    if "padding" in kind:
+        out = te_padding.attend_padded(q, k, v, hidden, starts, options)
+    elif kind == "arbitrary":
+        if not isinstance(hidden, Tensor):
+            raise ValueError("attn_mask_type 'arbitrary' needs one tensor as attention_mask")
+        out = ck.flash_attention(q, k, v, attn_mask=hidden == 0, **options)
+    else:
+        out = ck.flash_attention(q, k, v, **options)
+    return (out.transpose(0, 1) if layout == "sbhd" else out).flatten(-2).contiguous()
+
+
+def _unpacked(
+    layers: Sequence[Any], qkv: Tensor | None, kv: Tensor | None, leading: str, dim: int
+) -> Sequence[Tensor]:
+    if qkv is None and kv is None:
+        return layers
+    if dim not in (-3, -2):
+        raise ValueError(f"qkv_interleave_dim is {dim}; it must be -3 or -2")
+    refuse("qkv_layer or kv_layer holds it", key_layer=layers[1], value_layer=layers[2])
+    if qkv is not None:
+        refuse("qkv_layer holds it", query_layer=layers[0], kv_layer=kv)
+        return unbind("qkv_layer", qkv, 3, leading, dim)
+    return [layers[0], *unbind("kv_layer", kv, 2, leading, dim)]
+
+
+def _default_slopes(q: Tensor) -> Tensor:
+    """ALiBi's geometric series for a power of two; further heads lie between its terms."""
+    heads = q.shape[-2]
+    whole = 1 << heads.bit_length() - 1
+    head = torch.arange(heads, device=q.device)
+    return 2 ** (-8 / whole * torch.where(head < whole, head + 1, head - whole + 0.5))
+
+
+def _mask_type(name: str) -> str:
+    name = name.replace(",", "_")
+    return _one_of("attn_mask_type", "padding_causal" if name == "causal_padding" else name, CAUSAL)
+
+
+def _window_size(kind: str, window_size: Sequence[int]) -> tuple[int, int]:
+    """(-1, 0) is no window but the causal mask, which only the mask's type turns on."""
+    left, right = as_window(window_size) or (None, None)
+    if CAUSAL[kind]:
+        return (-1, -1) if left is None else (left, 0)
+    if left is None and right == 0:
+        return -1, -1
+    return -1 if left is None else left, -1 if right is None else right
 
 
 def _one_of(name: str, value: str, choices: Collection[str]) -> str:

@@ -1,5 +1,7 @@
 """TransformerEngine's conventions, against masks written out in full."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -33,8 +35,8 @@ def visible(kind, left=-1):
     return (seen & Q_VALID[..., None] & KV_VALID[:, None] if padded else seen)[:, None]
 
 
-def check(actual, qkv, mask):
-    expected = ck.flash_attention(*qkv, attn_mask=mask).flatten(-2)
+def check(actual, qkv, mask, **options):
+    expected = ck.flash_attention(*qkv, attn_mask=mask, **options).flatten(-2)
     torch.testing.assert_close(actual, expected)
     gradients = [torch.autograd.grad(x.square().sum(), qkv) for x in (actual, expected)]
     torch.testing.assert_close(*gradients)
@@ -65,6 +67,74 @@ def test_cu_seqlens(qkv, kind):
     check(out.new_zeros(3, 6, 32).index_put((Q_VALID,), out), qkv, visible(kind))
 
 
+def test_gaps_between_packed_sequences(qkv):
+    kind = "padding_causal_bottom_right"
+    padded = [torch.arange(4, dtype=torch.int32) * length for length in (6, 9)]
+    tokens = [x.flatten(0, 1) for x in qkv]
+    out = module(attn_mask_type=kind)(*tokens, None, "thd", *STARTS, *padded, 6, 9)
+    check(out.view(3, 6, 32), qkv, visible(kind))
+
+
+@pytest.mark.parametrize("kind", ["padding,causal", "causal,padding", "causal_padding"])
+def test_other_spellings(qkv, kind):
+    out = module(qkv_format="bshd", attn_mask_type=kind)(*qkv, HIDDEN)
+    check(out, qkv, visible("padding_causal"))
+
+
+def test_the_causal_window_does_not_make_a_call_causal(qkv):
+    attend = module(qkv_format="bshd", window_size=(-1, 0))
+    check(attend(*qkv, attn_mask_type="no_mask"), qkv, None)
+    check(attend(*qkv, attn_mask_type="no_mask", window_size=(-1, 0)), qkv, None)
+
+
+@pytest.mark.parametrize(("kind", "factor"), [("post_scale_bias", 1), ("pre_scale_bias", 0.25)])
+def test_bias(qkv, kind, factor):
+    bias, attend = torch.randn(1, 4, 6, 9), module(qkv_format="bshd", attn_mask_type=PADDING[1])
+    out = attend(*qkv, HIDDEN, core_attention_bias_type=kind, core_attention_bias=bias)
+    check(out, qkv, visible(PADDING[1]), bias=bias * factor)
+
+
+def test_alibi_follows_the_real_lengths_and_has_default_slopes():
+    qkv = [torch.randn(3, n, 6, 8).double().requires_grad_() for n in (6, 9, 9)]
+    attend = DotProductAttention(6, 8, qkv_format="bshd", attn_mask_type="padding")
+    slopes = 2.0 ** -torch.tensor([2, 4, 6, 8, 1, 3])
+    ahead = torch.arange(9) - torch.arange(6)[:, None] - (KV_LENS - Q_LENS).view(3, 1, 1, 1)
+    for given, used in (None, slopes), (slopes * 3, slopes * 3):
+        out = attend(*qkv, HIDDEN, core_attention_bias_type="alibi", alibi_slopes=given)
+        check(out, qkv, visible("padding"), bias=-used[:, None, None] * ahead.abs())
+
+
+def test_softmax_types_and_a_transformer_engine_checkpoint(qkv):
+    out = module(qkv_format="bshd", softmax_type="off-by-one")(*qkv)
+    check(out, qkv, visible("causal"), sinks=torch.zeros(4))
+    attend, sinks = module(qkv_format="bshd", softmax_type="learnable").cpu(), torch.randn(4)
+    attend.load_state_dict({"softmax_offset": sinks, "_extra_state": torch.zeros(0)})
+    check(attend(*qkv), qkv, visible("causal"), sinks=sinks)
+
+
+@pytest.mark.parametrize("dim", [-3, -2])
+def test_packed_layers_of_one_rank_of_two(dim):
+    (q, k, v), attend = torch.randn(3, 6, 3, 2, 8), DotProductAttention(4, 8, tp_size=2)
+    for layers in (
+        {"qkv_layer": torch.stack([q, k, v], dim)},
+        {"query_layer": q, "kv_layer": torch.stack([k, v], dim)},
+    ):
+        torch.testing.assert_close(attend(**layers, qkv_interleave_dim=dim), attend(q, k, v))
+
+
+def test_dropout_draws_from_the_trackers_generator(qkv):
+    tracker = SimpleNamespace(fork=lambda: torch.random.fork_rng([]))
+    attend = module(qkv_format="bshd", attention_dropout=0.5, get_rng_state_tracker=lambda: tracker)
+    assert torch.equal(attend(*qkv), attend(*qkv))
+
+
+def test_compiles_as_one_graph(qkv):
+    torch.compiler.reset()
+    attend = module(qkv_format="bshd", attn_mask_type=PADDING[2])
+    out = torch.compile(attend, fullgraph=True, backend="aot_eager")(*qkv, HIDDEN)
+    check(out, qkv, visible(PADDING[2]))
+
+
 def test_one_mask_serves_self_attention(qkv):
     qkv, valid = [x[:, :6] for x in qkv], Q_VALID.flip(1)
     out = module(qkv_format="bshd", attn_mask_type="padding_causal")(*qkv, ~valid[:, None, None])
@@ -87,8 +157,23 @@ def test_dropout_is_for_training_and_the_scale_is_used(qkv):
         ("needs attention_mask", {"attn_mask_type": "padding"}),
         ("gives shapes", {"attn_mask_type": "padding", "attention_mask": HIDDEN[1]}),
         ("one tensor", {"attn_mask_type": "arbitrary"}),
+        ("inference_params", {"inference_params": object()}),
+        ("score_mod", {"score_mod": abs}),
+        ("alibi_slopes", {"alibi_slopes": torch.ones(4)}),
+        ("needs core_attention_bias", {"core_attention_bias_type": "post_scale_bias"}),
+        ("key_layer", {"qkv_layer": torch.ones(4)}),
+        (
+            "bottom_right_diagonal",
+            {"attn_mask_type": "no_mask", "window_size": (1, 1), "bottom_right_diagonal": False},
+        ),
     ],
 )
 def test_errors_name_their_cause(qkv, cause, options):
     with pytest.raises(ValueError, match=cause):
         module(qkv_format="bshd")(*qkv, **options)
+
+
+@pytest.mark.parametrize("name", ["cp_group", "return_max_logit", "softmax_type", "attention_type"])
+def test_module_options_that_cannot_be_honoured_raise(name):
+    with pytest.raises(ValueError, match=name):
+        module(**{name: "other"})
