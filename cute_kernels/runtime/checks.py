@@ -5,7 +5,7 @@ from torch import Tensor
 
 _HALF = (torch.float16, torch.bfloat16)
 # A model under test on the CPU is often left in full precision.
-_DTYPES = {"cuda": _HALF, "meta": _HALF, "cpu": (*_HALF, torch.float32, torch.float64)}
+DTYPES = {"cuda": _HALF, "meta": _HALF, "cpu": (*_HALF, torch.float32, torch.float64)}
 
 
 def check_tensors(**arguments: object) -> None:
@@ -28,7 +28,7 @@ def check_operands(**operands: Tensor) -> None:
                 f"{first_name} is {first.dtype} but {name} is {tensor.dtype}; "
                 "they must have the same dtype"
             )
-    supported = _DTYPES.get(first.device.type)
+    supported = DTYPES.get(first.device.type)
     if supported is None:
         raise ValueError(f"{first_name} is on {first.device}; use a CUDA or CPU tensor")
     if first.dtype not in supported:

@@ -1,0 +1,131 @@
+"""Sends `torch.nn.functional.scaled_dot_product_attention` to this package's kernels.
+
+The route is a kernel of that operator in the dispatcher. A `TorchFunctionMode` would slow every
+other call, and would see neither into `nn.MultiheadAttention` nor a checkpoint's recomputation.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch._dynamo.utils import get_current_node
+from torch.backends import mha
+
+from cute_kernels.attention.config import MAX_DIM
+from cute_kernels.attention.sdpa import scaled_dot_product_attention
+from cute_kernels.runtime.checks import DTYPES
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
+_lock = threading.Lock()
+_blocks: list[bool] = []  # the `strict` of each open block
+_settings: list[tuple[bool, str]] = []  # PyTorch's, from before the first of them
+
+
+class route_sdpa:
+    """A context manager and decorator, under which the process's SDPA calls run our kernels.
+
+    Args:
+        strict: raise for a call that the kernels cannot serve, rather than leave it to PyTorch.
+    """
+
+    def __init__(self, *, strict: bool = False) -> None:
+        self.strict = bool(strict)
+
+    def __enter__(self) -> None:
+        _open(self.strict)
+
+    def __exit__(self, *error: object) -> None:
+        _close(self.strict)
+
+    def __call__(self, function: Function) -> Function:
+        @wraps(function)
+        def routed(*args: Any, **kwargs: Any) -> Any:
+            with route_sdpa(strict=self.strict):  # Dynamo enters only what it saw being made
+                return function(*args, **kwargs)
+
+        return cast(Function, routed)
+
+
+# In a compiled function these two are nodes of the graph, and act when that is traced or run. They
+# do not while Dynamo tries them out, as it may abandon a frame between the two.
+
+
+@torch.compiler.allow_in_graph
+def _open(strict: bool) -> None:
+    if get_current_node() is None:
+        _add_block(strict)
+
+
+@torch.compiler.allow_in_graph
+def _close(strict: bool) -> None:
+    if get_current_node() is None:
+        _remove_block(strict)
+
+
+@torch.compiler.disable
+def _add_block(strict: bool) -> None:
+    with _lock:
+        _install()
+        if not _blocks:
+            _settings.append((mha.get_fastpath_enabled(), torch.compiler.config.cache_key_tag))
+            # The fast path calls no SDPA, and the compiler's disk cache knows nothing of the route.
+            _configure(False, torch.compiler.config.cache_key_tag + "+route_sdpa")
+        _blocks.append(strict)
+
+
+@torch.compiler.disable
+def _remove_block(strict: bool) -> None:
+    with _lock:
+        _blocks.remove(strict)
+        if not _blocks:
+            _configure(*_settings.pop())
+
+
+def _configure(fast_path: bool, cache_key_tag: str) -> None:
+    mha.set_fastpath_enabled(fast_path)
+    torch.compiler.config.cache_key_tag = cache_key_tag
+
+
+@cache
+def _install() -> torch.library.Library:
+    """For good: removing a kernel would free it under any thread that is running it."""
+    theirs = torch.library.get_kernel(_OPERATOR, "CPU")  # one composite kernel serves every device
+
+    @torch.compiler.disable
+    def attend(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        if _blocks and _can_serve(*args[:3]):
+            return scaled_dot_product_attention(*args, **kwargs)
+        return theirs.call_boxed(keys, *args, **kwargs)
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        library.impl(_OPERATOR, attend, "CompositeImplicitAutograd", with_keyset=True)
+    return library
+
+
+def _can_serve(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    obstacle = _obstacle("query", query) or _obstacle("key", key) or _obstacle("value", value)
+    if obstacle and any(_blocks):
+        raise ValueError(
+            f"{obstacle}; without strict=True, route_sdpa leaves such calls to PyTorch"
+        )
+    return obstacle is None
+
+
+def _obstacle(name: str, tensor: Tensor) -> str | None:
+    if torch._C._are_functorch_transforms_active():  # which take no autograd function down here
+        return "the call is under a torch.func transform"
+    if tensor.is_nested or hasattr(type(tensor), "__tensor_flatten__"):
+        return f"{name} is a nested tensor or a subclass that wraps other tensors"
+    if tensor.dtype not in DTYPES.get(tensor.device.type, ()):
+        return f"{name} is {tensor.dtype} on {tensor.device}, which the kernels do not take"
+    if tensor.ndim and tensor.shape[-1] > MAX_DIM:
+        return f"{name} has a head dim over {MAX_DIM}"
+    return None
