@@ -13,8 +13,9 @@ from typer import Argument, Option
 
 from benchmarks.measure import measure
 from benchmarks.precompile import precompile
-from benchmarks.report import Run, print_report
+from benchmarks.report import report_of
 from benchmarks.row import Row
+from benchmarks.run import Run, by_group
 from benchmarks.selection import GROUPS, select
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -29,7 +30,8 @@ class Arch(str, Enum):
 @app.command()
 def main(
     groups: Annotated[
-        list[str] | None, Argument(help=f"Any of {', '.join(GROUPS)}. By default all.")
+        list[str] | None,
+        Argument(help=f"Any of {', '.join(GROUPS)}. By default all. With --report, JSON files."),
     ] = None,
     match: Annotated[
         list[str] | None, Option(help="Only rows whose name contains this. Repeatable.")
@@ -50,13 +52,21 @@ def main(
         Path | None, Option(dir_okay=False, help="Save the results here after every row.")
     ] = None,
     report: Annotated[
-        Path | None, Option(exists=True, dir_okay=False, help="Print a saved run as Markdown.")
+        bool, Option("--report", help="Time nothing: print saved runs. A later file's rows win.")
+    ] = False,
+    plots: Annotated[
+        Path | None, Option(file_okay=False, help="With --report: draw SVG plots into this folder.")
     ] = None,
+    docs: Annotated[
+        bool, Option("--docs", help="With --report: rewrite the documentation's tables and plots.")
+    ] = False,
 ) -> None:
     """Check our kernels and their peers, then time them. Exits with 1 if one of ours fails."""
     if report:
-        print_report(Run.load(report))
+        show_saved([Path(name) for name in groups or []], plots, docs)
         return
+    if plots or docs:
+        raise typer.BadParameter("--plots and --docs work on saved runs: add --report and files")
     chosen_peers = None if peers is None else peers.replace(",", " ").split()
     archs = [chip.value for chip in arch or []]
     select_rows = partial(select, groups or GROUPS, match or [], chosen_peers, archs, also or [])
@@ -73,6 +83,25 @@ def main(
         raise SystemExit("FAILED: one of our kernels raised or gave a wrong result.")
 
 
+def show_saved(files: list[Path], folder: Path | None, docs: bool) -> None:
+    if not files:
+        raise typer.BadParameter("--report needs the files that --json saved")
+    try:
+        groups = by_group(map(Run.load, files))
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise typer.BadParameter(f"cannot read a saved run: {error}") from error
+    if not (folder or docs):
+        print(report_of(groups))
+        return
+    from benchmarks import pages, plots  # Timing needs no matplotlib.
+
+    if folder:
+        plots.draw_groups(groups, folder)
+        plots.draw_headline(groups, folder)
+    if docs:
+        print(*pages.rewrite(groups), sep="\n")
+
+
 def run_rows(rows: list[tuple[str, Row]], json: Path | None) -> Run:
     run = Run.start()
     # Without auto_refresh there is no drawing thread to disturb host timings.
@@ -84,7 +113,7 @@ def run_rows(rows: list[tuple[str, Row]], json: Path | None) -> Run:
                 if json:
                     run.save(json)
     finally:
-        print_report(run)
+        print(report_of(by_group([run])))
     return run
 
 

@@ -36,12 +36,13 @@ class Shape:
 
     @property
     def flops(self) -> int:
-        return self.flops_per_column * (self.dim + self.v_dim)
+        scores = self.batch * self.heads * self.length**2
+        return (1 if self.causal else 2) * scores * (self.dim + self.v_dim)
 
     @property
-    def flops_per_column(self) -> int:
-        """Of one product with all the scores, for each unit of its head dim."""
-        return (1 if self.causal else 2) * self.batch * self.heads * self.length**2
+    def bytes(self) -> int:
+        """Of q, k, v and the output."""
+        return 2 * self.batch * self.length * (self.heads + self.kv_heads) * (self.dim + self.v_dim)
 
     def make_inputs(self) -> Inputs:
         tokens = (self.heads, self.dim), (self.kv_heads, self.dim), (self.kv_heads, self.v_dim)
@@ -65,6 +66,11 @@ def uneven_lengths(shape: Shape) -> list[int]:
     """Uniform from an eighth of the shape's length to all of it, and the same in every run."""
     random = Random(0)
     return [random.randint(shape.length // 8, shape.length) for _ in range(shape.batch)]
+
+
+def window_scores(length: int, keys: int) -> int:
+    """How many scores a causal window leaves."""
+    return length * keys - keys * (keys - 1) // 2
 
 
 def sdpa(
@@ -135,4 +141,5 @@ def forward_row(shape: Shape) -> Row:
         expected=partial(exact, causal=causal, queries=queries),
         sample=lambda out: out[:, queries],
         flops=shape.flops,
+        bytes=shape.bytes,
     )

@@ -21,6 +21,11 @@ class Step(NamedTuple):
     def name(self) -> str:
         return f"b{self.batch} s{self.length} h{self.heads}/{self.kv_heads} d{self.dim}"
 
+    @property
+    def bytes(self) -> int:
+        """Of the two caches, at 16 bits."""
+        return 4 * self.batch * self.length * self.kv_heads * self.dim
+
     def make_inputs(self) -> Inputs:
         q = normal(self.batch, 1, self.heads, self.dim)
         k, v = (normal(self.batch, self.length, self.kv_heads, self.dim) for _ in range(2))
@@ -51,4 +56,5 @@ def exact(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, *others: Tensor) -> 
 
 
 def decode_row(step: Step, peers: dict[str, Call]) -> Row:
-    return Row(step.name, step.make_inputs, {"ours": contiguous}, peers, exact, lambda out: out)
+    ours: dict[str, Call] = {"ours": contiguous}
+    return Row(step.name, step.make_inputs, ours, peers, exact, lambda out: out, bytes=step.bytes)

@@ -37,6 +37,7 @@ def gemm_row(sizes: tuple[int, ...], layout: str) -> Row:
         expected=lambda a, b: a[..., sampled(m), :].float() @ b.float(),
         sample=lambda out: out[..., sampled(m), :],
         flops=2 * math.prod(sizes),
+        bytes=2 * math.prod(batch) * (m * k + k * n + m * n),
     )
 
 

@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 # Rounding to bf16 costs 0.4% of a row's largest value, and attention rounds more than once.
 TOLERANCE = 0.02
+BEST = "best"  # Stands for each row's fastest peer.
 
 
 class WrongResultError(Exception):
@@ -30,10 +31,20 @@ class Result:
     peers: list[str]
     microseconds: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+    bytes: float | None = None
+    bits: int = 16
+
+    def ratio(self, peer: str = BEST, ours: str = "ours") -> float | None:
+        """The peer's time over ours, if both were timed."""
+        times = self.microseconds
+        rivals = [times[name] for name in (self.peers if peer == BEST else [peer]) if name in times]
+        return min(rivals) / times[ours] if rivals and ours in times else None
 
 
 def measure(group: str, row: Row) -> Result:
-    result = Result(group, row.name, row.flops, list(row.ours), list(row.peers))
+    result = Result(
+        group, row.name, row.flops, [*row.ours], [*row.peers], bytes=row.bytes, bits=row.bits
+    )
     torch.manual_seed(0)
     sets = [row.make_inputs()] if row.host else timing.input_sets(row.make_inputs)
     expected = row.expected(*sets[0])

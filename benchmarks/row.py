@@ -25,6 +25,8 @@ class Row:
     expected: Callable[..., torch.Tensor]
     sample: Callable[[Any], torch.Tensor]
     flops: float | None = None
+    bytes: float | None = None  # Of operands and results, each moved once; no masks or scales.
+    bits: int = 16  # Of what the tensor cores multiply.
     host: bool = False  # Time the eager launch instead of the kernel.
     optional: dict[str, Call] = field(default_factory=dict)  # Modes of ours, timed on request.
 

@@ -16,6 +16,10 @@ from cute_kernels.runtime.timing import Call
 GROUPS = [module.name for module in pkgutil.iter_modules(benchmarks.groups.__path__)]
 
 
+def rows_of(group: str) -> list[Row]:
+    return list(import_module(f"benchmarks.groups.{group}").ROWS)
+
+
 def select(
     groups: Sequence[str],
     match: Sequence[str],
@@ -28,7 +32,7 @@ def select(
     rows = [
         (group, _with_archs(row, archs))
         for group in groups
-        for row in import_module(f"benchmarks.groups.{group}").ROWS
+        for row in rows_of(group)
         if not match or any(text in row.name for text in match)
     ]
     if not rows:

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 import benchmarks.row
 import cute_kernels as ck
+from benchmarks import pages, plots
 from benchmarks.__main__ import app
 from benchmarks.attention import Shape, forward_row
 from benchmarks.decode import LONG, Step, decode_row
@@ -29,9 +30,11 @@ from benchmarks.groups import (
     gemm_scaled,
     host,
 )
-from benchmarks.measure import WrongResultError, check, measure
+from benchmarks.measure import Result, WrongResultError, check, measure
 from benchmarks.precompile import precompile
 from benchmarks.row import sampled
+from benchmarks.run import Run
+from benchmarks.selection import GROUPS, rows_of
 from cute_kernels.runtime import gpu as gpus
 from cute_kernels.runtime import timing
 from tests.simulated_gpu import SimulatedGpu
@@ -60,7 +63,7 @@ def rows(gpu, monkeypatch):
             gemm_row((m, 16, 8), "nt"), ours={"ours": taking(ours)}, peers=peers, flops=6e11
         )
 
-    rows = [row(70, ours=1000, left=2000, right=8000), row(80, ours=4000, left=4000, right=500)]
+    rows = [row(70, ours=1000, left=2000, right=8000), row(80, ours=4000, left=4000, right=800)]
     monkeypatch.setattr(gemm_large, "ROWS", rows)
     return rows
 
@@ -79,11 +82,11 @@ def test_table_shows_wins_losses_and_summaries(rows):
     result = run("gemm_large")
     assert result.exit_code == 0
     assert tables(result) == [
-        "case left right ours TFLOP/s vs left vs right vs best",
-        "70x16x8 nt 2000.0 8000.0 1000.0 600 2.000 8.000 2.000",
-        "80x16x8 nt 4000.0 500.0 4000.0 150 1.000 0.125 0.125",
-        "geometric mean 1.414 1.000 0.500",
-        "worst row 1.000 0.125 0.125",
+        "case µs speed left right best peer",
+        "70x16x8 nt 1,000 600 TFLOP/s 2.00 8.00 2.00",
+        "80x16x8 nt 4,000 150 TFLOP/s 1.00 **0.20** **0.20**",
+        "geometric mean 1.41 1.26 **0.63**",
+        "worst row 1.00 **0.20** **0.20**",
     ]
 
 
@@ -98,12 +101,12 @@ def test_a_long_group_shows_its_worst_rows_and_its_distribution(gpu, rows):
     assert header.startswith("the 10 worst of 101 cases")
     assert [line.split()[0] for line in lines[:10]] == [f"case{50 + i}" for i in range(10)]
     assert lines[11:] == [
-        "worst row 0.500",
-        "5th percentile 0.550",
-        "25th percentile 0.750",
-        "median 1.000",
-        "75th percentile 1.250",
-        "95th percentile 1.450",
+        "worst row **0.50**",
+        "5th percentile **0.55**",
+        "25th percentile **0.75**",
+        "median 1.00",
+        "75th percentile 1.25",
+        "95th percentile 1.45",
     ]
 
 
@@ -124,11 +127,94 @@ def test_precompiling_calls_ours_in_every_row_despite_failures(tmp_path):
 def test_a_saved_run_prints_the_same_report(rows, tmp_path, monkeypatch):
     monkeypatch.setenv("CUTE_KERNELS_ARCH", "sm_86")
     path = tmp_path / "new folder" / "run.json"
-    live, saved = run("gemm_large", "--json", path), run("--report", path)
-    assert saved.stdout in live.stdout
-    assert "Simulated GPU, CUTE_KERNELS_ARCH=sm_86" in saved.stdout
-    assert tables(saved) == tables(live) != []
+    live, again = run("gemm_large", "--json", path), run("--report", path)
+    assert again.stdout in live.stdout
+    assert "Simulated GPU, CUTE_KERNELS_ARCH=sm_86" in again.stdout
+    assert tables(again) == tables(live) != []
     assert json.loads(path.read_text())["versions"]["torch"] == torch.__version__
+
+
+H100 = "NVIDIA H100 80GB HBM3"
+
+
+def saved(path, group, ours, card=H100, rows=slice(None)):
+    """A file in which we take `ours` µs in each row, and cuBLAS 100."""
+    times = {"ours": ours, "cublas": 100}
+    results = [Result(group, x.name, None, ["ours"], ["cublas"], times) for x in rows_of(group)]
+    Run(card, "2026-01-01", None, {}, results[rows]).save(path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("card", "group", "row", "ours", "expected"),
+    [
+        (H100, "gemm_large", 1, 200, "4096x4096x4096 nt 200 687 TFLOP/s 69%"),
+        (H100, "gemm_small", 0, 20, "1x6144x4096 nt 20.0 2.52 TB/s 75%"),
+        ("NVIDIA H200", "gemm_small", 0, 20, "1x6144x4096 nt 20.0 2.52 TB/s 52%"),
+        (H100, "gemm_scaled", 0, 1000, "8192x8192x8192 fp8 tensor 1,000 1,100 TFLOP/s 56%"),
+        ("unknown", "gemm_large", 1, 200, "4096x4096x4096 nt 200 687 TFLOP/s"),
+        ("unknown", "attention_decode", 1, 200, "b1 s131072 h32/8 d128 200 2.68 TB/s"),
+    ],
+)
+def test_the_share_is_of_the_nearer_limit(tmp_path, card, group, row, ours, expected):
+    result = run("--report", saved(tmp_path / "run.json", group, ours, card))
+    assert tables(result)[1 + row].rpartition(" ")[0] == expected
+
+
+@pytest.mark.parametrize(("card", "times"), [(H100, ["25.0", "50.0"]), ("other", ["25.0"])])
+def test_a_later_file_wins_row_by_row_unless_its_card_differs(tmp_path, card, times):
+    first = saved(tmp_path / "a.json", "gemm_unaligned", 50)
+    second = saved(tmp_path / "b.json", "gemm_unaligned", 25, card, rows=slice(1))
+    assert [line.split()[2] for line in tables(run("--report", first, second))[1:-2]] == times
+
+
+@pytest.mark.parametrize("arguments", [["--report"], ["--report", __file__], ["--docs"]])
+def test_a_report_needs_saved_runs(arguments):
+    assert run(*arguments).exit_code == 2
+
+
+def test_plots_repeat_byte_for_byte_and_colour_their_losses(tmp_path):
+    files = saved(tmp_path / "a", "gemm_grouped", 50), saved(tmp_path / "b", "gemm_random", 200)
+    drawn = []
+    for folder in tmp_path / "first", tmp_path / "second":
+        assert run("--report", *files, "--plots", folder).exit_code == 0
+        drawn.append({path.stem: path.read_text() for path in folder.iterdir()})
+    assert drawn[0] == drawn[1]
+    losing = {name: plots.LOSS in svg for name, svg in drawn[0].items()}
+    assert losing == {"gemm_grouped": False, "gemm_random": True, "headline": True}
+
+
+def test_rewriting_the_docs_touches_only_whole_groups_of_the_run(tmp_path, monkeypatch):
+    def block(name):
+        return f"Before.\n<!-- results: {name} -->\n<!-- end -->\nAfter.\n"
+
+    def rewritten(*files):
+        log = run("--report", *files, "--docs").stdout
+        return log, *((tmp_path / x).read_text() for x in (pages.PAGE, pages.README))
+
+    monkeypatch.setattr(pages, "ROOT", tmp_path)
+    (tmp_path / "docs").mkdir()
+    (tmp_path / pages.PAGE).write_text(block("gemm_grouped") + block("gemm_unaligned"))
+    (tmp_path / pages.README).write_text(block("headline"))
+    both = [saved(tmp_path / group, group, 50) for group in ("gemm_grouped", "gemm_unaligned")]
+    _, page, readme = rewritten(*both)
+    plot = (tmp_path / pages.PLOTS / "headline.svg").read_text()
+    assert page.count("Before.") == page.count("After.") == 2 and page.count(" 2.00 |") == 9
+    assert (tmp_path / pages.PLOTS / "gemm_grouped.svg").exists()
+
+    some = saved(tmp_path / "partial", "gemm_grouped", 20, rows=slice(2))
+    log, new_page, new_readme = rewritten(some, saved(tmp_path / "new", "gemm_unaligned", 25))
+    assert "gemm_grouped: left alone" in log and "NOT redrawn" in log
+    assert new_page.split("After.")[0] == page.split("After.")[0]
+    assert new_page.count(" 4.00 |") == 4
+    (changed,) = set(new_readme.splitlines()) - set(readme.splitlines())
+    assert "unaligned GEMM" in changed and "4.00" in changed and "grouped GEMM" in new_readme
+    assert (tmp_path / pages.PLOTS / "headline.svg").read_text() == plot
+
+
+def test_the_performance_page_has_a_place_for_every_group():
+    blocks = pages.BLOCK.findall((pages.ROOT / pages.PAGE).read_text())
+    assert sorted(name for name, _ in blocks) == sorted(GROUPS)
 
 
 def test_an_interrupted_run_keeps_its_rows(rows, tmp_path):
@@ -137,8 +223,8 @@ def test_an_interrupted_run_keeps_its_rows(rows, tmp_path):
 
     rows[1].peers["left"] = interrupt
     result = run("gemm_large", "--json", tmp_path / "run.json")
-    (saved,) = json.loads((tmp_path / "run.json").read_text())["rows"]
-    assert saved["microseconds"] == pytest.approx({"ours": 1000, "left": 2000, "right": 8000})
+    (kept,) = json.loads((tmp_path / "run.json").read_text())["rows"]
+    assert kept["microseconds"] == pytest.approx({"ours": 1000, "left": 2000, "right": 8000})
     assert result.exit_code != 0
     assert "70x16x8 nt" in result.stdout
 
@@ -148,7 +234,7 @@ def test_an_absent_peer_is_named_once(gpu, monkeypatch):
     result = run("gemm_large")
     assert result.exit_code == 0
     assert result.stdout.count("quack was not timed in every row: ModuleNotFoundError") == 1
-    assert tables(result)[0] == "case cublas ours TFLOP/s vs cublas"
+    assert tables(result)[0] == "case µs speed cuBLAS"
 
 
 def test_a_wrong_peer_is_not_the_best_peer(rows):
@@ -156,7 +242,7 @@ def test_a_wrong_peer_is_not_the_best_peer(rows):
     result = run("gemm_large")
     assert result.exit_code == 0
     assert "right was not timed in 80x16x8 nt: WrongResultError" in result.stdout
-    assert tables(result)[-1] == "worst row 1.000 8.000 (1/2 rows) 1.000"
+    assert tables(result)[-1] == "worst row 1.00 8.00 (1/2 rows) 1.00"
 
 
 @pytest.mark.parametrize(
@@ -166,7 +252,7 @@ def test_a_failure_of_ours_fails_the_run(rows, broken):
     rows[0].ours["ours"] = broken
     result = run("gemm_large")
     assert result.exit_code == 1
-    assert tables(result)[1] == "70x16x8 nt 2000.0 8000.0 FAILED - - - -"
+    assert tables(result)[1] == "70x16x8 nt FAILED - - -"
     assert "ours FAILED in 70x16x8 nt" in result.stdout
 
 
@@ -181,11 +267,11 @@ def test_a_contender_cannot_pass_on_the_previous_answer(rows):
 def test_rows_and_peers_can_be_selected(rows):
     result = run("gemm_large", "--match", "80x", "--peers", "right")
     assert tables(result)[:2] == [
-        "case right ours TFLOP/s vs right",
-        "80x16x8 nt 500.0 4000.0 150 0.125",
+        "case µs speed right",
+        "80x16x8 nt 4,000 150 TFLOP/s **0.20**",
     ]
     result = run("gemm_large", "--match", "80x", "--peers", "")
-    assert tables(result) == ["case ours TFLOP/s", "80x16x8 nt 4000.0 150"]
+    assert tables(result) == ["case µs speed", "80x16x8 nt 4,000 150 TFLOP/s"]
 
 
 def test_arch_adds_a_contender(gpu, rows, monkeypatch):
@@ -196,10 +282,9 @@ def test_arch_adds_a_contender(gpu, rows, monkeypatch):
     monkeypatch.setattr(gpus, "_installed_gpu", lambda index: gpus.TARGETS["sm_90"])
     rows[0].ours["ours"] = ours
     result = run("gemm_large", "--match", "70x", "--peers", "left", "--arch", "sm_80")
-    assert "### gemm_large: ours sm_80" in result.stdout
-    assert [line for line in tables(result) if line.startswith("70x")] == [
-        "70x16x8 nt 2000.0 1000.0 600 2.000",
-        "70x16x8 nt 2000.0 2000.0 300 1.000",
+    assert tables(result)[:2] == [
+        "case µs speed left sm_80 vs left",
+        "70x16x8 nt 1,000 600 TFLOP/s 2.00 1.00",
     ]
 
 
@@ -228,6 +313,7 @@ def test_gemm_rows_have_their_layout(gpu, layout, unit_strides):
     a, b = row.make_inputs()
     assert (a.shape, b.shape) == ((2, 130, 40), (2, 40, 24))
     assert (a.stride().index(1), b.stride().index(1)) == unit_strides
+    assert row.bytes == a.nbytes + b.nbytes + (a @ b).nbytes
     assert set(measure("gemm", row).microseconds) == {"ours", "cublas"}
 
 
@@ -311,7 +397,7 @@ def test_training_is_timed_with_deterministic_mode_on_request(gpu, monkeypatch):
     plain, both = run("attention_train"), run("attention_train", "--also", "deterministic")
     assert plain.exit_code == both.exit_code == 0
     assert "deterministic" not in plain.stdout
-    assert "### attention_train: ours deterministic" in both.stdout
+    assert tables(both)[0].endswith("deterministic vs default")
 
 
 def test_training_rows_let_v_have_its_own_head_dim(gpu):
@@ -336,6 +422,7 @@ def test_masked_rows_accept_only_their_own_mask(gpu, kind, monkeypatch):
     forward.peers["no mask"] = lambda q, k, v, mask: ck.flash_attention(q, k, v)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # or flex's tracer looks for it
     inputs = forward.make_inputs()
+    assert forward.flops == pytest.approx(shape.flops * inputs[3].double().mean().item())
     check(forward, forward.peers.pop("flex"), inputs, forward.expected(*inputs))
     for row in forward, attention_train.with_backward(forward, shape):
         result = measure("attention_masked", row)
@@ -365,8 +452,11 @@ def test_option_rows_against_two_kinds_of_peer(gpu, monkeypatch):
     monkeypatch.setattr(attention_options, "ROWS", rows)
     result = run("attention_options")
     assert result.exit_code == 0
-    assert tables(result)[0] == "case fa4 varlen ours vs fa4 vs varlen vs best"
-    assert tables(result)[-1] == "worst row 1.000 (4/5 rows) 1.000 (1/5 rows) 1.000"
+    assert tables(result)[0] == "case µs speed FA4 varlen best peer"
+    assert [line.split()[-3:] for line in tables(result)[1:]] == [
+        *[["1.00", "-", "1.00"]] * 4,
+        ["-", "1.00", "1.00"],
+    ]
     assert all(f"plain was not timed in {row.name}: Wrong" in result.stdout for row in changed)
 
 

@@ -49,7 +49,9 @@ def quantized_row(step: Step, dtype: torch.dtype) -> Row:
 
     row = decode_row(step, {"16-bit": contiguous})
     name = f"{'fp8' if dtype == FP8 else 'int8'} {step.name}"
-    return replace(row, name=name, make_inputs=make_inputs, ours={"ours": ours})
+    return replace(
+        row, name=name, make_inputs=make_inputs, ours={"ours": ours}, bytes=step.bytes / 2
+    )
 
 
 def log_uniform_lengths(batch: int, shortest: int, longest: int) -> list[int]:
@@ -92,6 +94,7 @@ def uneven_row(step: Step, shortest: int) -> Row:
         },
         expected=expected,
         sample=sample,
+        bytes=4 * words,
     )
 
 

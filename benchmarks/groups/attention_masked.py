@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 import cute_kernels as ck
-from benchmarks.attention import Shape, exact, sdpa, uneven_lengths
+from benchmarks.attention import Shape, exact, sdpa, uneven_lengths, window_scores
 from benchmarks.groups.attention_train import with_backward
 from benchmarks.row import Row, sampled
 from cute_kernels.runtime.timing import Call, Inputs
@@ -29,9 +29,13 @@ def padding(shape: Shape, device: torch.device) -> Rule:
     return lambda batch, head, i, j: j < lengths[batch]
 
 
-def documents(shape: Shape, device: torch.device) -> Rule:
+def document_ids(shape: Shape) -> Tensor:
     draws = torch.rand(shape.batch, shape.length, generator=torch.Generator().manual_seed(0))
-    ids = (draws < 1 / SPAN).cumsum(1).int().to(device)
+    return (draws < 1 / SPAN).cumsum(1).int()
+
+
+def documents(shape: Shape, device: torch.device) -> Rule:
+    ids = document_ids(shape).to(device)
     return lambda batch, head, i, j: (j <= i) & (ids[batch, i] == ids[batch, j])
 
 
@@ -42,6 +46,17 @@ def window(shape: Shape, device: torch.device) -> Rule:
 MASKS = {"padding": padding, "documents": documents, "window": window}
 
 
+def visible_shares(kind: str, shape: Shape) -> tuple[float, float]:
+    """Of the scores, and of the keys."""
+    if kind == "padding":
+        share = sum(uneven_lengths(shape)) / (shape.batch * shape.length)
+        return share, share
+    if kind == "window":
+        return window_scores(shape.length, SPAN) / shape.length**2, 1
+    lengths = [n for ids in document_ids(shape) for n in ids.bincount().tolist()]
+    return sum(n * (n + 1) / 2 for n in lengths) / (shape.batch * shape.length**2), 1
+
+
 @cache
 def compiled_flex() -> Call:
     # With fullgraph, too many recompiles raise instead of timing the unfused fallback.
@@ -50,6 +65,7 @@ def compiled_flex() -> Call:
 
 def masked_row(kind: str, shape: Shape) -> Row:
     batch, length, queries = shape.batch, shape.length, sampled(shape.length)
+    scores, keys = visible_shares(kind, shape)
 
     def make_inputs() -> Inputs:
         """The mask has size 1 wherever its rule ignores an index."""
@@ -80,6 +96,8 @@ def masked_row(kind: str, shape: Shape) -> Row:
         },
         expected=partial(exact, queries=queries),
         sample=lambda out: out[:, queries],
+        flops=shape.flops * scores,
+        bytes=shape.bytes * (shape.heads + keys * shape.kv_heads) / (shape.heads + shape.kv_heads),
     )
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import cute_kernels as ck
-from benchmarks.attention import Shape, exact, fa4, forward_row, uneven_lengths
+from benchmarks.attention import Shape, exact, fa4, forward_row, uneven_lengths, window_scores
 from benchmarks.row import Row, normal, sampled
 from cute_kernels.runtime.timing import Call, Inputs
 
@@ -23,14 +23,16 @@ def option_row(name: str, shape: Shape, ours: Call, peer: Call, expected: Call) 
         ours={"ours": partial(ours, causal=shape.causal)},
         peers={"fa4": partial(peer, causal=shape.causal)},
         expected=partial(expected, causal=shape.causal, queries=sampled(shape.length)),
-        flops=None,
     )
 
 
 def window_row(shape: Shape, keys: int) -> Row:
     sides = keys - 1, 0
     ours, peer = partial(ck.flash_attention, window=sides), partial(fa4, window_size=sides)
-    return option_row(f"window {keys}", shape, ours, peer, partial(exact, left=keys - 1))
+    row = option_row(f"window {keys}", shape, ours, peer, partial(exact, left=keys - 1))
+    return replace(
+        row, flops=shape.flops * window_scores(shape.length, keys) / (shape.length**2 / 2)
+    )
 
 
 def softcap_row(shape: Shape) -> Row:
@@ -64,6 +66,7 @@ def fa4_varlen(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
 
 def varlen_row(shape: Shape) -> Row:
     lengths, causal = uneven_lengths(shape), shape.causal
+    parts = [replace(shape, batch=1, length=length) for length in lengths]
     options = {"causal": causal, "max_seqlen_q": max(lengths), "max_seqlen_k": max(lengths)}
 
     def call(fn: Call, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Any:
@@ -80,6 +83,8 @@ def varlen_row(shape: Shape) -> Row:
         peers={"fa4": partial(call, fa4_varlen)},
         expected=expected,
         sample=lambda out: torch.cat([x[sampled(len(x))] for x in out.split(lengths)]),
+        flops=sum(part.flops for part in parts),
+        bytes=sum(part.bytes for part in parts),
     )
 
 
@@ -104,6 +109,8 @@ def padded_row(shape: Shape) -> Row:
         sample=lambda out: varlen.sample(
             packed_inputs((out,), lengths)[0] if out.ndim == 4 else out
         ),
+        flops=varlen.flops,
+        bytes=varlen.bytes,
     )
 
 

@@ -15,8 +15,7 @@ MAX_BATCH = 256
 
 def rough_microseconds(shape: Shape) -> float:
     """At 500 TFLOP/s or 2.5 TB/s."""
-    moved = 4 * shape.batch * shape.length * (shape.heads + shape.kv_heads) * shape.dim
-    return max(shape.flops / 500e6, moved / 2.5e6)
+    return max(shape.flops / 500e6, shape.bytes / 2.5e6)
 
 
 def random_shape(random: Random, dim: int, group: int, causal: bool) -> Shape:

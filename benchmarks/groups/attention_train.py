@@ -21,6 +21,8 @@ def gradients(attention: Call, *inputs: torch.Tensor) -> Inputs:
 def with_backward(forward: Row, shape: Shape) -> Row:
     """`forward` takes q, k, v and perhaps a mask."""
     ours, width = forward.ours["ours"], max(shape.dim, shape.v_dim)
+    # Backward is five products: the scores, dQ and dK over `dim`, dP and dV over `v_dim`.
+    backward_width = 3 * shape.dim + 2 * shape.v_dim
 
     def make_inputs() -> Inputs:
         q, k, v, *masks = forward.make_inputs()
@@ -47,13 +49,13 @@ def with_backward(forward: Row, shape: Shape) -> Row:
         peers={name: partial(gradients, call) for name, call in forward.peers.items()},
         expected=expected,
         sample=lambda grads: in_blocks(last_group(grads)),
+        flops=forward.flops and forward.flops * (1 + backward_width / (shape.dim + shape.v_dim)),
+        bytes=forward.bytes and 2 * forward.bytes,
     )
 
 
 def train_row(shape: Shape) -> Row:
-    # Backward is five products: the scores, dQ and dK over `dim`, dP and dV over `v_dim`.
-    flops = shape.flops + shape.flops_per_column * (3 * shape.dim + 2 * shape.v_dim)
-    return replace(with_backward(forward_row(shape), shape), flops=flops)
+    return with_backward(forward_row(shape), shape)
 
 
 ROWS = [train_row(shape) for shape in SHAPES]

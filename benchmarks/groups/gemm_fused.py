@@ -41,6 +41,7 @@ def fused_row(m: int, n: int, k: int, activation: str, peers: dict[str, Call], b
         expected=lambda x, *rest: peers["eager"](x[sampled(m)].float(), *(t.float() for t in rest)),
         sample=lambda out: out[sampled(m)],
         flops=2 * m * n * k,
+        bytes=2 * (m * k + n * k + m * (n // 2 if activation == "swiglu" else n)),
     )
 
 

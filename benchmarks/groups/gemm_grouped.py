@@ -48,6 +48,7 @@ def grouped_row(experts: int, m: int, n: int, k: int) -> Row:
         expected=expected,
         sample=lambda out: out[sampled(m)],
         flops=2 * m * n * k,
+        bytes=2 * (m * k + sum(map(bool, group_sizes(experts, m))) * n * k + m * n),
     )
 
 

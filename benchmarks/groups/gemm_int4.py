@@ -49,6 +49,7 @@ def int4_row(m: int, n: int, k: int) -> Row:
         expected=lambda x, _, dense, *rest: x.float() @ dense[0].float().T,
         sample=lambda out: out,
         flops=2 * m * n * k,
+        bytes=2 * m * k + n * k // 2 + 2 * m * n,
     )
 
 

@@ -53,6 +53,8 @@ def scaled_row(m: int, n: int, k: int, kind: str) -> Row:
         expected=expected,
         sample=lambda out: out[sampled(m)],
         flops=2 * m * n * k,
+        bytes=m * k + n * k + 2 * m * n,
+        bits=8,
     )
 
 

@@ -26,6 +26,7 @@ ROWS = [
         name="matmul against mm",
         peers={"torch": torch.mm},
         flops=None,
+        bytes=None,
         host=True,
     ),
     Row(

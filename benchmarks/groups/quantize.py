@@ -55,6 +55,7 @@ def quantize_row(m: int, n: int, dtype: torch.dtype, block: Block) -> Row:
         },
         expected=lambda x: sample(x).float(),
         sample=sample,
+        bytes=3 * m * n,
     )
 
 

@@ -1,0 +1,46 @@
+"""The comparisons that sum the benchmarks up."""
+
+from typing import NamedTuple
+
+from benchmarks.measure import BEST
+from benchmarks.report import label, summaries, timed_peers
+from benchmarks.run import Run
+
+HEADERS = "workload", "against", "geometric mean", "worst row"
+
+
+class Line(NamedTuple):
+    workload: str
+    group: str
+    peer: str = BEST
+    ours: str = "ours"
+
+    def cells(self, groups: dict[str, Run]) -> list[str] | None:
+        """Under `HEADERS`, if these runs hold the comparison."""
+        rows = groups[self.group].rows if self.group in groups else []
+        if not any(row.ratio(self.peer, self.ours) for row in rows):
+            return None
+        peers = [label(peer) for peer in (timed_peers(rows) if self.peer == BEST else [self.peer])]
+        against = "best of " * (len(peers) > 1) + ", ".join(peers)
+        return [self.workload, against, *summaries(rows, self.peer, self.ours)]
+
+
+PLOTTED = [
+    Line("attention forward", "attention_forward"),
+    Line("attention forward, random shapes", "attention_random"),
+    Line("attention forward and backward", "attention_train"),
+    Line("attention under a boolean mask", "attention_masked"),
+    Line("decoding", "attention_decode"),
+    Line("large GEMM", "gemm_large"),
+    Line("small GEMM", "gemm_small"),
+    Line("GEMM, random shapes", "gemm_random"),
+    Line("fp8 and int8 GEMM", "gemm_scaled"),
+    Line("grouped GEMM", "gemm_grouped"),
+]
+LINES = [
+    *PLOTTED,
+    Line("large GEMM, against cuBLAS alone", "gemm_large", "cublas"),
+    Line("unaligned GEMM", "gemm_unaligned"),
+    Line("attention forward, Ampere kernels", "attention_forward", "fa2", "ours sm_80"),
+    Line("large GEMM, Ampere kernels", "gemm_large", "cublas", "ours sm_80"),
+]
