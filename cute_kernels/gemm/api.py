@@ -17,11 +17,13 @@ from cute_kernels.gemm.validation import (
 )
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import (
+    SUBCLASS_RULES,
     autocast,
     is_observed,
     is_plain,
     refuse_gradients,
     refuse_tangents,
+    subclass_rule,
 )
 from cute_kernels.runtime.scalars import as_float
 
@@ -107,6 +109,8 @@ def linear(
     refuse_tangents("linear", **tensors)
     x, weight = autocast(x), autocast(weight)
     check_linear(x, weight, activation)
+    if SUBCLASS_RULES and (rule := subclass_rule("linear", x, weight, bias)):
+        return rule(x, weight, _autocast(bias), activation)
     return ops.fused(x, weight.t(), None, _autocast(bias), activation, 1.0, 1.0, x.dtype)
 
 
