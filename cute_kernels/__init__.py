@@ -13,12 +13,18 @@ from cute_kernels.gemm.int4.api import pack_int4
 from cute_kernels.gemm.int4.weight import Int4Weight
 from cute_kernels.gemm.quantize.api import quantize
 from cute_kernels.gemm.scaled.api import scaled_matmul
+from cute_kernels.operators.api import compile
+from cute_kernels.operators.attention import AttentionConfig
+from cute_kernels.operators.gemm import GemmConfig
 
 __version__ = "0.1.0"
 __all__ = [
+    "AttentionConfig",
     "BlockMask",
+    "GemmConfig",
     "Int4Weight",
     "__version__",
+    "compile",
     "flash_attention",
     "flash_attention_kvcache",
     "flash_attention_varlen",

@@ -3,9 +3,13 @@
 import typer
 
 from cute_kernels.demo import demo
+from cute_kernels.doctor import doctor
+from cute_kernels.operators.command import compile
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(demo)
+app.command()(compile)
+app.command()(doctor)
 
 
 @app.callback()

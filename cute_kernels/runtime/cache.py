@@ -43,6 +43,17 @@ def holds(key: str) -> bool:
     return _read(folder() / key) is not None
 
 
+def entry_sizes() -> list[int]:
+    return [path.stat().st_size for path in folder().glob("*-sm_*") if path.suffix != ".lock"]
+
+
+def is_writable() -> bool:
+    """Whether entries can be written, or the folder for them made. It changes nothing."""
+    path = folder().absolute()
+    nearest = next(x for x in (path, *path.parents) if os.path.exists(x))
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+
+
 def _read(path: Path) -> bytes | None:
     try:
         return zlib.decompress(path.read_bytes())

@@ -1,0 +1,280 @@
+"""An attention's config, and the operator that is compiled from it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from itertools import product
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from cute_kernels.attention import plan, scalars
+from cute_kernels.attention.api import flash_attention, flash_attention_varlen
+from cute_kernels.attention.arguments import Given, check_offsets, to_extras
+from cute_kernels.attention.block_mask.api import BlockMask
+from cute_kernels.attention.config import MAX_DIM
+from cute_kernels.attention.options import MASKS, Options
+from cute_kernels.attention.staging import is_addressable
+from cute_kernels.operators import fields
+from cute_kernels.operators.base import Operator, without_autocast
+from cute_kernels.reference.attention import Causal
+from cute_kernels.runtime import steering
+from cute_kernels.runtime.checks import check_tensors
+from cute_kernels.runtime.dispatch import autocast, is_observed, refuse_gradients
+from cute_kernels.runtime.staging import layout_of
+
+# The tensors that may come with q, k and v, and the field that says whether each does.
+TENSORS = {"cu_seqlens_q": "layout", "cu_seqlens_k": "layout"} | {
+    name: name
+    for name in ("q_valid", "kv_valid", "segment_ids", "attn_mask", "bias", "alibi_slopes", "sinks")
+}
+DENSE_ONLY = ("q_valid", "kv_valid", "segment_ids", "attn_mask", "bias")
+# Apart from the tile, plans compare lengths and amounts of work with thresholds. These lie on both
+# sides of each, and are closest where a few queries are packed into a tile.
+BATCHES = (1, 4096)
+Q_LENGTHS = (1, 2, 4, 8, 16, 32, 64, 256, 65536)
+K_LENGTHS = (1, 1024, 65536)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionConfig:
+    """`flash_attention` at any lengths and batch size. Options have the meaning they have there.
+
+    Args:
+        heads, dim: of `q`. `kv_heads` and `v_dim` are the same by default.
+        layout: the order of the dimensions of `q`, `k`, `v` and the output, each at any strides.
+            "thd" is `flash_attention_varlen`'s, and the call then takes both `cu_seqlens`.
+        q_valid, kv_valid, segment_ids, attn_mask, alibi_slopes, sinks: whether the call takes it.
+        bias: its dtype, or None for a call without it.
+        backward: also compile the gradients' kernels now, not at their first use.
+    """
+
+    heads: int
+    dim: int
+    kv_heads: int | None = None
+    v_dim: int | None = None
+    dtype: torch.dtype = torch.bfloat16
+    layout: Literal["bshd", "bhsd", "thd"] = "bshd"
+    causal: Causal = False
+    scale: float | None = None
+    window: tuple[int | None, int | None] | None = None
+    softcap: float | None = None
+    dropout_p: float = 0.0
+    q_valid: bool = False
+    kv_valid: bool = False
+    segment_ids: bool = False
+    attn_mask: bool = False
+    bias: torch.dtype | None = None
+    alibi_slopes: bool = False
+    sinks: bool = False
+    deterministic: bool = False
+    return_lse: bool = False
+    backward: bool = False
+
+    def __post_init__(self) -> None:
+        fields.check_flags(self)
+        heads, dim = fields.count("heads", self.heads), fields.count("dim", self.dim, MAX_DIM)
+        kv_heads = heads if self.kv_heads is None else fields.count("kv_heads", self.kv_heads)
+        v_dim = dim if self.v_dim is None else fields.count("v_dim", self.v_dim, MAX_DIM)
+        if heads % kv_heads:
+            raise ValueError(f"kv_heads is {kv_heads}; it must divide heads, which is {heads}")
+        fields.settle(
+            self,
+            heads=heads,
+            dim=dim,
+            kv_heads=None if kv_heads == heads else kv_heads,
+            v_dim=None if v_dim == dim else v_dim,
+            dtype=fields.dtype("dtype", self.dtype, fields.HALF),
+            scale=None if self.scale is None else fields.number("scale", self.scale),
+            window=None if self.window is None else scalars.window_sides(self.window),
+            softcap=scalars.softcap(self.softcap),
+            dropout_p=scalars.dropout_p(self.dropout_p) or 0.0,
+            bias=fields.dtype("bias", self.bias, (None, *fields.FLOATS)),
+        )
+        fields.one_of("layout", self.layout, ("bshd", "bhsd", "thd"))
+        fields.one_of("causal", self.causal, tuple(MASKS))
+        for name in DENSE_ONLY if self.layout == "thd" else ():
+            if getattr(self, name):
+                fields.refuse(self, name, f'the layout "thd" takes no {name}')
+
+
+class AttentionOperator(Operator[AttentionConfig]):
+    """What `compile` makes of an `AttentionConfig`."""
+
+    kind = "attention"
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None, **tensors: Any
+    ) -> Any:
+        """The output, or with `return_lse` that and the LSE. `tensors` are those the config names.
+
+        `out` is any view of the result's shape. Such a call has no gradient.
+        """
+        config = self.config
+        check_tensors(q=q, k=k, v=v)
+        if out is None and torch._C._is_any_autocast_enabled():
+            q, k, v = autocast(q), autocast(k), autocast(v)
+        _check_operands(config, q, k, v)
+        given = self._given(tensors)
+        if out is not None:
+            fields.match_dtype(config, "dtype", "out", out)
+            self._check_destination(out, q, (*q.shape[:-1], v.shape[-1]))
+            present = {name: x for name, x in tensors.items() if isinstance(x, Tensor)}
+            refuse_gradients("an operator with out=", q=q, k=k, v=v, out=out, **present)
+        if config.layout == "bhsd":
+            return self._transposed(out, q, k, v, given)
+        result, lse = self._launch(out, q, k, v, *given)
+        return (result, lse) if config.return_lse else result
+
+    def _transposed(self, out: Tensor | None, q: Tensor, k: Tensor, v: Tensor, given: Any) -> Any:
+        view = None if out is None else out.transpose(1, 2)
+        result, lse = self._launch(view, *[x.transpose(1, 2) for x in (q, k, v)], *given)
+        result = result.transpose(1, 2) if out is None else out
+        return (result, lse) if self.config.return_lse else result
+
+    def _given(self, tensors: dict[str, Any]) -> list[Any]:
+        """In the order of `TENSORS`."""
+        config = self.config
+        for name in tensors:
+            if name not in TENSORS:
+                raise TypeError(f"the operator takes no {name}; options belong in its config")
+        for name, field in TENSORS.items():
+            wanted = config.layout == "thd" if field == "layout" else bool(getattr(config, field))
+            if wanted != (tensors.get(name) is not None):
+                found = f"{name} is {'not given' if wanted else 'given'}"
+                fields.refuse(config, field, found, TypeError)
+        fields.match_dtype(config, "bias", "bias", tensors.get("bias"))
+        mask = tensors.get("attn_mask")
+        if isinstance(mask, Tensor) and mask.dtype != torch.bool:
+            raise TypeError(f"attn_mask is {mask.dtype}; an operator takes bool, or a BlockMask")
+        return [tensors.get(name) for name in TENSORS]
+
+    def _run(self, out: Tensor | None, *inputs: Any) -> tuple[Tensor, Any]:
+        if out is None:
+            return self._attend(inputs, self.config.deterministic)
+        if _can_write(out, inputs):
+            return out, self._attend_into(out, inputs)
+        with without_autocast(out):
+            result, lse = self._attend(inputs, False)
+        return out.copy_(result), lse
+
+    def _attend(self, inputs: tuple[Any, ...], deterministic: bool) -> tuple[Tensor, Any]:
+        config = self.config
+        function: Any = flash_attention_varlen if config.layout == "thd" else flash_attention
+        result = function(
+            *inputs[:3],
+            **{name: x for name, x in zip(TENSORS, inputs[3:], strict=True) if x is not None},
+            causal=config.causal,
+            scale=config.scale,
+            window=config.window,
+            softcap=config.softcap,
+            dropout_p=config.dropout_p,
+            deterministic=deterministic,
+            return_lse=config.return_lse,
+        )
+        return result if config.return_lse else (result, None)
+
+    def _attend_into(self, out: Tensor, inputs: tuple[Any, ...]) -> Tensor:
+        """Returns the LSE."""
+        config, packed = self.config, self.config.layout == "thd"
+        tensors = dict(zip(TENSORS, inputs[3:], strict=True))
+        given = Given(**tensors, softcap=config.softcap, dropout_p=config.dropout_p)
+        q, k, v, target = (x.unsqueeze(0) if packed else x for x in (*inputs[:3], out))
+        plan.validate(q, k, v)
+        if packed:
+            check_offsets(q, given.cu_seqlens_q, given.cu_seqlens_k)
+        left, right = config.window or (None, None)
+        extras = to_extras(q, k, given)
+        used = extras if any(x is not None for x in extras) else None
+        options = Options(MASKS[config.causal], config.scale, False, left, right, used)
+        _, lse = plan.run(q, k, v, options, config.return_lse, target)
+        torch.autograd.graph.increment_version(out)
+        return lse.squeeze(0) if packed else lse
+
+    def _sizes(self, *inputs: Any) -> dict[str, int]:
+        q, k, _, offsets = inputs[:4]
+        batch = len(offsets) - 1 if isinstance(offsets, Tensor) and offsets.ndim else len(q)
+        return {"batch": batch, "q_len": q.shape[-3], "k_len": k.shape[-3]}
+
+    def _describe(self, choice: Any) -> dict[str, Any]:
+        return {"tile": asdict(choice)}
+
+    def _rehearse(self, rehearsal: steering.Rehearsal) -> None:
+        for inputs in _probes(self.config):
+            for tile in self._candidates(inputs):  # a tile brings its own list of blocks
+                steering.steered(_always(tile), self._run, None, *inputs)
+            if self.config.backward:
+                self._differentiate(inputs)
+
+    def _differentiate(self, inputs: tuple[Any, ...]) -> None:
+        """`torch.use_deterministic_algorithms` can be turned on at any time."""
+        leaves = [x.detach().requires_grad_() for x in inputs[:3]]
+        tensors = dict(zip(TENSORS, inputs[3:], strict=True))
+        if self.config.bias:
+            tensors["bias"] = tensors["bias"].detach().requires_grad_()
+        for deterministic in dict.fromkeys([self.config.deterministic, True]):
+            result, _ = self._attend((*leaves, *tensors.values()), deterministic)
+            torch.autograd.grad(result, leaves, torch.empty_like(result))
+
+
+def _always(choice: Any) -> steering.Picker:
+    def picker(rule: Any, candidates: Iterable[Any]) -> Any:
+        return choice
+
+    return picker
+
+
+def _probes(config: AttentionConfig) -> Iterator[tuple[Any, ...]]:
+    def new(dtype: Any, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    heads, kv_heads, packed = config.heads, config.kv_heads or config.heads, config.layout == "thd"
+    for batch, q_len, k_len in product(BATCHES, Q_LENGTHS, K_LENGTHS):
+        k_len = q_len if config.segment_ids else k_len
+        queries, keys = ((batch * n,) if packed else (batch, n) for n in (q_len, k_len))
+        tensors = {
+            "q_valid": new(torch.bool, batch, q_len),
+            "kv_valid": new(torch.bool, batch, k_len),
+            "segment_ids": new(torch.int32, batch, q_len),
+            "attn_mask": new(torch.bool, q_len, k_len),
+            "bias": new(config.bias, q_len, k_len),
+            "alibi_slopes": new(torch.float32, heads),
+            "sinks": new(torch.float32, heads),
+        }
+        offsets = new(torch.int32, batch + 1) if packed else None
+        yield (
+            new(config.dtype, *queries, heads, config.dim),
+            new(config.dtype, *keys, kv_heads, config.dim),
+            new(config.dtype, *keys, kv_heads, config.v_dim or config.dim),
+            offsets,
+            offsets,
+            *[tensors[name] if getattr(config, name) else None for name in list(TENSORS)[2:]],
+        )
+
+
+def _check_operands(config: AttentionConfig, q: Tensor, k: Tensor, v: Tensor) -> None:
+    kv_heads = "heads" if config.kv_heads is None else "kv_heads"
+    v_dim = "dim" if config.v_dim is None else "v_dim"
+    operands = ("q", q, "heads", "dim"), ("k", k, kv_heads, "dim"), ("v", v, kv_heads, v_dim)
+    for name, tensor, heads, dim in operands:
+        fields.match_dtype(config, "dtype", name, tensor)
+        shape = tensor.shape
+        if len(shape) != len(config.layout):
+            fields.refuse(config, "layout", f"{name} has shape {tuple(shape)}")
+        for field, size in (heads, shape[config.layout.index("h")]), (dim, shape[-1]):
+            if size != getattr(config, field):
+                fields.refuse(config, field, f"{name} has shape {tuple(shape)} as {config.layout}")
+
+
+def _can_write(out: Tensor, inputs: tuple[Any, ...]) -> bool:
+    """Whether the kernel can address `out`, and would overwrite nothing that it is yet to read."""
+    tensors = [x for x in inputs if isinstance(x, Tensor)]
+    tensors += [t for x in inputs if isinstance(x, BlockMask) for t in (x.bits, x.cells)]
+    if is_observed((out, *tensors)) or not is_addressable(out):
+        return False
+    start, end = _extent(out)
+    return all(last <= start or end <= first for first, last in map(_extent, tensors))
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), tensor.data_ptr() + layout_of(tensor).span * tensor.itemsize
