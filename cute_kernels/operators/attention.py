@@ -14,14 +14,13 @@ from cute_kernels.attention.arguments import Given, check_offsets, to_extras
 from cute_kernels.attention.block_mask.api import BlockMask
 from cute_kernels.attention.config import MAX_DIM
 from cute_kernels.attention.options import MASKS, Options
-from cute_kernels.attention.staging import is_addressable
-from cute_kernels.operators import fields
+from cute_kernels.attention.staging import DIM_STEP
+from cute_kernels.operators import fields, placement
 from cute_kernels.operators.base import Operator, without_autocast
 from cute_kernels.reference.attention import Causal
 from cute_kernels.runtime import steering
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import autocast, is_observed, refuse_gradients
-from cute_kernels.runtime.staging import layout_of
 
 # The tensors that may come with q, k and v, and the field that says whether each does.
 TENSORS = {"cu_seqlens_q": "layout", "cu_seqlens_k": "layout"} | {
@@ -177,16 +176,17 @@ class AttentionOperator(Operator[AttentionConfig]):
     def _attend_into(self, out: Tensor, inputs: tuple[Any, ...]) -> Tensor:
         """Returns the LSE."""
         config, packed = self.config, self.config.layout == "thd"
-        tensors = dict(zip(TENSORS, inputs[3:], strict=True))
-        given = Given(**tensors, softcap=config.softcap, dropout_p=config.dropout_p)
         q, k, v, target = (x.unsqueeze(0) if packed else x for x in (*inputs[:3], out))
-        plan.validate(q, k, v)
-        if packed:
-            check_offsets(q, given.cu_seqlens_q, given.cu_seqlens_k)
+        extras = None
+        if config.softcap or config.dropout_p or any(x is not None for x in inputs[3:]):
+            tensors = dict(zip(TENSORS, inputs[3:], strict=True))
+            given = Given(**tensors, softcap=config.softcap, dropout_p=config.dropout_p)
+            plan.validate(q, k, v)
+            if packed:
+                check_offsets(q, given.cu_seqlens_q, given.cu_seqlens_k)
+            extras = to_extras(q, k, given)
         left, right = config.window or (None, None)
-        extras = to_extras(q, k, given)
-        used = extras if any(x is not None for x in extras) else None
-        options = Options(MASKS[config.causal], config.scale, False, left, right, used)
+        options = Options(MASKS[config.causal], config.scale, False, left, right, extras)
         _, lse = plan.run(q, k, v, options, config.return_lse, target)
         torch.autograd.graph.increment_version(out)
         return lse.squeeze(0) if packed else lse
@@ -270,11 +270,6 @@ def _can_write(out: Tensor, inputs: tuple[Any, ...]) -> bool:
     """Whether the kernel can address `out`, and would overwrite nothing that it is yet to read."""
     tensors = [x for x in inputs if isinstance(x, Tensor)]
     tensors += [t for x in inputs if isinstance(x, BlockMask) for t in (x.bits, x.cells)]
-    if is_observed((out, *tensors)) or not is_addressable(out):
+    if is_observed((out, *tensors)) or out.shape[-1] % DIM_STEP:
         return False
-    start, end = _extent(out)
-    return all(last <= start or end <= first for first, last in map(_extent, tensors))
-
-
-def _extent(tensor: Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), tensor.data_ptr() + layout_of(tensor).span * tensor.itemsize
+    return placement.has_aligned_rows(out) and placement.is_apart(out, tensors)

@@ -14,17 +14,21 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from cute_kernels.gemm.validation import check_devices, check_writable
-from cute_kernels.operators import fields, tuning, tuning_file
+from cute_kernels.gemm.validation import check_devices
+from cute_kernels.operators import fields, placement, tuning, tuning_file
 from cute_kernels.runtime import compiler, plans, steering
 from cute_kernels.runtime.compiler import Build, KernelConfig
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.resources import Resources
-from cute_kernels.runtime.staging import layout_of
 
 log = logging.getLogger(__name__)
 
 Config = TypeVar("Config")
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Then there may be no GPU to ask, no address to check and no data to time on."""
+    return is_dynamo_compiling() or type(tensor) not in (Tensor, torch.nn.Parameter)
 
 
 def without_autocast(beside: Tensor) -> torch.autocast:
@@ -96,8 +100,7 @@ class Operator(ABC, Generic[Config]):
         return f"{type(self).__name__}({self.config}, target={self.target!r}, tune={self.tune})"
 
     def _launch(self, out: Tensor | None, *inputs: Any) -> Any:
-        # A tracer's tensors have no GPU to ask and no data to time on.
-        if is_dynamo_compiling() or type(inputs[0]) not in (Tensor, torch.nn.Parameter):
+        if is_traced(inputs[0]):
             return self._run(out, *inputs)
         device = inputs[0].device
         gpu = plans.gpu_for(device)
@@ -120,8 +123,8 @@ class Operator(ABC, Generic[Config]):
         check_devices(beside, out=out)
         if out.shape != shape:
             raise ValueError(f"out has shape {tuple(out.shape)}; the result has shape {shape}")
-        if not is_dynamo_compiling():
-            check_writable(layout_of(out))
+        if not is_traced(out):
+            placement.check_distinct_elements(out)
 
     def _picker(self, inputs: tuple[Any, ...]) -> steering.Picker | None:
         sizes = {name: tuning.size_class(size) for name, size in self._sizes(*inputs).items()}

@@ -8,18 +8,16 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from cute_kernels.gemm.api import linear, matmul
 from cute_kernels.gemm.choice import Choice
 from cute_kernels.gemm.config import GATES
 from cute_kernels.gemm.validation import LINEAR_ACTIVATIONS, activated_shape
-from cute_kernels.operators import fields
-from cute_kernels.operators.base import Operator, without_autocast
+from cute_kernels.operators import fields, placement
+from cute_kernels.operators.base import Operator, is_traced, without_autocast
 from cute_kernels.runtime import steering
 from cute_kernels.runtime.checks import check_tensors
-from cute_kernels.runtime.dispatch import autocast, is_observed, refuse_gradients
-from cute_kernels.runtime.staging import has_usable_pointer, layout_of
+from cute_kernels.runtime.dispatch import autocast, refuse_gradients
 
 Order = Literal["row_major", "column_major"]
 ORDERS = ("row_major", "column_major")
@@ -225,9 +223,8 @@ def _check_aligned(config: GemmConfig, name: str, size: int) -> None:
 
 def _check_out(config: GemmConfig, out: Tensor) -> None:
     fields.match_dtype(config, "out_dtype" if config.out_dtype else "dtype", "out", out)
-    if not config.aligned or is_dynamo_compiling() or not out.numel() or not out.ndim:
+    if not config.aligned or is_traced(out):
         return
-    placed = is_observed((out,)) or has_usable_pointer(out)  # a traced tensor has no address
-    if not placed or not layout_of(out).has_aligned_rows(out.itemsize):
+    if out.numel() and out.ndim and not placement.has_aligned_rows(out):
         found = f"out, with strides {out.stride()}, lacks contiguous rows at multiples of 16 bytes"
         fields.refuse(config, "aligned", found)
