@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add, or_
 
-from cutlass import Boolean, Float32, cute
+from cutlass import Boolean, Float32, Int32, cute
 
 from cute_kernels.device import ptx
 from cute_kernels.device.integers import select
@@ -86,10 +86,9 @@ class Softmax:
     @cute.jit
     def advance(self, scores: Accumulator) -> Boolean:
         """Turns a later block into weights. Returns whether the output needs `correct`."""
-        maxima = _maxima(scores)
-        stale = cute.arch.vote_any_sync(self._is_stale(maxima))
+        stale = cute.arch.vote_any_sync(self._may_be_stale(scores))
         if stale:
-            self._raise_peaks(scores, maxima)
+            self._raise_peaks(scores, _maxima(scores))
         self._exponentiate(scores, first=False)
         return stale
 
@@ -108,9 +107,18 @@ class Softmax:
             lse.append(ptx.fma(self.peak[r], unit, ptx.log2(total) * math.log(2)))
         return factors, lse
 
-    def _is_stale(self, maxima: list[Float32]) -> Boolean:
-        """A peak that is large or still -inf always is."""
-        passed = [maxima[r] - self.peak[r] > self.scale.slack for r in self.rows]
+    def _may_be_stale(self, scores: Accumulator) -> Boolean:
+        """Compares floats as integers, of which Hopper takes three in one instruction.
+
+        That order is wrong among negative numbers, so a negative limit always counts as passed. So
+        does a peak that is large or still -inf.
+        """
+        passed = []
+        for r in self.rows:
+            bits = [Int32(0), *(score.bitcast(Int32) for score in scores.row(r))]
+            while len(bits) > 1:
+                bits = [*bits[3:], ptx.max_of_three(*(bits * 2)[:3])]
+            passed.append(bits[0] > (self.peak[r] + self.scale.slack).bitcast(Int32))
         return reduce(or_, passed) | self._is_large([self.peak[r] for r in self.rows])
 
     def _is_large(self, peaks: list[Float32]) -> Boolean:

@@ -139,6 +139,11 @@ def fma(a: Float32, b: Float32, c: Float32) -> Float32:
     return asm("fma.rn.ftz.f32 $0, $1, $2, $3;", [a, b, c], [Float32], pure=True)[0]
 
 
+def max_of_three(a: Int32, b: Int32, c: Int32) -> Int32:
+    text = "{ .reg .b32 t; max.s32 t, $1, $2; max.s32 $0, t, $3; }"
+    return asm(text, [a, b, c], [Int32], pure=True)[0]
+
+
 def multiply_wide(a: Int32, b: int) -> list[Int32]:
     """The low and high words of the unsigned product."""
     text = f"{{ .reg .b64 t; mul.wide.u32 t, $2, {b:#x}; mov.b64 {{$0, $1}}, t; }}"
@@ -198,8 +203,8 @@ def _space(address: Int32 | Int64) -> str:
     return "global" if isinstance(address, Int64) else "shared"
 
 
-def prefetch(address: Int64) -> None:
-    asm("prefetch.global.L1 [$0];", [address])
+def prefetch(address: Int64, cache: str = "L1") -> None:
+    asm(f"prefetch.global.{cache} [$0];", [address])
 
 
 def add_to(address: Int64, value: Float32, when: Flag = True) -> None:
