@@ -1,5 +1,6 @@
 """Batches of matrices in global memory, and the fake tensors that stand for them in a compile."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,6 +48,10 @@ def broadcast(tensor: cute.Tensor) -> cute.Tensor:
 
 def itemsize(tensor: cute.Tensor) -> int:
     return tensor.element_type.width // 8
+
+
+def nbytes(tensor: cute.Tensor) -> Int64:
+    return math.prod(map(Int64, tensor.shape)) * itemsize(tensor)
 
 
 def address_of(tensor: cute.Tensor, coordinates: Sequence[Index]) -> Int64:

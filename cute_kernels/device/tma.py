@@ -14,7 +14,10 @@ from cutlass._mlir.dialects import llvm
 from cutlass.experimental.cuda import tensor_map
 
 from cute_kernels.device import gmem, ptx
-from cute_kernels.device.integers import Flag, Index
+from cute_kernels.device.integers import Flag, Index, select
+
+# L2 policies as the hardware encodes them. Numbers can stay among the kernel's parameters.
+EVICT_NORMAL, EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48
 
 
 def bind_context() -> None:
@@ -76,6 +79,11 @@ class TensorMap:
         ptx.asm("prefetch.tensormap [$0];", [self.address])
 
 
+def l2_policy(once: Flag) -> Int64:
+    """Bytes that are needed only `once` leave L2 first, and so push out nothing that is."""
+    return select(once, Int64(EVICT_FIRST), Int64(EVICT_NORMAL))
+
+
 def load(
     address: Int32,
     source: Int64,
@@ -83,29 +91,46 @@ def load(
     barrier: Int32,
     ctas: Index | None = None,
     when: Flag = True,
+    policy: Int64 | None = None,
 ) -> None:
     """Starts a load. With `ctas`, to this address and barrier in each CTA that has its bit set."""
     text = "cp.async.bulk.tensor.{rank}.shared::cluster.global.mbarrier::complete_tx::bytes"
-    if ctas is None:
-        _issue(text + " [$0], {box}, [$1];", [address, barrier], source, origin, when)
-    else:
-        text += ".multicast::cluster [$0], {box}, [$1], $2;"
-        _issue(text, [address, barrier, Int16(ctas)], source, origin, when)
+    operands, inputs = "[$0], {box}, [$1]", [address, barrier]
+    if ctas is not None:
+        text, operands = f"{text}.multicast::cluster", f"{operands}, $2"
+        inputs.append(Int16(ctas))
+    _issue(text, operands, inputs, (source, origin), when, policy)
 
 
 def load_to_l2(source: Int64, origin: Sequence[Index], when: Flag = True) -> None:
-    _issue("cp.async.bulk.prefetch.tensor.{rank}.L2.global {box};", [], source, origin, when)
+    _issue("cp.async.bulk.prefetch.tensor.{rank}.L2.global", "{box}", [], (source, origin), when)
 
 
-def store(destination: Int64, origin: Sequence[Index], address: Int32, when: Flag = True) -> None:
-    text = "cp.async.bulk.tensor.{rank}.global.shared::cta.bulk_group {box}, [$0];"
-    _issue(text, [address], destination, origin, when)
+def store(
+    destination: Int64,
+    origin: Sequence[Index],
+    address: Int32,
+    when: Flag = True,
+    policy: Int64 | None = None,
+) -> None:
+    text = "cp.async.bulk.tensor.{rank}.global.shared::cta.bulk_group"
+    _issue(text, "{box}, [$0]", [address], (destination, origin), when, policy)
 
 
-def _issue(text: str, inputs: list[Any], map: Int64, origin: Sequence[Index], when: Flag) -> None:
-    line, offset, *batch = (Int32(x) for x in origin)
-    box = f"[${len(inputs)}, {ptx.operands(len(inputs) + 1, len(origin))}]"
-    text = text.format(rank=f"{len(origin)}d", box=box)
+def _issue(
+    text: str,
+    operands: str,
+    inputs: list[Any],
+    box: tuple[Int64, Sequence[Index]],
+    when: Flag,
+    policy: Int64 | None = None,
+) -> None:
+    if policy is not None:
+        text, operands = f"{text}.L2::cache_hint", f"{operands}, ${len(inputs)}"
+        inputs = [*inputs, policy]
+    map, (line, offset, *batch), rank = box[0], (Int32(x) for x in box[1]), len(box[1])
+    place = f"[${len(inputs)}, {ptx.operands(len(inputs) + 1, rank)}]"
+    text = f"{text} {operands};".format(rank=f"{rank}d", box=place)
     ptx.asm(text, [*inputs, map, offset, line, *batch], when=when)
 
 

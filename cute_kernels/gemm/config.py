@@ -145,6 +145,21 @@ class GemmKernel:
         return range(n, n - span, -WIDTH_STEP)
 
     @property
+    def stores_late(self) -> bool:
+        """See `late_store`. Narrower tiles can hide their stores by ping-pong."""
+        plain = self.method == "direct" and not (self.groups or self.epilogue.gated)
+        halves = self.out_layout == "aligned" and self.out_dtype != "float32"
+        return self.tile.arch == 90 and self.tile.n == 256 and plain and halves
+
+    @property
+    def turns_back(self) -> bool:
+        """Every other tile goes through K backwards, and so starts with what L2 still holds.
+
+        Ping-pong's producers have no register to spare for it.
+        """
+        return self.method == "direct" and not (self.groups or self.tile.ping_pong)
+
+    @property
     def b_pieces(self) -> int:
         """The loads that fill a tile of `b`."""
         return 2 * self.tile.grid[1] if self.epilogue.gated else 1

@@ -28,6 +28,7 @@ PART_BYTES_IN = 65
 # In clocks.
 STORE = {"aligned": 0.067, "rows": 0.12, "columns": 0.118, "strided": 0.25}  # for each element
 SHORTEST_STEP, LOAD_LATENCY, SPLIT_LATENCY = 176, 886, 2430
+LATE_STORE = 0.45  # of a store's clocks
 
 Step = Callable[[Any], Any]  # one stage of K, by how many clusters work
 
@@ -44,6 +45,7 @@ class Ways(NamedTuple):
     warps: Any
     store_slots: Any
     hides_stores: Any  # an SM holds two tiles: in two warpgroups, or in two CTAs
+    store_wait: Any  # the share of its store that the next tile waits for, otherwise
     down: Any  # a cluster's CTAs along m
     across: Any
     slowdown: Any  # what the rates leave out
@@ -60,7 +62,8 @@ def way_of(number: int, kernel: GemmKernel, width: int, down: int, across: int) 
         slowdown = 1.08  # it takes three warpgroups for one to multiply at all times
     hides_stores = tile.ping_pong if tile.arch == 90 else tile.warps == 4
     sizes = tile.m, width, tile.k, tile.n, tile.stages, tile.warps, tile.store_slots
-    return Ways(number, *sizes, hides_stores, down, across, slowdown)
+    store_wait = LATE_STORE if kernel.stores_late and width == tile.n else 1.0
+    return Ways(number, *sizes, hides_stores, store_wait, down, across, slowdown)
 
 
 def ceil_div(value: Any, divisor: Any) -> Any:
@@ -84,7 +87,7 @@ def grid(call: Call, ways: Ways) -> tuple[Any, Any]:
 def places(gpu: Gpu, ways: Ways) -> Any:
     """The clusters that run at once. Each of up to 8 GPCs may have 2 SMs that complete no four."""
     ctas = ways.down * ways.across
-    return (gpu.sm_count - 16 * (ctas > 2)) // ctas
+    return np.maximum((gpu.sm_count - 16 * (ctas > 2)) // ctas, 1)
 
 
 def clocks(gpu: Gpu, call: Call, ways: Ways) -> Any:
@@ -94,7 +97,7 @@ def clocks(gpu: Gpu, call: Call, ways: Ways) -> Any:
     waves, splits = ceil_div(ways.whole, places(gpu, ways)), ways.tails > 0
     loop = steps * step(ways.whole / np.maximum(waves, 1))
     in_turns = (loop + store * (1 + 2.4 / np.maximum(ways.store_slots, 1))) / 2
-    tile = np.where(ways.hides_stores, np.maximum(loop, in_turns), loop + store)
+    tile = np.where(ways.hides_stores, np.maximum(loop, in_turns), loop + store * ways.store_wait)
     work = (waves > 0) * (tile * (waves - 1) + loop + splits * 1.43 * store)
     work += splits * ceil_div(steps, ways.parts) * step(ways.tails * ways.parts)
 

@@ -20,6 +20,7 @@ from cute_kernels.device.smem import SharedMemory, Tile
 from cute_kernels.device.tma import TensorMap
 
 MAX_SHARERS = 4
+SMALL_OPERAND = 4 << 20  # bytes: takes little of L2, and another kernel may find it there
 
 
 class Sharers(NamedTuple):
@@ -47,12 +48,12 @@ class Aim:
     batch: tuple[Index, ...]
     k_major: bool
     nbytes: Index  # that arrive from all sharers
+    policy: Int64
 
     def load(self, address: Int32, k: Index, barrier: Int32, ranks: Index | None) -> None:
         for box in self.boxes:
-            tma.load(
-                address + box.offset, box.map, self._origin(box, k), barrier, ranks, box.wanted
-            )
+            place, origin = address + box.offset, self._origin(box, k)
+            tma.load(place, box.map, origin, barrier, ranks, box.wanted, self.policy)
 
     def load_to_l2(self, k: Index) -> None:
         for box in self.boxes:
@@ -72,12 +73,18 @@ class Loader:
     edge_lines: Index
     used: Index  # of the tile's size
     extent: Index  # of the matrix, across K
+    policy: Int64
     shape: Constexpr[tuple[int, int]]  # the tile's lines and width
     itemsize: Constexpr[int]
 
     @staticmethod
     def of(
-        matrices: cute.Tensor, shape: tuple[int, int], k_major: bool, used: Index, sharers: Index
+        matrices: cute.Tensor,
+        shape: tuple[int, int],
+        k_major: bool,
+        used: Index,
+        sharers: Index,
+        one_pass: Flag,
     ) -> "Loader":
         itemsize, extent = gmem.itemsize(matrices), matrices.shape[0 if k_major else 1]
         span, lines = (
@@ -87,7 +94,8 @@ class Loader:
         edge_lines = remainder(extent - 1, lines) + 1
         edge = TensorMap.of(matrices, edge_lines, span) if k_major else None
         whole = TensorMap.of(matrices, lines, span)
-        return Loader(whole, edge, lines, edge_lines, Int32(used), extent, shape, itemsize)
+        policy = tma.l2_policy(once=one_pass & (gmem.nbytes(matrices) >= SMALL_OPERAND))
+        return Loader(whole, edge, lines, edge_lines, Int32(used), extent, policy, shape, itemsize)
 
     def allocate(self, smem: SharedMemory, stages: int, pieces: int = 1) -> Tile:
         lines, width = self.shape
@@ -107,7 +115,7 @@ class Loader:
             for box in self._boxes(starts, number)
         )
         boxes = tuple(self._boxes(starts, sharers.number))
-        return Aim(boxes, tuple(starts[0][2:]), self.edge is not None, nbytes)
+        return Aim(boxes, tuple(starts[0][2:]), self.edge is not None, nbytes, self.policy)
 
     def _boxes(self, starts: Sequence[Sequence[Index]], number: Index) -> Iterator[Box]:
         """One sharer's, for each panel and piece."""

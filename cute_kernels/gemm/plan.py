@@ -72,7 +72,10 @@ def run(
     if beta == 0.0:
         c = None
     if out is None:
-        out = a.new_empty_strided(plan.shape, plan.strides, dtype=plan.dtype)
+        if out_dtype is None:  # the keyword costs host time
+            out = a.new_empty_strided(plan.shape, plan.strides)
+        else:
+            out = a.new_empty_strided(plan.shape, plan.strides, dtype=out_dtype)
         plan.write(a, b, out, alpha, beta, c, bias)
     elif plan.overlaps(a, b, c, bias, out):
         out.copy_(run(a, b, c, bias, activation, alpha, beta, plan.dtype))

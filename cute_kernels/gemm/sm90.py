@@ -17,12 +17,12 @@ Barriers
 A CTA starts while the kernel before it ends. Each warp waits for that before it touches memory.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Int32, const_expr, cute
+from cutlass import Boolean, Int32, const_expr, cute
 
 from cute_kernels.device import barriers, gmem, ptx, tma
 from cute_kernels.device.barriers import WARPGROUP, Cursor, Ring, Turns
@@ -34,10 +34,13 @@ from cute_kernels.gemm.blocks.mma import Wgmma
 from cute_kernels.gemm.blocks.store import ColumnStore, RowStore, TmaStore
 from cute_kernels.gemm.config import Cut, GemmKernel
 from cute_kernels.gemm.int4_operand import Int4Operand
+from cute_kernels.gemm.late_store import LateStore
 from cute_kernels.gemm.loader_sm90 import Loader, Sharers
 from cute_kernels.gemm.problem import Problem, Seat, as_matrices, fake_arguments, in_order, operand
 from cute_kernels.gemm.split import Part
 from cute_kernels.gemm.stages import Stages, make_mma
+
+LARGE_OUTPUT = 64 << 20  # bytes: more than L2 could keep for the next kernel
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class Gemm:
         a: cute.Tensor,
         b: cute.Tensor,
         out: cute.Tensor,
-        width: Int32,
+        width: Int32,  # the fields of `Cut`, since a tuple costs host time
         down: Int32,
         across: Int32,
         clusters: Int32,
@@ -89,16 +92,25 @@ class Gemm:
         config, (left, right) = self.config, in_order(a, b, not self.config.swapped)
         problem = Problem.of(config, a, out, cut, extras)
         tma.bind_context()
-        used = quotient(cut.width, config.b_pieces)
         return Arguments(
-            a=Int4Operand.of(config, left)
-            if config.dtypes[0] == "int4"
-            else Loader.of(*operand(config, 0, left), config.a_k_major, self.tile.m, cut.across),
-            b=Loader.of(*operand(config, 1, right), config.b_k_major, used, cut.down),
+            a=self.loader(0, left, problem, cut),
+            b=self.loader(1, right, problem, cut),
             store=self.store(problem, out),
             problem=problem,
             cut=cut._replace(clusters=minimum(problem.most, cut.clusters)),
         )
+
+    def loader(self, side: int, tensor: cute.Tensor, problem: Problem, cut: Cut) -> Any:
+        config, order = self.config, problem.order
+        if config.dtypes[side] == "int4":
+            return Int4Operand.of(config, tensor)
+        k_major, used, sharers, readers = (
+            (config.a_k_major, self.tile.m, cut.across, order.tile_cols),
+            (config.b_k_major, quotient(cut.width, config.b_pieces), cut.down, order.tile_rows),
+        )[side]
+        # All tiles that need some of it run at the same time. A batch may be a broadcast one.
+        one_pass = (problem.most <= cut.clusters) | ((readers == 1) & (not config.batched))
+        return Loader.of(*operand(config, side, tensor), k_major, used, sharers, one_pass)
 
     def store(self, problem: Problem, out: cute.Tensor) -> Any:
         config, matrices = self.config, problem.out.matrices
@@ -109,7 +121,8 @@ class Gemm:
         if config.out_layout == "columns":
             return ColumnStore.of(as_matrices(out, config.swapped))
         span = 64 if (self.tile.n >> config.epilogue.gated) * gmem.itemsize(matrices) % 128 else 128
-        return TmaStore.of(problem.out, self.tile.store_slots * 128 // span, span)
+        store = TmaStore.of(problem.out, self.tile.store_slots * 128 // span, span)
+        return replace(store, policy=tma.l2_policy(once=gmem.nbytes(matrices) >= LARGE_OUTPUT))
 
     @cute.kernel
     def kernel(self, args: Arguments) -> None:
@@ -213,6 +226,7 @@ class Cta:
     @cute.jit
     def produce(self, side: int) -> None:
         problem, sharers, step = self.problem, self.sharers[side], Int32(0)
+        backwards = Boolean(False)
         if const_expr(bool(self.config.groups)):
             cute.arch.griddepcontrol_wait()
         for index in cutlass.range(self.cluster, problem.count, self.args.cut.clusters, unroll=1):
@@ -223,24 +237,29 @@ class Cta:
                     self._start(side, aim, part)
             with cute.arch.elect_one():
                 if sharers.ctas > 1:
-                    self._load(side, aim, part, step, sharers.ranks)
+                    self._load(side, aim, part, step, backwards, sharers.ranks)
                 else:
-                    self._load(side, aim, part, step, None)
+                    self._load(side, aim, part, step, backwards, None)
             step += part.steps
+            if const_expr(self.config.turns_back):
+                backwards ^= True
         # Any sooner, the next kernel's `_start` would only take bandwidth from this one.
         cute.arch.griddepcontrol_launch_dependents()
         if const_expr(side == 0):
             self.ring.drain(step)
 
     @cute.jit
-    def _load(self, side: int, aim: Any, part: Part, first: Index, ranks: Index | None) -> None:
+    def _load(
+        self, side: int, aim: Any, part: Part, first: Index, backwards: Flag, ranks: Index | None
+    ) -> None:
         ring, buffers, depth = self.ring, (self.stages.a, self.stages.b)[side], self.config.tile.k
-        cursor, start = ring.at(first), part.first_step * depth
-        for k in cutlass.range(start, start + part.steps * depth, depth, unroll=1):
+        cursor, stride = ring.at(first), select(backwards, -depth, depth)
+        k = (part.first_step + select(backwards, part.steps - 1, 0)) * depth
+        for _ in cutlass.range(part.steps, unroll=1):
             ring.reserve(cursor)
             full = ring.expect(cursor, aim.nbytes, elected=True)
             aim.load(buffers.stage(cursor.stage).address, k, full, ranks)
-            cursor = ring.after(cursor)
+            cursor, k = ring.after(cursor), k + stride
 
     @cute.jit
     def gather_factors(self, side: int) -> None:
@@ -265,6 +284,7 @@ class Cta:
         acc = mma.accumulator(config.method == "promoted")
         turns = Turns(warp >> 2, 2) if config.tile.ping_pong else Turns(0, 1)
         turns.start()
+        late = LateStore.of(self.args.store, acc.share) if const_expr(config.stores_late) else None
         cute.arch.griddepcontrol_wait()
 
         # In ping-pong all tiles have as many steps, but for empty ones at the end.
@@ -284,15 +304,31 @@ class Cta:
                 turns.pass_on()
             else:
                 for i in cutlass.range_constexpr(len(config.widths)):
-                    if (part.steps > 0) & (self.args.cut.width == config.widths[i]):
-                        self._multiply(mma.narrowed(config.widths[i]), acc, part, first, turns)
-            problem.finish(acc, part, self.seat, self.args.store, self.out)
+                    narrowed = mma.narrowed(config.widths[i])
+                    if (part.steps > 0) & (self.args.cut.width == narrowed.cols):
+                        self._multiply(narrowed, acc, part, first, turns, late)
+            problem.finish(acc, part, self.seat, self._store(late, index + stride), self.out)
             first += turns.groups * part.steps
         self.args.store.finish()
 
+    def _store(self, late: LateStore | None, following: Index) -> Any:
+        """For the part before the `following` one."""
+        if late is None:
+            return self.args.store
+        late.clear()
+        is_widest = self.args.cut.width == self.config.tile.n
+        follows = is_widest & (following < self.problem.count)
+        return late.before(select(follows, self.problem.part(following).steps, 0))
+
     @cute.jit
     def _multiply(
-        self, mma: Wgmma, acc: Accumulator, part: Part, first: Index, turns: Turns
+        self,
+        mma: Wgmma,
+        acc: Accumulator,
+        part: Part,
+        first: Index,
+        turns: Turns,
+        late: Any,
     ) -> None:
         ring, used = self.ring, acc.piece(0, mma.rows, 0, mma.cols)
         previous = cursor = ring.at(first)
@@ -302,6 +338,8 @@ class Cta:
             # One product stays in flight, so that the tensor cores never run dry.
             mma.wait(pending=1)
             ring.release(previous, when=i > 0)
+            if const_expr(late is not None and mma.cols == self.config.tile.n):
+                late.send(i, self.out)
             previous, cursor = cursor, ring.after(cursor)
         turns.pass_on()
         mma.wait(used)

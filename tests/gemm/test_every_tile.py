@@ -119,6 +119,24 @@ def test_split_tile_with_an_epilogue(device, tile, variant, force):
         check_guards(out)
 
 
+@pytest.mark.memcheck
+@each(tiles.SIXTEEN_BITS[:1], [None])
+def test_results_that_leave_during_the_next_tile(device, tile, variant, force):
+    """Every SM gets three tiles or more. A K loop of three steps is too short for that."""
+    for k, n, split in (
+        (250, 4104, False),
+        (190, 4104, False),
+        (570, 4101, False),
+        (1100, 4104, True),
+    ):
+        force(way(tile.n, (2, 1), split=split))
+        a, b = (integers(rows, k + -k % 8, device=device)[:, :k] for rows in (3001, n))
+        out = torch.full((3001, 4104), torch.nan, dtype=a.dtype, device=device)
+        ck.matmul(a, b.T, out=out[:, :n])
+        check_equal(out[:, :n], (a.double() @ b.double().T).to(out.dtype))
+        assert out[:, n:].isnan().all()
+
+
 @each(tiles.SIXTEEN_BITS, [None], keep=lambda tile: tile.n > 128 and tile.m >= 128)
 def test_wide_tile_under_a_gate(device, tile, variant, force):
     x, weight, bias = (normal(*shape, device=device) for shape in ((300, 200), (816, 200), (816,)))

@@ -31,6 +31,7 @@ class TmaStore:
     slots: Constexpr[int]
     edge: "DirectStore"  # TMA clips rows at multiples of 16 bytes only
     right: Index | None = None
+    policy: Int64 | None = None  # from `tma.l2_policy`
 
     @staticmethod
     def of(edge: "DirectStore", slots: int, span: int = 128) -> "TmaStore":
@@ -75,19 +76,23 @@ class TmaStore:
                 cute.arch.cp_async_bulk_wait_group(self.slots - 1 if i else 0, read=True)
                 cute.arch.sync_warp()
             _fill(self.edge.matrices.element_type, buffer, acc, strip, start)
-            cute.arch.fence_view_async_shared()
-            cute.arch.sync_warp()
             corner = (row + share.first_row + strip * share.pitch, col + share.first_col + start)
             is_whole = (
                 self.right is None
                 or start < share.cols - 64
                 or corner[1] + buffer.width <= self.right
             )
-            with cute.arch.elect_one():
-                tma.store(self.map.address, (*corner, *batch), buffer.address, is_whole)
-            cute.arch.cp_async_bulk_commit_group()
+            self.send_buffer(buffer, (*corner, *batch), is_whole)
         if self.right is not None:
             self._write_last_columns(acc, origin, buffers.width)
+
+    def send_buffer(self, buffer: Tile, corner: Sequence[Index], when: Flag = True) -> None:
+        """Once this warp has filled it."""
+        cute.arch.fence_view_async_shared()
+        cute.arch.sync_warp()
+        with cute.arch.elect_one():
+            tma.store(self.map.address, corner, buffer.address, when, self.policy)
+        cute.arch.cp_async_bulk_commit_group()
 
     @cute.jit
     def _write_last_columns(self, acc: Accumulator, origin: Sequence[Index], piece: int) -> None:
