@@ -72,8 +72,9 @@ class SidePass:
     def kernel(self, count: Int32, divisors: tuple, sequences: Sequences, args: Any) -> None:
         if const_expr(self.config.arch == 90):
             barriers.follow_previous_kernel()
-        index = cute.arch.block_idx()[0] * WARPS + ptx.warp()
-        if index < count:
+        # Backwards, since the main kernels go forwards: L2 keeps what either touched last.
+        index = count - 1 - (cute.arch.block_idx()[0] * WARPS + ptx.warp())
+        if index >= 0:
             rest, head = divisors[0].divmod(index)  # neighbouring heads are usually next in memory
             batch, slot = divisors[1].divmod(rest)
             span, first = sequences.locate(batch, slot, 16, self.gap)

@@ -4,21 +4,21 @@ One CTA stays on each SM and works through its held tiles.
 
 Warps
     consumers   Two warpgroups, with 64 held tokens each. With those as the rows of the scores, P
-                and dS are already the register operands of dV and dK. Only dQ sums over both
-                warpgroups' keys, so for it alone dS goes through shared memory.
+                and dS are already the register operands of dV and dK. `dq_sm90` has dQ.
     producers   Three warps of the last warpgroup load the held pair, the passing `x` with the
                 statistics, and the passing `y`. The fourth deals the jobs.
 
 Barriers
     jobs, held  One step for each tile.
     passing     One step for each block, counted across tiles.
-    meeting     All of a block's dS is in shared memory. Nobody gets there before the end of its dQ
-                for the block before, so two buffers for dS need no other barrier.
-    turns       The meeting would hold both warpgroups in step, and both would leave the tensor
-                cores idle at once. Taking turns keeps one a group of products behind the other.
+    turns       With dQ, one warpgroup at a time computes its gradients, while the other works on
+                its scores. That also orders their use of the two buffers for dS.
+
+Products of 64 columns with both operands in shared memory take all of its bandwidth, and loads and
+stores wait for their end. So dQ and dS are stored during dV and dK, which take half.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import cutlass
@@ -36,11 +36,12 @@ from cute_kernels.attention.backward_problem import (
     sides,
 )
 from cute_kernels.attention.config import BackwardKernel
+from cute_kernels.attention.dq_sm90 import LateDq
 from cute_kernels.attention.extras import Window
 from cute_kernels.attention.jobs_sm90 import Jobs
 from cute_kernels.attention.walk import Job
 from cute_kernels.device import barriers, gmem, ptx, tma
-from cute_kernels.device.barriers import WARPGROUP, Meeting, Turns
+from cute_kernels.device.barriers import WARPGROUP, Turns
 from cute_kernels.device.integers import Flag, Index
 from cute_kernels.device.smem import SharedMemory, Tile
 from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment
@@ -66,7 +67,6 @@ class Buffers:
     statistics: Int32  # in stages, like the passing `x`
     results: Tile | None
     dscores: Tile | None
-    meeting: Meeting
 
     def streams(self) -> list[Stream]:
         return [stream for stream in (*self.held, *self.passing) if stream is not None]
@@ -174,12 +174,10 @@ class Backward:
             statistics=smem.take(tile.stages * tile.passing * STATISTICS_BYTES),
             results=store and store.allocate(smem, tile.warps, warp),
             dscores=smem.tile(tile.held, tile.passing, 2) if config.gradients == "qkv" else None,
-            meeting=Meeting.allocate(smem, tile.warps),
         )
 
     def initialize(self, buffers: Buffers) -> None:
         buffers.jobs.ring.initialize()
-        buffers.meeting.initialize()
         for stream in buffers.streams():
             stream.initialize()
 
@@ -226,7 +224,7 @@ class Backward:
             consumer.close(job, number)
             number += 1
             job = jobs.take(number)
-        cute.arch.cp_async_bulk_wait_group(0, read=True)
+        consumer.finish(number, step)
 
 
 @dataclass(frozen=True)
@@ -234,6 +232,7 @@ class Held:
     """What stays the same throughout a job."""
 
     job: Job
+    number: Index
     x: Tile
     y: Tile | None
     statistics: Statistics | None
@@ -250,13 +249,17 @@ class Consumer:
     products: Products
     dx: Accumulator | None
     dy: Accumulator | None
+    dq: LateDq | None
 
     @staticmethod
     def of(config: BackwardKernel, args: Arguments, buffers: Buffers, warp: Int32) -> "Consumer":
         mmas, stores = products(config, warp), args.results
-        turns = Turns(warp >> 2, 2 if config.gradients == "qkv" else 1)
         dx, dy = stores.x and mmas.dx.accumulator(), stores.y and mmas.dy.accumulator()
-        return Consumer(args.problem, stores, buffers, turns, mmas, dx, dy)
+        dq = None
+        if buffers.dscores and buffers.results:
+            dq = LateDq.of(mmas.dq, buffers.dscores, buffers.results.address)
+        turns = Turns(warp >> 2, 2 if dq else 1)
+        return Consumer(args.problem, stores, buffers, turns, mmas, dx, dy, dq)
 
     @property
     def gradients(self) -> list[Accumulator]:
@@ -268,36 +271,53 @@ class Consumer:
         for gradient in self.gradients:
             gradient.clear()
         x, y = (stream and stream.wait(number) for stream in self.buffers.held)
-        return Held(job, x, y, statistics)
+        return Held(job, number, x, y, statistics)
 
     def advance(self, held: Held, step: Int32, member: Int32, i: Int32) -> None:
         """The job's `i`-th block, in the `member`-th of its passing heads."""
-        buffers, mmas, passing = self.buffers, self.products, self.buffers.passing
         visit = self.problem.visit(held.job, member, i)
         last = (i + 1 == held.job.blocks) & (member + 1 == self.problem.passing_heads)
         weights, dscores = self._compute_scores(held, visit, step, last)
-        if buffers.dscores:
-            dscores.store(buffers.dscores.stage(step & 1), stmatrix=True)
-            cute.arch.fence_view_async_shared()
-            buffers.meeting.arrive()
+        if self.dq:
+            first = (i == 0) & (member == 0)
+            self._add_with_dq(self.dq, held, visit, step, (weights, dscores), first)
+        else:
+            self._start_gradients(weights, dscores, step)
+        Wgmma.wait(*self.gradients)
+        for stream in self.buffers.passing:
+            stream.release(step)
 
+    def _add_with_dq(
+        self,
+        late: LateDq,
+        held: Held,
+        visit: Visit,
+        step: Index,
+        scores: tuple[Fragment, Fragment],
+        first: Flag,
+    ) -> None:
+        """Starts this block's dV and dK, and ends the dQ of the block before."""
+        keys = self.buffers.held.x
+        number = held.number + Int32(first)  # with two stages, as good as the job before
+        if self.products.scores.cols > 64:
+            ptx.end_block()  # or ptxas moves so much across the turn that registers spill
         self.turns.wait()
+        dq = late.start(step, keys[number])
+        self._start_gradients(*scores, step)
+        late.keep(step, scores[1])
+        Wgmma.wait(dq, pending=2)
+        late.stage(dq)
+        keys.ring.release(number, when=first & (step > 0))
+        late.send()
+        self.turns.pass_on()
+        late.aim(self.problem.sums(visit))
+
+    def _start_gradients(self, weights: Fragment, dscores: Fragment, step: Index) -> None:
+        mmas, passing = self.products, self.buffers.passing
         if self.dy:
             mmas.dy.issue(self.dy, weights, passing.y[step], add=True)
         if self.dx:
             mmas.dx.issue(self.dx, dscores, passing.x[step], add=True)
-        if buffers.dscores:
-            dq, keys = mmas.dq.accumulator(), replace(held.x, width=mmas.dq.shape[1])
-            buffers.meeting.wait(step)
-            mmas.dq.issue(dq, buffers.dscores.stage(step & 1).T, keys)
-        self.turns.pass_on()
-
-        Wgmma.wait(*self.gradients, pending=1 if buffers.dscores else 0)
-        passing.x.release(step)
-        passing.y.release(step)
-        if buffers.dscores:
-            Wgmma.wait(dq)
-            self.problem.sums(visit).add_by_tma(dq, buffers.results)
 
     def _compute_scores(
         self, held: Held, visit: Visit, step: Int32, last: Flag
@@ -309,12 +329,10 @@ class Consumer:
         weights, dscores = mma.fragment(mma.cols), mma.fragment(mma.cols)
 
         x = buffers.passing.x.wait(step)
-        self.turns.wait()
         mma.issue(scores, held.x, x.T)
         y = buffers.passing.y.wait(step)
         if held.y:
             mma.issue(dweights, held.y, y.T)
-        self.turns.pass_on()
 
         def finish_dweights() -> Accumulator:
             mma.wait(dweights)
@@ -328,5 +346,17 @@ class Consumer:
         return weights, dscores
 
     def close(self, job: Job, number: Int32) -> None:
-        self.buffers.held.x.release(number)
+        if not self.dq:
+            self.buffers.held.x.release(number)
         self.problem.write(job, Pair(self.dx, self.dy), self.stores, self.buffers.results)
+
+    def finish(self, jobs: Int32, steps: Int32) -> None:
+        """After the CTA's last job."""
+        if self.dq:
+            self.turns.wait()
+            self.turns.pass_on(when=self.turns.group == 0)
+            dq = self.dq.start(steps, self.buffers.held.x[jobs + 1])
+            Wgmma.wait(dq)
+            self.dq.stage(dq)
+            self.dq.send()
+        cute.arch.cp_async_bulk_wait_group(0, read=True)

@@ -7,12 +7,11 @@ not.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 from cutlass import Float32, Int32, Int64, cute
 
-from cute_kernels.device import gmem, ptx, tma
-from cute_kernels.device.integers import Index, minimum, select
+from cute_kernels.device import gmem, ptx
+from cute_kernels.device.integers import Index, select
 from cute_kernels.gemm.blocks.fragments import Accumulator, Share
 
 GROUP_BYTES = 16 * 8 * 4
@@ -28,25 +27,14 @@ class Sums:
 
     def add_directly(self, acc: Accumulator) -> None:
         for strip in range(acc.share.strips):
-            address, room = self._place(acc.share, strip)
+            address, room = self.place(acc.share, strip)
             address += Int64(4 * ptx.lane())
             for j, values in enumerate(_groups(acc, strip)):
                 start = j * GROUP_BYTES
                 for i, value in enumerate(values):
                     ptx.add_to(address + start + i * 128, value, when=start < room)
 
-    @cute.jit
-    def add_by_tma(self, acc: Accumulator, buffers: Any) -> None:
-        """Through the warp's own `TmaStore` buffers, for an accumulator of one strip."""
-        address, room = self._place(acc.share, 0)
-        _stage(acc, buffers.address)
-        if room > 0:
-            size = minimum(room, acc.share.cols // 8 * GROUP_BYTES)
-            with cute.arch.elect_one():
-                tma.add_bytes(address, buffers.address, size)
-            cute.arch.cp_async_bulk_commit_group()
-
-    def _place(self, share: Share, strip: int) -> tuple[Int64, Index]:
+    def place(self, share: Share, strip: int) -> tuple[Int64, Index]:
         """Where a strip goes, and how many bytes there are from there to its end."""
         row, offset = share.first_row + strip * share.pitch, share.first_col * 16
         address = gmem.address_of(self.tensor, (*self.at[:2], (self.at[2] + row) >> 4, offset))
@@ -58,13 +46,11 @@ def _groups(acc: Accumulator, strip: int) -> list[list[Float32]]:
     return [[acc[at] for at in acc.positions(strip, col, 8)] for col in cols]
 
 
-def _stage(acc: Accumulator, buffer: Int32) -> None:
-    cute.arch.cp_async_bulk_wait_group(0, read=True)
-    cute.arch.sync_warp()
+def write_strip(acc: Accumulator, buffer: Int32) -> None:
+    """Hopper: into shared memory, as it will be added."""
+    address = buffer + 16 * ptx.lane()
     for j, values in enumerate(_groups(acc, 0)):
-        ptx.store(buffer + 16 * ptx.lane() + j * GROUP_BYTES, values)
-    cute.arch.fence_view_async_shared()
-    cute.arch.sync_warp()
+        ptx.store(address + j * GROUP_BYTES, values)
 
 
 def read_group(address: Int64, arch: int) -> list[Float32]:

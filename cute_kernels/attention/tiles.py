@@ -110,7 +110,9 @@ def _backward_sm90(
     dim: int, v_dim: int, gradients: str, features: Features
 ) -> Iterator[BackwardTile]:
     hungry = features.has_any(*HUNGRY)
-    if gradients == "qkv":  # dQ comes in parts of 64 x 64 at most
+    if gradients == "qkv":
+        # dQ comes in parts of 64 x 64 at most, and needs the last job's K. A warpgroup of its own
+        # would leave the others too few registers, and atomic adds from registers are slower.
         yield BackwardTile(90, 128, 128 if max(dim, v_dim) <= 64 and not hungry else 64, 8, 2, 2, 2)
         return
     held = (dim * (gradients != "v") + v_dim * ("v" in gradients)) // 2

@@ -99,29 +99,6 @@ class Ring:
         return self.address + 16 * self.stage(step)
 
 
-@dataclass(frozen=True)
-class Meeting:
-    """A barrier for `warps`, split so that work fits between arriving and waiting."""
-
-    address: Int32
-    warps: int
-
-    @staticmethod
-    def allocate(smem: SharedMemory, warps: int) -> "Meeting":
-        return Meeting(smem.take(16), warps)
-
-    def initialize(self) -> None:
-        with cute.arch.elect_one():
-            ptx.asm("mbarrier.init.shared.b64 [$0], $1;", [self.address, self.warps])
-
-    def arrive(self) -> None:
-        cute.arch.sync_warp()
-        ptx.asm("mbarrier.arrive.shared.b64 _, [$0];", [self.address], when=ptx.lane() == 0)
-
-    def wait(self, step: Index) -> None:
-        _wait(self.address, step & 1)
-
-
 def _wait(barrier: Int32, parity: Index) -> None:
     ptx.asm(
         """{
