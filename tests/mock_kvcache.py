@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from cute_kernels.attention.decode.config import OPTIONS, Cache
+from cute_kernels.attention.decode.config import EXTRAS, Cache
 from cute_kernels.attention.extras import Extras, Window
 from cute_kernels.reference.quantize import LARGEST, quantize
 from cute_kernels.runtime.plans import dtype_name
@@ -35,7 +35,7 @@ def describe(q, k, v, window, cache, extras):
 def decode(config, q, k, v, out, lse, scale, cache, added, extras):
     extras = extras or Extras()
     assert describe(q, k, v, config.window, cache, extras) == config
-    assert all(x is None or name in OPTIONS for name, x in extras._asdict().items())
+    assert set(extras.names) <= set(EXTRAS)
     mock_attention.check_extras(q, k, config.window, extras)
     assert type(scale) is float and math.isfinite(scale)
     assert type(added) is int and 0 <= added <= _capacity(k, cache)
@@ -59,9 +59,9 @@ def decode(config, q, k, v, out, lse, scale, cache, added, extras):
             keys = _read(k, cache.k_scale, cache.k_zero, rows, torch.float32)
             values = _read(v, cache.v_scale, cache.v_zero, rows, q.dtype)
             keys, values = (x.where(exists[:, None, None], 0)[None] for x in (keys, values))
-            slopes = extras.alibi_slopes
+            batched = {name: getattr(extras, name) for name in ("alibi_slopes", "kv_valid")}
             own = extras._replace(
-                alibi_slopes=None if slopes is None else slopes[[i % len(slopes)]]
+                **{n: x[[i % len(x)]] for n, x in batched.items() if x is not None}
             )
             mock_attention.forward(q[[i]], keys, values, wide, sums, scale, config.window, own)
         out[i] = wide[0, ..., : out.shape[3]]

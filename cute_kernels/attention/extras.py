@@ -38,6 +38,10 @@ class Extras(NamedTuple):
     block_lists: Any = None  # int32 (batch, heads, tiles, 1 + blocks), from `block_lists`
     counter: Any = None  # int32 (1,), at 0: hands out tiles of unequal cost on SM90
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(name for name in self._fields if getattr(self, name) is not None)
+
 
 @dataclass(frozen=True)
 class Features:

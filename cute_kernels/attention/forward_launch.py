@@ -7,7 +7,7 @@ from torch import Tensor
 from cute_kernels.attention import tiles, walk_launch
 from cute_kernels.attention.config import ForwardKernel, padded_dim
 from cute_kernels.attention.decode import launch as decode
-from cute_kernels.attention.decode.config import OPTIONS, Cache
+from cute_kernels.attention.decode.config import EXTRAS, Cache
 from cute_kernels.attention.extras import OPEN, Extras, Window
 from cute_kernels.runtime import compiler, steering
 from cute_kernels.runtime.gpu import Gpu
@@ -23,7 +23,7 @@ def prepare(
     """Gives `launch(q, k, v, out, lse, scale, extras)` for these shapes and kinds of extras."""
     (batch, q_len, heads, dim), (_, k_len, _, v_dim) = q.shape, v.shape
     dim, v_dim, features = padded_dim(dim), padded_dim(v_dim), walk_launch.features_of(gpu, extras)
-    if q_len <= SHORT_QUERY and k_len >= LONG_KEYS and set(features.names) <= set(OPTIONS):
+    if q_len <= SHORT_QUERY and k_len >= LONG_KEYS and set(extras.names) <= set(EXTRAS):
         return _prepare_decode(gpu, q, k, v, window, extras)
     if extras.cu_seqlens_q is not None:
         batch = max(len(extras.cu_seqlens_q) - 1, 1)

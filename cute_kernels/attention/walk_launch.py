@@ -14,9 +14,8 @@ from cute_kernels.runtime.plans import dtype_name
 
 
 def features_of(gpu: Gpu, extras: Extras) -> Features:
-    given = [name for name, value in extras._asdict().items() if value is not None]
     bias_dtype = "" if extras.bias is None else dtype_name(extras.bias.dtype)
-    return Features.of(gpu.arch, given, bias_dtype)
+    return Features.of(gpu.arch, extras.names, bias_dtype)
 
 
 def prepare(

@@ -1,5 +1,7 @@
 """How streams cover a batch, and `flash_attention`'s own use of the decode kernels."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -11,6 +13,7 @@ from cute_kernels.device.integers import Divisor
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
 from tests.harness import AttentionCase, check_attention, check_gradients, normal, on
+from tests.option_harness import Case, check_cases, padding
 from tests.signatures import checking_load
 
 
@@ -37,10 +40,11 @@ def test_short_queries_take_the_decode_kernels(target, q_len, k_len, decodes, mo
     monkeypatch.setattr(compiler, "load", checking_load(launched))
     plans.PLANS.clear()
     q, k = torch.zeros(2, q_len, 8, 64).half(), torch.zeros(2, k_len, 2, 64).half()
-    ck.flash_attention(q, k, k, softcap=5.0, sinks=torch.zeros(8), alibi_slopes=torch.zeros(8))
+    heads, valid = torch.zeros(8), torch.ones(2, k_len, dtype=torch.bool)
+    ck.flash_attention(q, k, k, softcap=5.0, sinks=heads, alibi_slopes=heads, kv_valid=valid)
     plans.PLANS.clear()
     names = [config.name.split("_")[1] for config in launched]
-    assert names == (["decode", "gather"] if decodes else ["forward"])
+    assert names == (["decode", "gather"] if decodes else ["list", "forward"])
 
 
 @on("native", "sm_86")
@@ -56,6 +60,24 @@ def test_short_queries_take_the_decode_kernels(target, q_len, k_len, decodes, mo
 )
 def test_short_queries(device, case):
     check_attention(case, device)
+
+
+@on("mock", "native", "sm_86")
+@pytest.mark.parametrize("style", ["left", "right", "holes"])
+def test_short_queries_over_padded_keys(device, style):
+    case = Case("kv_valid", 1, 777, batch=3, padding=style)
+    check_cases(device, case, replace(case, q_len=13, causal=True, window=(300, None)))
+
+
+@pytest.mark.memcheck
+@on("native")
+def test_nan_in_padded_keys_changes_nothing(device):
+    q, k, v = (normal(3, length, 2, 128, device=device).clone() for length in (2, 601, 601))
+    valid = padding("holes", 3, 601).to(device)
+    expected = ck.flash_attention(q, k, v, kv_valid=valid)
+    k[~valid], v[~valid] = torch.nan, torch.nan
+    assert torch.equal(ck.flash_attention(q, k, v, kv_valid=valid), expected)
+    assert expected[:2].any() and not expected[2].any()
 
 
 @on("native")

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 from cute_kernels.attention.extras import PLAIN, Features
 from cute_kernels.gemm.blocks.sizes import HALF_AN_SM, SHORT_NAMES, round_up
 
-OPTIONS = ("alibi_slopes", "sinks", "softcap")  # the extras that these kernels take
+OPTIONS = ("alibi_slopes", "sinks", "softcap")  # the extras that a cache call may have
+EXTRAS = ("kv_valid", *OPTIONS)  # all that these kernels take
+BYTES_AHEAD = 64 * 1024  # for each SM; more would hold up the kernel before
 STATE = 8  # floats after each row of a part
 
 
@@ -63,6 +65,11 @@ class DecodeKernel:
         return 32 if self.key_bytes <= 256 * self.warps and not self.parks_query else 16
 
     @property
+    def ahead(self) -> int:
+        """The blocks that a team fetches to L2 while the kernel before ends."""
+        return max(BYTES_AHEAD // (self.teams * self.keys * self.key_bytes), 1)
+
+    @property
     def smem_bytes(self) -> int:
         query = self.parks_query * 32 * self.warps * self.dim
         team = self.stages * self.keys * self.key_bytes + query
@@ -72,7 +79,7 @@ class DecodeKernel:
     def fitted(self, smem_limit: int) -> "DecodeKernel":
         """One warp for each scheduler keeps up with memory, unless it has more to compute.
 
-        More stages are slower, and so is fetching keys to L2 while the kernel before ends.
+        More stages are slower, and a hint that the keys leave L2 first gains nothing.
         """
         warps = 4 if self.itemsize == 2 and self.warps == 1 else 8
         stages = 2 if self.itemsize == 1 and self.warps == 1 else 3

@@ -21,9 +21,9 @@ from cute_kernels.attention.decode.config import DecodeKernel
 from cute_kernels.attention.decode.problem import Problem, Tensors, fake_arguments
 from cute_kernels.attention.decode.tokens import Token
 from cute_kernels.attention.extras import Window
-from cute_kernels.attention.mask import Band, hide
+from cute_kernels.attention.mask import Band, Corner, hide
 from cute_kernels.attention.softmax import INFINITY, Softmax
-from cute_kernels.device import gmem, ptx
+from cute_kernels.device import barriers, gmem, ptx
 from cute_kernels.device.integers import Index, ceil_div, maximum, minimum, quotient, remainder
 from cute_kernels.device.smem import SharedMemory, Tile
 from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment
@@ -70,8 +70,9 @@ class Decode:
         while position < end:
             if sequence < 0:
                 if const_expr(self.config.arch == 90):
-                    # Were `gather` let in now, its CTAs would crowd onto the few idle SMs.
-                    cute.arch.griddepcontrol_wait()
+                    team.fetch_ahead()
+                    barriers.follow_previous_kernel()
+                    ptx.asm("fence.acquire.gpu;")  # drops from L1 what was read too early
                 position, end, sequence, start = problem.streams.find(team.stream)
             if position < end:
                 part, first, count = team.part(sequence)
@@ -139,6 +140,14 @@ class Team:
         else:
             ptx.asm(f"bar.sync $0, {self.threads};", [1 + self.number])
 
+    @cute.jit
+    def fetch_ahead(self) -> None:
+        """While the kernel before ends, memory is idle. If it changes the lengths, these miss."""
+        position, end, sequence, start = self.problem.streams.find(self.stream)
+        if (position < end) & (sequence < self.problem.streams.batch) & (self.qk.warp == 0):
+            part, first, count = self.part(sequence)
+            part.fetch_to_l2(first + position - start, first + minimum(end - start, count))
+
     def part(self, sequence: Index) -> tuple["Part", Index, Index]:
         """With the sequence's first block, and how many it has."""
         streams = self.problem.streams
@@ -179,6 +188,19 @@ class Part:
         team.meet()
         self._write(out, softmax)
 
+    @cute.jit
+    def fetch_to_l2(self, first: Index, end: Index) -> None:
+        """The query, and the first of these blocks."""
+        problem, q = self.team.problem, self.team.problem.tensors.q
+        first, end = self._seen_by_tile(first, end)
+        for row in cutlass.range_constexpr(2):
+            at = self.sequence, *self.team.rows[row], 32 * (ptx.lane() & 3)
+            ptx.prefetch(gmem.nearest_address(q, at), "L2")
+        for block in cutlass.range(first, minimum(end, first + problem.config.ahead), unroll=1):
+            token, own = self.token(block), ptx.lane() < problem.config.keys
+            token.fetch_to_l2(problem.tensors.k, when=own)
+            token.fetch_to_l2(problem.tensors.v, when=own)
+
     def note_owner(self, is_first: Any, is_last: Any) -> None:
         team = self.team
         leads = (
@@ -193,6 +215,8 @@ class Part:
         team, keys = self.team, self.team.k.lines
         key = block * keys + remainder(ptx.lane(), keys)
         is_cached = (key >= self.band.start(0)) & (key < self.band.cols)
+        if team.problem.padding:
+            is_cached &= gmem.read(team.problem.padding.cols, (self.sequence, maximum(key, 0))) != 0
         return team.problem.pages.token(self.sequence, team.kv_head, key, is_cached)
 
     def _seen_by_tile(self, first: Index, end: Index) -> tuple[Index, Index]:
@@ -228,6 +252,9 @@ class Part:
         for change in problem.changes:
             change.apply_to_rows(scores, self.sequence, rows, first_key - diagonal)
         self._hide(scores, first_key)
+        if problem.padding:
+            corner = Corner(self.sequence, 0, 0, first_key)
+            hide(scores, problem.padding.visible(scores.share, corner), -INFINITY)
 
     @cute.jit
     def _hide(self, scores: Accumulator, first_key: Index) -> None:

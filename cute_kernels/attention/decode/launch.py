@@ -26,11 +26,11 @@ def prepare(
     (batch, heads, tokens), or empty if it is not wanted.
 
     A sequence has `min(clamp(length, 0, capacity) + added, capacity)` keys. `extras` is None, or
-    holds some of `config.OPTIONS`.
+    holds some of `config.EXTRAS`.
     """
     (batch, q_len, heads, dim), (_, page_size, kv_heads, v_dim) = q.shape, v.shape
     rows, dtype = q_len * heads // kv_heads, dtype_name(q.dtype)
-    given = [name for name in ("alibi_slopes", "softcap") if getattr(extras, name) is not None]
+    given = tuple(name for name in extras.names if name != "sinks")  # `gather` adds those
     dims = round_up(dim, 32), round_up(v_dim, 32)
     config = DecodeKernel(
         dtype,
@@ -39,7 +39,7 @@ def prepare(
         1 if rows <= 16 else 4,
         gpu.arch,
         cache.names,
-        Features.of(gpu.arch, given),
+        Features(given),
         gpu.fp8_cores,
     ).fitted(gpu.smem_limit)
     decode = compiler.load(config, gpu.target)

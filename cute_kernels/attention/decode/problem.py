@@ -10,6 +10,7 @@ from cute_kernels.attention.decode.formats import format_of
 from cute_kernels.attention.decode.streams import Streams
 from cute_kernels.attention.decode.tokens import Pages
 from cute_kernels.attention.extras import Window
+from cute_kernels.attention.mask import Padding
 from cute_kernels.attention.problem import fake_numbers
 from cute_kernels.attention.score import changes_of
 from cute_kernels.attention.softmax import Scale
@@ -44,6 +45,7 @@ class Problem:
     tensors: Tensors
     streams: Streams
     pages: Pages
+    padding: Padding | None
     format: Any
     scale: Scale
     changes: tuple[Any, ...]
@@ -67,7 +69,8 @@ class Problem:
         capacity = page_size * (1 if cache.page_table is None else cache.page_table.shape[1])
         count, group = tensors.parts.shape[0] - batch, heads // kv_heads
         tiles = ceil_div(q_len * group, 16 * config.warps)
-        split_scale, changes = changes_of(config.features.restore(picked), scale, by_keys=False)
+        extras = config.features.restore(picked)
+        split_scale, changes = changes_of(extras, scale, by_keys=False)
         return Problem(
             tensors,
             Streams(
@@ -81,6 +84,7 @@ class Problem:
                 config.keys,
             ),
             Pages(cache.page_table, Divisor.of(page_size), pages),
+            None if extras.kv_valid is None else Padding(None, extras.kv_valid, False),
             format_of(config, cache),
             split_scale,
             changes,

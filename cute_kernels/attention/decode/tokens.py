@@ -10,7 +10,7 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64, cute
 
-from cute_kernels.device import gmem, ptx
+from cute_kernels.device import gmem, ptx, tma
 from cute_kernels.device.integers import Divisor, Flag, Index, quotient, remainder, select
 from cute_kernels.device.smem import Tile
 
@@ -24,9 +24,12 @@ class Token:
         """Its scale or zero point. Nothing waits for the load until the value is used."""
         kind, zero = ("f32", Float32(0.0)) if factors.element_type is Float32 else ("s8", Int32(0))
         address = gmem.address_of(factors, self.place)
-        return ptx.asm(f"ld.global.{kind} $0, [$1];", [address], updates=[zero], when=self.exists)[
-            0
-        ]
+        text = f"ld.global.{kind} $0, [$1];"
+        return ptx.asm(text, [address], updates=[zero], when=self.exists)[0]
+
+    def fetch_to_l2(self, cache: cute.Tensor, when: Flag) -> None:
+        size = cache.shape[3] * gmem.itemsize(cache)
+        tma.load_bytes_to_l2(gmem.address_of(cache, self.place), size, when=when & self.exists)
 
     def copy_block(self, cache: cute.Tensor, tile: Tile, threads: int, when: Flag) -> None:
         """Starts copying the tokens of all lanes, as the lines of `tile`."""
