@@ -299,7 +299,7 @@ class Consumer:
         """Starts this block's dV and dK, and ends the dQ of the block before."""
         keys = self.buffers.held.x
         number = held.number + Int32(first)  # with two stages, as good as the job before
-        if self.products.scores.cols > 64:
+        if self.products.scores.cols > 64 or self.problem.walk.masks:
             ptx.end_block()  # or ptxas moves so much across the turn that registers spill
         self.turns.wait()
         dq = late.start(step, keys[number])

@@ -6,12 +6,19 @@ from cute_kernels.attention.config import BackwardTile, ForwardTile
 from cute_kernels.attention.extras import PLAIN, Features, Window
 from cute_kernels.runtime.gpu import Gpu
 
-# Up to head dim 64 the exponentials take as long as the products, and more warpgroups hide them
-# better. The value is the speed on long rows, which a taller tile may lose again to padding.
+# In narrow heads the exponentials take about as long as the products, and more warpgroups hide them
+# better. By the widest head dim, the tiles with their speed on long rows, which a taller one may
+# lose again to padding. 192 rows with 128 keys spill beyond head dim 64.
 NARROW_SM90 = {
-    ForwardTile(90, 192, 128, 12, 3, q_stages=2, store_slots=1): 1.0,
-    ForwardTile(90, 256, 64, 16, 4, q_stages=2, store_slots=1): 0.89,
-    ForwardTile(90, 128, 128, 8, 3, q_stages=2, store_slots=1): 0.76,
+    64: {
+        ForwardTile(90, 192, 128, 12, 3, q_stages=2, store_slots=1): 1.0,
+        ForwardTile(90, 256, 64, 16, 4, q_stages=2, store_slots=1): 0.89,
+        ForwardTile(90, 128, 128, 8, 3, q_stages=2, store_slots=1): 0.76,
+    },
+    96: {
+        ForwardTile(90, 192, 96, 12, 2, q_stages=2, store_slots=1): 1.0,
+        ForwardTile(90, 128, 128, 8, 2, q_stages=2, store_slots=2): 0.9,
+    },
 }
 HUNGRY = ("bias", "seed")  # extras that need many registers in every block
 SHORT_ROW = 6  # keys, for each element of the head dim
@@ -20,12 +27,17 @@ SHORT_ROW = 6  # keys, for each element of the head dim
 def all_forward_tiles(
     gpu: Gpu, dim: int, v_dim: int, features: Features = PLAIN
 ) -> tuple[ForwardTile, ...]:
-    if gpu.arch == 90 and max(dim, v_dim) <= 64:
+    if narrow := _narrow_tiles(gpu, dim, v_dim):
         hungry = features.has_any(*HUNGRY, "alibi_slopes", "segment_ids")
         warps = 8 if hungry else 12 if "block_lists" in features else 16  # registers run short
-        return tuple(tile for tile in NARROW_SM90 if tile.warps <= warps)
+        return tuple(tile for tile in narrow if tile.warps <= warps)
     candidates = (_forward_sm90 if gpu.arch == 90 else _forward_sm80)(dim, v_dim, features)
     return (next(tile for tile in candidates if tile.smem_bytes(dim, v_dim) <= gpu.smem_limit),)
+
+
+def _narrow_tiles(gpu: Gpu, dim: int, v_dim: int) -> dict[ForwardTile, float]:
+    fitting = (tiles for widest, tiles in NARROW_SM90.items() if max(dim, v_dim) <= widest)
+    return next(fitting, {}) if gpu.arch == 90 else {}
 
 
 def choose_forward_tile(
@@ -39,6 +51,7 @@ def choose_forward_tile(
     features: Features = PLAIN,
 ) -> ForwardTile:
     """`heads` counts those of all batches. Packed sequences give their mean lengths."""
+    speeds = _narrow_tiles(gpu, dim, v_dim)
 
     def cost(tile: ForwardTile) -> float:
         uncertain = features.has_any("cu_seqlens_q", "block_lists")  # these lose half a tile
@@ -48,7 +61,7 @@ def choose_forward_tile(
         if causal and rounds > 1:  # tiles of unequal cost fill the last round
             keys -= (min(count * tile.queries, keys) - tile.queries) / 2
             rounds = count * heads / gpu.sm_count
-        return rounds * tile.queries * (keys + tile.keys) / NARROW_SM90.get(tile, 1.0)
+        return rounds * tile.queries * (keys + tile.keys) / speeds.get(tile, 1.0)
 
     return min(all_forward_tiles(gpu, dim, v_dim, features), key=cost)
 
