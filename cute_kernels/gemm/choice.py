@@ -15,7 +15,6 @@ from cute_kernels.runtime.gpu import Gpu
 MAX_PARTS = 32
 CLUSTERS = {80: [(1, 1)], 90: [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)]}
 STEPS_AHEAD = 8
-BYTES_AHEAD = 4 << 20  # operands this small are fetched ahead whole
 
 
 @dataclass(frozen=True)
@@ -98,8 +97,7 @@ def _with_splits(gpu: Gpu, call: Call, ways: Ways) -> Ways:
 
 def _choice(gpu: Gpu, call: Call, kernels: list[GemmKernel], way: Ways) -> Choice:
     rows, cols = cost.grid(call, way)
-    few_bytes = call.batches * (call.m + call.n) * call.k * BITS[call.dtypes[1]] <= 8 * BYTES_AHEAD
-    steps = max(ceil_div(call.k, way.k), STEPS_AHEAD) if few_bytes else STEPS_AHEAD
+    steps = max(STEPS_AHEAD, ceil_div(call.k, way.k) * cost.arrives_ahead(call))
     ahead = [max(steps // readers, 1) for readers in (cols, rows)]
     cut = Cut(*map(int, (way.n, way.down, way.across, cost.places(gpu, way), *ahead)))
     kernel = replace(kernels[way.kernel], split=bool(way.tails))

@@ -3,7 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from cute_kernels.gemm.blocks.sizes import BARRIER_BYTES, SHORT_NAMES, STORE_SLOT_BYTES, round_up
+from cute_kernels.gemm.blocks.sizes import (
+    BARRIER_BYTES,
+    HALF_AN_SM,
+    SHORT_NAMES,
+    STORE_SLOT_BYTES,
+    round_up,
+)
 from cute_kernels.gemm.quantization import BITS, UNQUANTIZED, Quantization, int4_strip_bytes
 
 GATES = {"swiglu": "silu", "geglu": "gelu"}
@@ -196,6 +202,11 @@ class GemmKernel:
         tile = self.tile
         rest = tile.warps * tile.store_slots * STORE_SLOT_BYTES + BARRIER_BYTES
         return tile.stages * self.stage_bytes + rest * (tile.arch == 90)
+
+    @property
+    def fits_twice(self) -> bool:
+        """In one of Hopper's SMs, so that the next kernel can start beside it."""
+        return self.tile.arch == 90 and self.smem_bytes < HALF_AN_SM
 
     @property
     def name(self) -> str:

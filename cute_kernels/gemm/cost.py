@@ -2,7 +2,8 @@
 
 It takes all ways at once, as arrays. The constants are fitted to an H100's times for some 16,000
 ways of 415 shapes: random ones, none of them in `gemm_random`, and 15 from other groups.
-Ampere's own rates are an A100's, from its data sheet.
+`EARLY_START` and `LATE_STORE` are measured apart. Ampere's own rates are an A100's, from its
+data sheet.
 """
 
 from collections.abc import Callable
@@ -10,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cute_kernels.gemm.blocks.sizes import HALF_AN_SM
 from cute_kernels.gemm.config import Call, GemmKernel
 from cute_kernels.gemm.quantization import BITS
 from cute_kernels.runtime.gpu import Gpu
@@ -28,7 +28,10 @@ PART_BYTES_IN = 65
 # In clocks.
 STORE = {"aligned": 0.067, "rows": 0.12, "columns": 0.118, "strided": 0.25}  # for each element
 SHORTEST_STEP, LOAD_LATENCY, SPLIT_LATENCY = 176, 886, 2430
+EARLY_START = 2400  # what a CTA saves that is resident when the kernel before ends
 LATE_STORE = 0.45  # of a store's clocks
+
+BYTES_AHEAD = 4 << 20  # what reaches L2 during a launch
 
 Step = Callable[[Any], Any]  # one stage of K, by how many clusters work
 
@@ -46,6 +49,7 @@ class Ways(NamedTuple):
     store_slots: Any
     hides_stores: Any  # an SM holds two tiles: in two warpgroups, or in two CTAs
     store_wait: Any  # the share of its store that the next tile waits for, otherwise
+    starts_early: Any
     down: Any  # a cluster's CTAs along m
     across: Any
     slowdown: Any  # what the rates leave out
@@ -56,14 +60,17 @@ class Ways(NamedTuple):
 
 def way_of(number: int, kernel: GemmKernel, width: int, down: int, across: int) -> Ways:
     tile, slowdown = kernel.tile, 1.0
-    if tile.arch == 90 and kernel.smem_bytes < HALF_AN_SM:
+    if kernel.fits_twice:
         slowdown = 1.04  # an early start puts two CTAs on some SMs and none on others
     elif kernel.method == "promoted" and tile.warps == 8:
         slowdown = 1.08  # it takes three warpgroups for one to multiply at all times
     hides_stores = tile.ping_pong if tile.arch == 90 else tile.warps == 4
     sizes = tile.m, width, tile.k, tile.n, tile.stages, tile.warps, tile.store_slots
     store_wait = LATE_STORE if kernel.stores_late and width == tile.n else 1.0
-    return Ways(number, *sizes, hides_stores, store_wait, down, across, slowdown)
+    # Other stores take too many registers for two CTAs. The fit holds the narrowest tile's gain.
+    is_light = kernel.out_layout == "aligned" and not kernel.epilogue.c
+    early = kernel.fits_twice and is_light and tile.n > 16
+    return Ways(number, *sizes, hides_stores, store_wait, early, down, across, slowdown)
 
 
 def ceil_div(value: Any, divisor: Any) -> Any:
@@ -75,6 +82,12 @@ def extents(call: Call) -> tuple[int, int, int]:
     m = ceil_div(call.m, call.batches) if call.groups == "rows" else call.m
     k = ceil_div(call.k, call.batches) if call.groups == "depth" else call.k
     return m, call.n * (1 + call.epilogue.gated), k
+
+
+def arrives_ahead(call: Call) -> bool:
+    """Whether the operands are small enough to be fetched whole while the kernel before ends."""
+    bits = call.m * BITS[call.dtypes[0]] + call.n * BITS[call.dtypes[1]]
+    return call.batches * call.k * bits <= 8 * BYTES_AHEAD
 
 
 def grid(call: Call, ways: Ways) -> tuple[Any, Any]:
@@ -105,6 +118,8 @@ def clocks(gpu: Gpu, call: Call, ways: Ways) -> Any:
     part = 25 + part_bytes * (1 / PART_BYTES_IN + ways.tails * ctas / PART_BYTES_OUT)
     end = store + 7.7 * ways.most_n + splits * (SPLIT_LATENCY + ways.parts * part)
     cold_start = 312 * (np.minimum(*grid(call, ways)) > 1)  # no operand is streamed ahead
+    early = ways.starts_early & (ctas == 1) & ~splits & arrives_ahead(call)
+    cold_start = cold_start - EARLY_START * (early & (waves == 1) & (2 * ways.whole > gpu.sm_count))
     return (
         cold_start + _soft_maximum(8.4, work, _memory(gpu, call, ways, steps)) * ways.slowdown + end
     )

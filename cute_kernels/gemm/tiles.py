@@ -22,6 +22,7 @@ SIXTEEN_BITS = (
     GemmTile(90, 64, 128, 64, 9, (1, 1), store_slots=1),
     GemmTile(90, 64, 64, 64, 13, (1, 1), store_slots=2),
     # Two of these fit an SM, so the next kernel can start beside it.
+    GemmTile(90, 64, 128, 64, 4, (1, 1), store_slots=2),
     GemmTile(90, 64, 16, 64, 11, (1, 1)),
     GemmTile(80, 128, 256, 64, 3, (2, 4)),
     GemmTile(80, 128, 256, 32, 4, (2, 4)),
