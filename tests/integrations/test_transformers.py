@@ -11,7 +11,7 @@ import torch
 import transformers as hf
 from transformers import masking_utils
 
-from cute_kernels.integrations.transformers import NAME, attention, register
+from cute_kernels.integrations.transformers import NAME, attention, register, rules
 from cute_kernels.integrations.transformers.masks import Mask
 from tests import harness
 
@@ -439,6 +439,23 @@ def test_compile(device, name, kind):
     expected = differentiate(model, forward(model)[valid.bool()])
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
     assert len(masks) == (name in ("llama4", "llama"))
+
+
+def test_compiled_windows_on_both_sides_keep_their_packing():
+    ids = torch.tensor([[0, 0, 0, 1, 1, 2]])
+    call = {
+        **dict.fromkeys(["use_vmap", "allow_is_causal_skip", "allow_is_bidirectional_skip"], False),
+        **{"batch_size": 1, "q_length": 6, "kv_length": 6, "device": "cpu", "attention_mask": None},
+        **{"local_size": 2, "config": hf.MistralConfig(sliding_window=2)},
+    }
+
+    def recognise():
+        window = masking_utils.sliding_window_bidirectional_mask_function(2)
+        packing = masking_utils.packed_sequence_mask_function(ids)
+        return rules.recognise(masking_utils.and_masks(window, packing), call)
+
+    rule = compiled(recognise, [])()
+    assert rule[:2] == (False, (2, 2)) and rule.segment_ids.tolist() == ids.tolist()
 
 
 @on_cpu

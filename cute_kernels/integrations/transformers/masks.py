@@ -96,7 +96,7 @@ def _valid(padding: Tensor | None, offset: int, length: int) -> Tensor | None:
 
 def _evaluated(shape: tuple[int, ...], function: MaskFunction, call: dict[str, Any]) -> Mask:
     always = {**call, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    visible = masking_utils.sdpa_mask(mask_function=function, **always)
+    visible: Any = masking_utils.sdpa_mask(mask_function=function, **always)
     if shape[2] == 1:
         return Mask(shape, kv_valid=visible[:, 0, 0])
     return Mask(shape, attn_mask=prepare_mask(visible))

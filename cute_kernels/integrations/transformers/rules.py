@@ -4,6 +4,7 @@ transformers describes a mask as a function of (batch, head, query, key), which 
 closures. All closures from one factory share a code object, and that identifies them.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ _AND = masks.and_masks().__code__
 _LEFT_WINDOW = masks.sliding_window_overlay(1).__code__
 _BOTH_WINDOWS = masks.sliding_window_bidirectional_overlay(1).__code__
 _PACKED = masks.packed_sequence_mask_function(torch.empty(0)).__code__
+_BY_POSITION = "remap_positions_for_packed_sequence."  # by name, as early releases lack it
 
 
 class Rule(NamedTuple):
@@ -45,9 +47,15 @@ def _narrowed(rule: Rule, function: MaskFunction) -> Rule | None:
         return rule._replace(window=(_captured(function), _captured(function)))
     if code is _PACKED and rule.segment_ids is None:
         return rule._replace(segment_ids=_captured(function).int())
+    if (
+        getattr(function, "__qualname__", "").startswith(_BY_POSITION)
+        and rule.segment_ids is not None
+    ):
+        # Within a segment, positions are as far apart as indices.
+        return _narrowed(rule, inspect.getclosurevars(function).nonlocals["mask_function"])
     if code is not _AND:
         return None
-    for part in _captured(function):
+    for part in reversed(_captured(function)):  # segments are intersected last
         if (narrower := _narrowed(rule, part)) is None:
             return None
         rule = narrower
@@ -71,10 +79,14 @@ def _from_call(function: MaskFunction, call: dict[str, Any]) -> Rule | None:
         return None
     if size is not None and size == getattr(config, "attention_chunk_size", None):
         return None
-    if "allow_is_bidirectional_skip" in call:
-        return None if size is None else Rule(window=(size, size))
-    rule = Rule(True, None if size is None else (size - 1, None))
-    if call["allow_is_causal_skip"] or call["attention_mask"] is not None:
+    if "allow_is_bidirectional_skip" not in call:
+        rule = Rule(True, None if size is None else (size - 1, None))
+    elif size is None:
+        return None
+    else:
+        rule = Rule(window=(size, size))
+    is_simple = call["allow_is_causal_skip"] or call.get("allow_is_bidirectional_skip")
+    if is_simple or call["attention_mask"] is not None:
         return rule
     if call["q_length"] != call["kv_length"]:  # a cache, and nothing is packed then
         return rule
