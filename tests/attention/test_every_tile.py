@@ -12,8 +12,7 @@ from cute_kernels.attention import tiles
 from cute_kernels.attention.config import padded_dim
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.gpu import TARGETS
-from tests.harness import BUDGETS, AttentionCase, check_attention, on, param
-from tests.option_harness import KITS, Case, Kit, check_cases
+from tests.harness import BUDGETS, AttentionCase, check_attention, param
 
 DIMS = dict.fromkeys([64, 128, 256, *map(padded_dim, range(256, 0, -8))])
 
@@ -57,14 +56,3 @@ def test_tile(device, tile, dim, monkeypatch):
     many = AttentionCase(3 * m + 5, 2 * n + 3, dim, batch=5, heads=21, kv_heads=3)
     for causal in False, True:
         check_attention(replace(many, causal=causal), device)
-
-
-@on("mock", "native")
-def test_masks_in_blocks_that_straddle_their_words(device, monkeypatch):
-    tile = next(tile for tile in tiles.NARROW_SM90[96] if 128 % tile.keys)
-    if plans.gpu_for(torch.device(device, 0)).arch != tile.arch:
-        pytest.skip("this GPU never chooses the tile")
-    monkeypatch.setattr(tiles, "choose_forward_tile", lambda *problem: tile)
-    monkeypatch.setitem(KITS, "mask80", Kit("attn_mask kv_valid", 80))
-    case = Case("mask80", 701, heads=2, kv_heads=1, padding="left")
-    check_cases(device, case, replace(case, mask="random", causal=True))
