@@ -452,10 +452,10 @@ def test_compiled_windows_on_both_sides_keep_their_packing():
     def recognise():
         window = masking_utils.sliding_window_bidirectional_mask_function(2)
         packing = masking_utils.packed_sequence_mask_function(ids)
-        return rules.recognise(masking_utils.and_masks(window, packing), call)
+        return tuple(rules.recognise(masking_utils.and_masks(window, packing), call))
 
-    rule = compiled(recognise, [])()
-    assert rule[:2] == (False, (2, 2)) and rule.segment_ids.tolist() == ids.tolist()
+    causal, window, segment_ids = compiled(recognise, [])()
+    assert not causal and window == (2, 2) and segment_ids.tolist() == ids.tolist()
 
 
 @on_cpu
