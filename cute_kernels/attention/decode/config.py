@@ -65,6 +65,14 @@ class DecodeKernel:
         return 32 if self.key_bytes <= 256 * self.warps and not self.parks_query else 16
 
     @property
+    def overlaps(self) -> bool:
+        """Whether it fetches keys while the kernel before ends, and lets `gather` in at once.
+
+        With 8 warps both lose time: an SM then has few registers left for another kernel.
+        """
+        return self.arch == 90 and self.teams * self.warps <= 4
+
+    @property
     def ahead(self) -> int:
         """The blocks that a team fetches to L2 while the kernel before ends."""
         return max(BYTES_AHEAD // (self.teams * self.keys * self.key_bytes), 1)

@@ -69,10 +69,12 @@ class Decode:
         position, end, sequence, start = Int32(0), Int32(1), ptx.here(-1), Int32(0)
         while position < end:
             if sequence < 0:
-                if const_expr(self.config.arch == 90):
+                if const_expr(self.config.overlaps):
                     team.fetch_ahead()
                     barriers.follow_previous_kernel()
                     ptx.asm("fence.acquire.gpu;")  # drops from L1 what was read too early
+                elif const_expr(self.config.arch == 90):
+                    cute.arch.griddepcontrol_wait()
                 position, end, sequence, start = problem.streams.find(team.stream)
             if position < end:
                 part, first, count = team.part(sequence)
