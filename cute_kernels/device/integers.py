@@ -4,10 +4,17 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import cutlass
-from cutlass import Int32, Int64, Uint32, Uint64
+from cutlass import Boolean, Int32, Int64, Uint32, Uint64
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import arith
 
 Index: TypeAlias = Any  # int or Int32
 Flag: TypeAlias = Any  # bool or Boolean
+
+
+def raw(number: Any) -> ir.Value:
+    """As an operand without a sign. `ir_value` adds one, which is slow to trace."""
+    return number.value if isinstance(number.value, ir.Value) else number.ir_value()
 
 
 def select(condition: Flag, yes: Any, no: Any) -> Any:
@@ -15,7 +22,7 @@ def select(condition: Flag, yes: Any, no: Any) -> Any:
     if isinstance(condition, bool):
         return yes if condition else no
     yes, no = cutlass.as_numeric(yes), cutlass.as_numeric(no)
-    return type(yes)(cutlass.select_(condition, yes, no))
+    return type(yes)(arith.select(raw(Boolean(condition)), raw(yes), raw(no)))
 
 
 def minimum(a: Index, b: Index) -> Index:

@@ -22,7 +22,7 @@ from cutlass import (
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm
 
-from cute_kernels.device.integers import Flag, Index
+from cute_kernels.device.integers import Flag, Index, raw
 
 TYPE_NAMES = {Float16: "f16", BFloat16: "bf16", Float32: "f32", Int32: "s32"}
 TYPE_NAMES |= {Float8E4M3FN: "e4m3", Float8E5M2: "e5m2", Int8: "s8"}
@@ -56,7 +56,7 @@ def asm(
     members = [kind.mlir_type for kind in types]
     result = llvm.inline_asm(
         llvm.StructType.get_literal(members) if len(members) > 1 else next(iter(members), None),
-        [value.ir_value() for value in (*values, *updates)],
+        [raw(value) for value in (*values, *updates)],
         text,
         ",".join(constraints),
         has_side_effects=not pure,
@@ -176,6 +176,11 @@ def store_matrices(address: Int32, words: Sequence[Int32], transposed: bool = Fa
     """The reverse of `load_matrices`. Hopper only."""
     text = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"
     asm(f"{text} [$0], {operands(1, 4)};", [address, *words])
+
+
+def transpose(word: Int32) -> Int32:
+    """Of an 8 x 8 matrix, as `load_matrices` spreads it over a warp."""
+    return asm("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", [word], [Int32])[0]
 
 
 def load(address: Int32 | Int64, kind: Any, count: int = 1) -> list[Any]:

@@ -172,9 +172,9 @@ class GatedBias:
     def apply(self, acc: Accumulator, origin: Sequence[Index]) -> Accumulator:
         half = _halved(acc.share)
         for side in (0, 1):
-            values = acc.piece(0, half.strips * half.pitch, side * half.cols, half.cols).values
+            piece = acc.piece(0, half.strips * half.pitch, side * half.cols, half.cols)
             start = origin[0], origin[1] + side * self.width
-            Combine(self.vector, "+").apply(Accumulator(values, half), start)
+            Combine(self.vector, "+").apply(replace(piece, share=half), start)
         return acc
 
 

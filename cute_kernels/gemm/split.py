@@ -122,6 +122,6 @@ def _add(acc: Accumulator, address: Int64) -> None:
             acc.pin()
             ptx.end_block()  # more loads in flight would spill
         for at, value in zip(
-            positions, ptx.load(address + i * VECTOR_BYTES, acc.values.element_type, 4), strict=True
+            positions, ptx.load(address + i * VECTOR_BYTES, acc.values.kind, 4), strict=True
         ):
             acc[at] += value

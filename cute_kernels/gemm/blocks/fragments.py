@@ -7,12 +7,14 @@ neighbouring lanes (a quad) share a row, and code written against this file serv
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from cutlass import Constexpr, Float32, Int32, cute
 
 from cute_kernels.device import ptx
 from cute_kernels.device.integers import Index
+from cute_kernels.device.registers import Registers
 from cute_kernels.device.smem import Tile
 
 
@@ -56,28 +58,30 @@ class Share:
 class Accumulator:
     """A warp's share of a tile of sums. `acc[r, c]` is a thread's `r`-th row and `c`-th column."""
 
-    values: cute.Tensor  # ((2, strips), (2, cols / 8)), stored in the instructions' order
+    values: Constexpr[Registers]  # in the instructions' order
     share: Constexpr[Share]
+    strip_size: int  # registers from one strip to the next
 
     @staticmethod
     def empty(share: Share, kind: Any = Float32) -> "Accumulator":
-        shape = (2, share.strips), (2, share.cols // 8)
-        layout = cute.make_layout(shape, stride=((2, share.cols // 2), (1, 4)))
-        return Accumulator(cute.make_rmem_tensor(layout, kind), share)
+        size = share.cols // 2
+        return Accumulator(Registers.empty(share.strips * size, kind), share, size)
 
     def piece(self, row: int, rows: int, col: int, cols: int) -> "Accumulator":
         """The same registers, for some rows of the team's and some columns."""
         share, first, strips = self.share, row // self.share.pitch, rows // self.share.pitch
-        layout = cute.make_layout(((2, strips), (2, cols // 8)), stride=self.values.stride)
-        start = self.values.iterator + (first * self.values.stride[0][1] + col // 2)
         share = Share(share.first_row + row, share.first_col + col, strips, share.pitch, cols)
-        return Accumulator(cute.make_tensor(start, layout), share)
+        values = self.values.after(first * self.strip_size + col // 2)
+        return Accumulator(values, share, self.strip_size)
 
     def __getitem__(self, at: tuple[int, int]) -> Float32:
-        return self.values[at]
+        return self.values[self._index(*at)]
 
     def __setitem__(self, at: tuple[int, int], value: Float32) -> None:
-        self.values[at] = value
+        self.values[self._index(*at)] = value
+
+    def _index(self, r: int, c: int) -> int:
+        return r // 2 * self.strip_size + c // 2 * 4 + r % 2 * 2 + c % 2
 
     def row(self, r: int) -> list[Float32]:
         return [self[r, c] for c in self.share.thread_cols]
@@ -97,7 +101,8 @@ class Accumulator:
                 self[at] = value
 
     def clear(self) -> None:
-        self.values.fill(self.values.element_type(0))
+        for r, c in product(self.share.thread_rows, self.share.thread_cols):
+            self[r, c] = self.values.kind(0)
 
     @staticmethod
     def positions(strip: int, col: int, cols: int) -> list[tuple[int, int]]:
@@ -143,13 +148,16 @@ class Fragment:
             self.set_square(strip, col, load_square(rows, strip * self.share.pitch, col))
 
     def store(self, tile: Tile, stmatrix: bool) -> None:
-        """Writes this warp's share of a whole tile. Only Hopper has `stmatrix`."""
+        """Writes this warp's share of a whole tile. Only Hopper has `stmatrix`.
+
+        A transposed tile needs it.
+        """
         share, lane = self.share, ptx.lane()
         part = tile.rows(share.first_row, share.height).cols(share.first_col, share.cols)
         for strip, col in share.squares():
             row, words = strip * share.pitch, self.square(strip, col)
             if stmatrix:
-                ptx.store_matrices(part.address_of(lane & 15, (lane >> 4) * 8, (row, col)), words)
+                ptx.store_matrices(_square_address(part, row, col), words, part.transposed)
                 continue
             for i, word in enumerate(words):
                 step = (row + i % 2 * 8, col + i // 2 * 8)
@@ -162,9 +170,12 @@ def load_square(tile: Tile, row: int, col: int, right: bool = False) -> list[Int
     A word holds two neighbours in a row, or for the `right` operand of a product in a column. Of an
     8-bit tile it holds four, and the square is 32 deep.
     """
+    return ptx.load_matrices(_square_address(tile, row, col), transposed=tile.transposed != right)
+
+
+def _square_address(tile: Tile, row: int, col: int) -> Index:
+    """Of the 16 bytes that this lane names to `ldmatrix` or `stmatrix`."""
     lane, chunk = ptx.lane(), 16 // tile.itemsize
     if tile.transposed:
-        address = tile.address_of((lane & 7) + (lane >> 4) * 8, (lane >> 3 & 1) * chunk, (col, row))
-    else:
-        address = tile.address_of(lane & 15, (lane >> 4) * chunk, (row, col))
-    return ptx.load_matrices(address, transposed=tile.transposed != right)
+        return tile.address_of((lane & 7) + (lane >> 4) * 8, (lane >> 3 & 1) * chunk, (col, row))
+    return tile.address_of(lane & 15, (lane >> 4) * chunk, (row, col))
