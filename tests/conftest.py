@@ -1,5 +1,6 @@
 """Markers, and the `device` fixture that runs one test body everywhere."""
 
+import gc
 import os
 
 import hypothesis
@@ -7,8 +8,9 @@ import pytest
 import torch
 
 from cute_kernels.attention import tiles as attention_tiles
+from cute_kernels.runtime import plans
 from cute_kernels.runtime.gpu import forced_arch
-from tests import harness, mock_kernels
+from tests import harness, mock_kernels, order
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("seeded")
@@ -20,6 +22,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
     config.addinivalue_line("markers", "memcheck: ragged shapes to run under compute-sanitizer")
+    config.addinivalue_line("markers", "slow: takes long on a GPU, so it starts early")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items[:] = order.spread(items, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+    gc.freeze()  # or every compile's garbage has the collector walk all that is imported
 
 
 def pytest_runtest_setup(item):
@@ -50,6 +59,15 @@ def launches():
     """Puts mock kernels behind CPU tensors, and lists what they are called with."""
     with mock_kernels.installed() as seen:
         yield seen
+
+
+@pytest.fixture
+def long_jobs(monkeypatch):
+    """Small problems get the backward's tile for long ones."""
+    monkeypatch.setattr(attention_tiles, "LONG_JOB", 0)
+    plans.PLANS.clear()
+    yield
+    plans.PLANS.clear()
 
 
 @pytest.fixture

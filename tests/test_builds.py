@@ -141,15 +141,15 @@ def option_sample(gpu, turn):
         yield ForwardKernel(
             "bfloat16", 128, 128, all_forward_tiles(gpu, 128, 128, features)[0], features
         )
-        yield from kernels(gpu, "bfloat16", 128, 128, False, features, wants_dbias=names == "bias")
+        yield from kernels(gpu, "bfloat16", 128, 128, False, features, names == "bias", True)
 
 
 def backward_sample(gpu, turn):
     """Each pass's tiles at the largest dims that take them, where registers are scarcest."""
     found = {}
     for dims in [(dim, dim) for dim in DIMS] + UNEQUAL_DIMS:
-        for separate_dq in False, True:
-            for config in kernels(gpu, DTYPES[turn % 2], *dims, separate_dq):
+        for separate_dq, long_jobs in (False, False), (False, True), (True, False):
+            for config in kernels(gpu, DTYPES[turn % 2], *dims, separate_dq, long_jobs=long_jobs):
                 found[config.gradients, config.tile, dims[0] == dims[1]] = config
     return found.values()
 

@@ -23,10 +23,11 @@ def kernels(
     separate_dq: bool,
     features: Features = PLAIN,
     wants_dbias: bool = False,
+    long_jobs: bool = False,
 ) -> list[BackwardKernel]:
     dim, v_dim = (padded_dim(d) if gpu.arch == 90 else round_up(d, 64) for d in (dim, v_dim))
     features = features.without("sinks")  # the LSE holds them
-    passes = tiles.backward_passes(gpu, dim, v_dim, separate_dq, features, wants_dbias)
+    passes = tiles.backward_passes(gpu, dim, v_dim, separate_dq, features, wants_dbias, long_jobs)
     return [
         BackwardKernel(dtype, dim, v_dim, gradients, tile, features) for gradients, tile in passes
     ]
@@ -112,7 +113,8 @@ def prepare(
     sequences = None if extras.cu_seqlens_q is None else len(extras.cu_seqlens_q) - 1
     lengths = q_len // (sequences or 1), k_len // (sequences or 1)
     separate_dq = deterministic or tiles.rows_are_short(gpu, dim, *lengths, window)
-    configs = kernels(gpu, dtype, dim, v_dim, separate_dq, features, wants_dbias)
+    long_jobs = tiles.jobs_are_long(*lengths, window)
+    configs = kernels(gpu, dtype, dim, v_dim, separate_dq, features, wants_dbias, long_jobs)
     fused, group = configs[0].gradients == "qkv", heads // kv_heads
     key_tiles = batch * kv_heads * -(-k_len // configs[0].tile.held)
     # A job has one list of blocks, so it cannot go through heads with different masks.
@@ -145,6 +147,6 @@ def prepare(
         sum_groups=side("SumGroups") if parts > 1 else None,
         parts=parts,
         statistics_shape=(batch, heads, 16 * strips(STATISTICS_OVERRUN), 2),
-        sums_shape=(batch, heads, strips(0) * fused, 16 * dim),
+        sums_shape=(batch, heads, -(-dim // 16) * fused, 256 * strips(0)),
         dbias_shape=dbias_shape,
     )

@@ -13,8 +13,8 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, const_expr, cute
 
-from cute_kernels.attention import dq_sums
 from cute_kernels.attention.config import STATISTICS_OVERRUN, SideKernel
+from cute_kernels.attention.dq_sums import Sums
 from cute_kernels.attention.problem import per_head
 from cute_kernels.attention.sequences import Sequences, Span
 from cute_kernels.attention.softmax import INFINITY
@@ -33,6 +33,9 @@ class Strip:
     span: Span
     head: Index
     first: Index
+
+    def of(self, sums: cute.Tensor) -> Sums:
+        return Sums(sums, self.span.in_workspace(self.first, self.head, gap=0), 16)
 
 
 class SidePass:
@@ -161,10 +164,8 @@ class Prepare(SidePass):
 
     @cute.jit
     def clear_sums(self, strip: Strip, sums: cute.Tensor) -> None:
-        batch, head, row = strip.span.in_workspace(strip.first, strip.head, gap=0)
-        if sums.shape[2] > 0:
-            for offset in cutlass.range(4 * ptx.lane(), sums.shape[3], 128, unroll=1):
-                ptx.store(gmem.address_of(sums, (batch, head, row >> 4, offset)), [0] * 4)
+        for band in cutlass.range(sums.shape[2], unroll=1):
+            strip.of(sums).clear_square(16 * band)
 
 
 def _sum_over_lanes(value: Float32, distances: tuple[int, ...]) -> Float32:
@@ -185,7 +186,8 @@ class Finish(SidePass):
 
     def describe(self, arguments: tuple[Any, ...]) -> tuple[tuple[Index, ...], Any]:
         sums, dq, scale = arguments
-        return (*sums.shape[:3], dq.shape[1]), (sums, DirectStore(per_head(dq), True), scale)
+        extents = *sums.shape[:2], sums.shape[3] >> 8, dq.shape[1]
+        return extents, (sums, DirectStore(per_head(dq), True), scale)
 
     @cute.jit
     def run(self, strip: Strip, args: tuple) -> None:
@@ -196,15 +198,13 @@ class Finish(SidePass):
     def convert(
         self, strip: Strip, col: Index, sums: cute.Tensor, dq: DirectStore, scale: Float32
     ) -> None:
-        """64 columns. Those past the end repeat the last group, and are not stored."""
+        """64 columns. Those past the end repeat the last band, and are not stored."""
         acc = Accumulator.empty(Share(0, 0, strips=1, pitch=16, cols=64))
-        batch, head, row = strip.span.in_workspace(strip.first, strip.head, gap=0)
-        for j in range(0, 64, 8):
-            offset = minimum((col + j) * 16, sums.shape[3] - 128)
-            address = gmem.address_of(sums, (batch, head, row >> 4, offset))
-            values = dq_sums.read_group(address, self.config.arch)
-            for at, value in zip(acc.positions(0, j, 8), values, strict=True):
-                acc[at] = value * scale
+        for j in range(0, 64, 16):
+            first = minimum(col + j, 16 * (sums.shape[2] - 1))
+            values = strip.of(sums).read_square(first, scale, self.dtype, self.config.arch)
+            for at, value in zip(acc.positions(0, j, 16), values, strict=True):
+                acc[at] = value
         row, _, head, batch = strip.span.origin(strip.first, strip.head)
         dq.until(strip.span.end).write(acc, (row, col, head, batch))
 

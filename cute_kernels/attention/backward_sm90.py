@@ -18,7 +18,7 @@ Products of 64 columns with both operands in shared memory take all of its bandw
 stores wait for their end. So dQ and dS are stored during dV and dK, which take half.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
@@ -47,7 +47,7 @@ from cute_kernels.device.smem import SharedMemory, Tile
 from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment
 from cute_kernels.gemm.blocks.mma import Wgmma
 from cute_kernels.gemm.blocks.operand import Stream, TmaOperand
-from cute_kernels.gemm.blocks.sizes import round_up
+from cute_kernels.gemm.blocks.sizes import STORE_SLOT_BYTES, round_up
 from cute_kernels.gemm.blocks.store import TmaStore
 
 
@@ -80,11 +80,9 @@ def products(config: BackwardKernel, warp: Int32) -> Products:
     tile, dtype = config.tile, gmem.DTYPES[config.dtype]
     widths = tile.passing, config.dim, config.v_dim
     scores, dx, dy = (Wgmma(dtype, (tile.held, width), (2, 1), warp) for width in widths)
-    # The warpgroups split dQ by rows if there are enough, else by whole panels of K.
-    if tile.passing == 128:
-        dq = Wgmma(dtype, (128, config.dim), (2, 1), warp)
-    else:
-        dq = Wgmma(dtype, (tile.passing, round_up(config.dim, 64)), (1, 2), warp)
+    # The warpgroups split dQ's transpose by rows if there are enough, else by columns.
+    rows = round_up(config.dim, 64)
+    dq = Wgmma(dtype, (rows, tile.passing), (2, 1) if rows > 64 else (1, 2), warp)
     return Products(scores, dx, dy, dq)
 
 
@@ -172,9 +170,15 @@ class Backward:
             held=Pair(stream(args.held.x, tile.held_stages, 0), held_y),
             passing=Pair(*(stream(operand, tile.stages, 1) for operand in args.passing)),
             statistics=smem.take(tile.stages * tile.passing * STATISTICS_BYTES),
-            results=store and store.allocate(smem, tile.warps, warp),
-            dscores=smem.tile(tile.held, tile.passing, 2) if config.gradients == "qkv" else None,
+            results=self.output_buffers(smem, warp) if store and tile.store_slots else None,
+            dscores=smem.tile(tile.passing, tile.held, 2).T if config.gradients == "qkv" else None,
         )
+
+    def output_buffers(self, smem: SharedMemory, warp: Int32) -> Tile:
+        """This warp's, as `TmaStore` takes them."""
+        size = self.tile.store_bytes(self.config.dim, self.config.gradients)
+        own = smem.tile(size // 128, 64, self.tile.warps).stage(warp)
+        return replace(own, lines=16, panel_bytes=STORE_SLOT_BYTES)
 
     def initialize(self, buffers: Buffers) -> None:
         buffers.jobs.ring.initialize()
@@ -183,11 +187,13 @@ class Backward:
 
     @cute.jit
     def produce_held(self, problem: BackwardProblem, buffers: Buffers) -> None:
+        x, y = buffers.held
+        order = (y, x) if const_expr(x.ring.stages == 1) else (x, y)  # as they come free
         number, job = Int32(0), buffers.jobs.take(0)
         while job.blocks > 0:
-            buffers.held.x.load(number, problem.held_origin(job), problem.walk.gaps(job))
-            if const_expr(buffers.held.y is not None):
-                buffers.held.y.load(number, problem.held_origin(job), problem.walk.gaps(job))
+            for i in cutlass.range_constexpr(2):
+                if const_expr(order[i] is not None):
+                    order[i].load(number, problem.held_origin(job), problem.walk.gaps(job))
             number += 1
             job = buffers.jobs.take(number)
 
@@ -221,7 +227,7 @@ class Backward:
                 for i in cutlass.range(job.blocks, unroll=1):
                     consumer.advance(held, step, member, i)
                     step += 1
-            consumer.close(job, number)
+            consumer.close(job, number, step)
             number += 1
             job = jobs.take(number)
         consumer.finish(number, step)
@@ -265,6 +271,11 @@ class Consumer:
     def gradients(self) -> list[Accumulator]:
         return [gradient for gradient in (self.dx, self.dy) if gradient]
 
+    @property
+    def dq_crosses_jobs(self) -> bool:
+        """Whether a job's last dQ can wait for the next job, whose keys need a second stage."""
+        return self.dq is not None and self.buffers.held.x.ring.stages > 1
+
     def open(self, job: Job, number: Int32) -> Held:
         problem, share = self.problem, self.products.scores.share
         statistics = None if problem.holds_keys else problem.row_statistics(job, share)
@@ -297,19 +308,27 @@ class Consumer:
         first: Flag,
     ) -> None:
         """Starts this block's dV and dK, and ends the dQ of the block before."""
-        keys = self.buffers.held.x
-        number = held.number + Int32(first)  # with two stages, as good as the job before
-        if self.products.scores.cols > 64 or self.problem.walk.masks:
+        keys, cols = self.buffers.held.x, self.products.scores.cols
+        number = held.number + Int32(first)  # the job before had the other stage, if any
+        if cols > 64 or self.problem.walk.masks or self.problem.changes:
             ptx.end_block()  # or ptxas moves so much across the turn that registers spill
         self.turns.wait()
         dq = late.start(step, keys[number])
         self._start_gradients(*scores, step)
         late.keep(step, scores[1])
+        # Passing the turn before dQ is staged gains 6% with 80 columns, and loses with 64.
+        hurries = 64 < cols < 128
+        if hurries:
+            cute.arch.fence_view_async_shared()
         Wgmma.wait(dq, pending=2)
+        if hurries:
+            self.turns.pass_on()
         late.stage(dq)
-        keys.ring.release(number, when=first & (step > 0))
+        if self.dq_crosses_jobs:
+            keys.ring.release(number, when=first & (step > 0))
         late.send()
-        self.turns.pass_on()
+        if not hurries:
+            self.turns.pass_on()
         late.aim(self.problem.sums(visit))
 
     def _start_gradients(self, weights: Fragment, dscores: Fragment, step: Index) -> None:
@@ -345,18 +364,15 @@ class Consumer:
         weights.convert(scores)
         return weights, dscores
 
-    def close(self, job: Job, number: Int32) -> None:
+    def close(self, job: Job, number: Int32, steps: Int32) -> None:
         if not self.dq:
             self.buffers.held.x.release(number)
+        elif not self.dq_crosses_jobs:
+            self.dq.settle(steps, self.buffers.held.x, number, self.turns)
         self.problem.write(job, Pair(self.dx, self.dy), self.stores, self.buffers.results)
 
     def finish(self, jobs: Int32, steps: Int32) -> None:
         """After the CTA's last job."""
-        if self.dq:
-            self.turns.wait()
-            self.turns.pass_on(when=self.turns.group == 0)
-            dq = self.dq.start(steps, self.buffers.held.x[jobs + 1])
-            Wgmma.wait(dq)
-            self.dq.stage(dq)
-            self.dq.send()
+        if self.dq and self.dq_crosses_jobs:
+            self.dq.settle(steps, self.buffers.held.x, jobs + 1, self.turns)
         cute.arch.cp_async_bulk_wait_group(0, read=True)

@@ -78,6 +78,11 @@ class BackwardTile:
     held_stages: int = 1  # SM90: with 2, the next tile's K or Q arrives during this tile
     store_slots: int = 0  # SM90: output buffers per warp; with none, stores go from registers
 
+    def store_bytes(self, dim: int, gradients: str) -> int:
+        """SM90: of one warp's output buffers. Its share of a block's dQ passes through them too."""
+        dq = 4 * round_up(dim, 64) * self.passing // self.warps
+        return max(self.store_slots * STORE_SLOT_BYTES, dq * (gradients == "qkv"))
+
     def smem_bytes(self, dim: int, v_dim: int, gradients: str) -> int:
         x, y = round_up(dim, 64), round_up(v_dim, 64)
         held = self.held * (self.held_stages * x + y * (gradients != "v"))
@@ -86,7 +91,7 @@ class BackwardTile:
         scores = 2 * self.held * self.passing
         if self.arch == 80:
             return operands + statistics + scores * (2 if "v" in gradients else 1)
-        stores = self.warps * self.store_slots * STORE_SLOT_BYTES
+        stores = self.warps * self.store_bytes(dim, gradients)
         return operands + statistics + 2 * scores * (gradients == "qkv") + stores + BARRIER_BYTES
 
 

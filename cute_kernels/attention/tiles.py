@@ -20,8 +20,11 @@ NARROW_SM90 = {
         ForwardTile(90, 128, 128, 8, 2, q_stages=2, store_slots=2): 0.9,
     },
 }
+# Wider products read less of shared memory, but these leave no room for the next job's keys.
+WIDE_STEPS_SM90 = BackwardTile(90, 128, 80, 8, 2, held_stages=1, store_slots=2)
 HUNGRY = ("bias", "seed")  # extras that need many registers in every block
 SHORT_ROW = 6  # keys, for each element of the head dim
+LONG_JOB = 5000  # queries that see a key
 
 
 def all_forward_tiles(
@@ -91,9 +94,19 @@ def _forward_sm80(dim: int, v_dim: int, features: Features) -> Iterator[ForwardT
 
 def rows_are_short(gpu: Gpu, dim: int, q_len: int, k_len: int, window: Window) -> bool:
     """Whether clearing and rounding the sums of dQ would cost more than two more products."""
+    return gpu.arch == 90 and _mean_keys(q_len, k_len, window) < SHORT_ROW * dim
+
+
+def jobs_are_long(q_len: int, k_len: int, window: Window) -> bool:
+    """Whether a tile of keys takes so many steps that their speed outweighs a pause after it."""
+    mirrored = window._replace(left=window.right, right=window.left)
+    return _mean_keys(k_len, q_len, mirrored) >= LONG_JOB
+
+
+def _mean_keys(q_len: int, k_len: int, window: Window) -> float:
+    """That a query sees."""
     middle = q_len / 2 + window.bottom_right * (k_len - q_len)
-    mean_keys = max(min(middle + window.right, k_len) - max(middle - window.left, 0), 0)
-    return gpu.arch == 90 and mean_keys < SHORT_ROW * dim
+    return max(min(middle + window.right, k_len) - max(middle - window.left, 0), 0)
 
 
 def backward_passes(
@@ -103,6 +116,7 @@ def backward_passes(
     separate_dq: bool,
     features: Features = PLAIN,
     wants_dbias: bool = False,
+    long_jobs: bool = False,
 ) -> tuple[tuple[str, BackwardTile], ...]:
     """The gradients that each pass computes, and its tile. One that holds keys comes first."""
     if not separate_dq and (gpu.arch == 80 or max(dim, v_dim) <= 128):
@@ -111,6 +125,11 @@ def backward_passes(
         names = ["kv", "q"]
     else:  # a warpgroup has no registers for both
         names = ["k", "v", "q"]
+
+    # Under a mask that reads a tensor, a job's length is not known here.
+    is_plain = features == features.only("cu_seqlens_q", "cu_seqlens_k", "counter")
+    if gpu.arch == 90 and names == ["qkv"] and min(dim, v_dim) > 64 and long_jobs and is_plain:
+        return (("qkv", WIDE_STEPS_SM90),)
 
     def first_to_fit(gradients: str) -> BackwardTile:
         listed = (_backward_sm90 if gpu.arch == 90 else _backward_sm80)(

@@ -31,7 +31,7 @@ DENSE_ONLY = ("q_valid", "kv_valid", "segment_ids", "attn_mask", "bias")
 # Apart from the tile, plans compare lengths and amounts of work with thresholds. These lie on both
 # sides of each, and are closest where a few queries are packed into a tile.
 BATCHES = (1, 4096)
-Q_LENGTHS = (1, 2, 4, 8, 16, 32, 64, 256, 65536)
+Q_LENGTHS = (1, 2, 4, 8, 16, 32, 64, 256, 4096, 65536)
 K_LENGTHS = (1, 1024, 65536)
 
 

@@ -10,7 +10,7 @@ from cute_kernels.attention import tiles
 from cute_kernels.gemm.blocks.sizes import round_up
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.gpu import TARGETS
-from tests.harness import BUDGETS, AttentionCase, check_gradients, param
+from tests.harness import BUDGETS, AttentionCase, check_gradients, on, param
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
@@ -79,9 +79,28 @@ def lengths(gradients, tile):
 
 
 @pytest.mark.parametrize("device, case", list(every_case()), indirect=["device"])
+@pytest.mark.slow
 def test_gradients(device, case):
     gpu = plans.gpu_for(torch.device(device, 0))
-    chosen = passes(gpu, case.dim, case.v_dim, case.deterministic)
+    check_passes(device, case, passes(gpu, case.dim, case.v_dim, case.deterministic))
+
+
+@on("native")
+@pytest.mark.parametrize("dim, v_dim, dtype", [(128, 128, BF16), (72, 96, FP16)])
+@pytest.mark.slow
+def test_wide_steps(device, long_jobs, dim, v_dim, dtype):
+    case = AttentionCase(0, 0, dim, v_dim, dtype=dtype)
+    check_passes(device, case, [("qkv", tiles.WIDE_STEPS_SM90)])
+
+
+@pytest.mark.memcheck
+@on("native")
+def test_wide_steps_that_end_with_their_allocation(device, long_jobs):
+    for q_len, causal in (161, True), (77, False), (1, False):
+        check_gradients(AttentionCase(q_len, 203, 120, causal=causal, guard=0), device)
+
+
+def check_passes(device, case, chosen):
     masks = itertools.cycle([True, False, "top_left"])
     for q_len, k_len in dict.fromkeys(pair for each in chosen for pair in lengths(*each)):
         narrow = replace(case, q_len=q_len, k_len=k_len, causal=next(masks))

@@ -18,12 +18,14 @@ def forward_products(gpu, dim):
 
 
 def backward_products(gpu, dim):
-    (config,) = backward_launch.kernels(gpu, "bfloat16", dim, dim, separate_dq=False)
+    (config,) = backward_launch.kernels(
+        gpu, "bfloat16", dim, dim, separate_dq=False, long_jobs=True
+    )
     tile = config.tile
     yield "s_dp", Product(config, 0, config.dim, "nt")
     yield "dk", Product(config, 1, tile.passing, "nn", from_registers=gpu.arch == 90)
     yield "dv", Product(config, 2, tile.passing, "nn", from_registers=gpu.arch == 90)
-    yield "dq", Product(config, 3, tile.held, "tn")
+    yield "dq", Product(config, 3, tile.held, "tt" if gpu.arch == 90 else "tn")
 
 
 def every_product():

@@ -35,6 +35,19 @@ def test_only_short_rows_take_a_pass_of_their_own_for_dq():
     assert not tiles.rows_are_short(TARGETS["sm_80"], 128, 64, 64, CAUSAL)
 
 
+def test_only_long_jobs_of_a_known_length_take_wide_steps():
+    assert tiles.jobs_are_long(16384, 16384, CAUSAL)
+    assert not tiles.jobs_are_long(8192, 8192, CAUSAL)
+    assert tiles.jobs_are_long(8192, 77, Window())
+    assert not tiles.jobs_are_long(128, 8192, Window())
+    assert not tiles.jobs_are_long(65536, 65536, Window(255, 0))
+    for dim, names, passing in (128, [], 80), (96, ["sinks"], 80), (128, ["segment_ids"], 64):
+        features = Features.of(90, names)
+        (config,) = kernels(HOPPER, "float16", dim, dim, False, features, long_jobs=True)
+        assert config.tile.passing == passing
+        assert config.smem_bytes <= HOPPER.smem_limit
+
+
 def test_a_group_is_split_only_to_fill_the_gpu():
     assert tiles.group_parts(HOPPER, key_tiles=1024, group=8) == 1
     assert tiles.group_parts(HOPPER, key_tiles=256, group=8) == 2

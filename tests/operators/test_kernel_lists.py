@@ -27,6 +27,7 @@ GEMMS = [
 ATTENTIONS = [
     ("sm_90", ck.AttentionConfig(heads=8, dim=64, kv_heads=2, causal=True, backward=True)),
     ("sm_90", ck.AttentionConfig(heads=12, dim=128, kv_heads=1, window=(900, 0), backward=True)),
+    ("sm_90", ck.AttentionConfig(heads=2, dim=96, causal="top_left", backward=True)),
     ("sm_90", ck.AttentionConfig(heads=4, dim=40, kv_valid=True, attn_mask=True, backward=True)),
     ("sm_90", ck.AttentionConfig(heads=6, dim=64, kv_heads=3, layout="thd", backward=True)),
     ("sm_90", ck.AttentionConfig(heads=2, dim=256, segment_ids=True, bias=FP32, backward=True)),
