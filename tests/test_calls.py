@@ -258,6 +258,7 @@ print(ck.matmul(ones, ones.T).unique().tolist())
 
 
 @on("cpu", "native")
+@pytest.mark.slow
 def test_import_then_fork(device):
     command = [sys.executable, "-c", IMPORT_THEN_FORK, device]
     root = Path(ck.__file__).parents[1]

@@ -65,6 +65,7 @@ def scratch(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("page", "where"), list(runs()))
+@pytest.mark.slow
 def test_examples_run(page, where, scratch):
     torch.manual_seed(0)
     with torch.device(where) if page.name in ANY_DEVICE else nullcontext():
@@ -155,6 +156,7 @@ def test_the_extensions_compile_and_run_on_the_cpu(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_the_extensions_run_on_the_gpu(tmp_path):
     run_extended(tmp_path, "cuda", "examples.py")
 

@@ -77,6 +77,7 @@ def test_onnxruntime_agrees(attend):
 
 
 @on("cpu", "native")
+@pytest.mark.slow
 def test_a_half_precision_model(device):
     torch.manual_seed(0)
     model, exact = (Block(padded).half().to(device), Block(padded).double())

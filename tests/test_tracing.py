@@ -237,6 +237,7 @@ def test_the_table_has_every_op_and_function():
 
 @host_side
 @every_row
+@pytest.mark.slow
 def test_opcheck(device, name):
     for op, arguments in calls_of(name, device).items():
         trains = any(spec.trains for spec in TABLE[name][1]) and "backward" not in op.name()
@@ -296,6 +297,7 @@ def test_the_models_have_every_row():
 
 @on("native")
 @pytest.mark.parametrize("names", MODELS.values(), ids=MODELS)
+@pytest.mark.slow
 def test_reduce_overhead(device, cuda_graphs, names):
     model = combined(names)
     compiled = torch.compile(model, fullgraph=True, dynamic=True, mode="reduce-overhead")

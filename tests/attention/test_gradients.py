@@ -272,6 +272,7 @@ def test_repeats_beside_a_competing_stream(device, deterministic):
 
 @pytest.mark.memcheck
 @on("mock", "native", "sm_86")
+@pytest.mark.slow
 def test_ragged_shapes_that_end_with_their_allocation(device):
     for case in (
         AttentionCase(150, 203, 56, causal=True, heads=4, kv_heads=2),

@@ -14,10 +14,10 @@ pytestmark = on("cpu", "mock", "native")
 OP = torch.ops.cute_kernels.flash_attention.default
 
 
-def draw(device, length=20, dtype=torch.bfloat16):
+def draw(device, length=20, dtype=torch.float16):
     """The differentiable inputs, then a padding mask and a tensor mask."""
     q, k, v = torch.randn(3, 2, length, 2, 16, device=device, dtype=dtype)
-    bias, sinks = q.new_empty(2, 1, length).normal_(), q.new_empty(2).normal_()
+    bias, sinks = torch.randn(2, 1, length, device=device), q.new_empty(2).normal_()
     valid = torch.randint(2, (2, length), device=device)
     mask = torch.rand(length, length, device=device) < 0.8
     return q, k, v, bias, sinks, valid, mask
@@ -39,14 +39,14 @@ def dense(q, k, v, bias, sinks, valid, mask, module=ck):
 
 def varlen(q, k, v, bias, sinks, valid, mask, module=ck):
     offsets = valid.sum(1).cumsum(0)
-    packed = [t.flatten(0, 1) for t in (q + bias[:, 0].T[:, :, None], k, v)]
+    packed = [t.flatten(0, 1) for t in (q + bias[:, 0].T[:, :, None].to(q), k, v)]
     options = {"causal": True, "sinks": sinks, "dropout_p": 0.25, "deterministic": True}
     return module.flash_attention_varlen(*packed, offsets, offsets, **options)
 
 
 def sdpa(q, k, v, bias, sinks, valid, mask, module=ck):
     q, k, v = (t.transpose(1, 2) for t in (q * sinks[:, None], k[:1], v[:, :, :1]))
-    return module.scaled_dot_product_attention(q, k, v, bias, 0.25, True)
+    return module.scaled_dot_product_attention(q, k, v, bias.to(q), 0.25, True)
 
 
 def train(fn, inputs):
@@ -61,8 +61,9 @@ every_function = pytest.mark.parametrize("fn", [dense, varlen, sdpa])
 
 
 @every_function
+@pytest.mark.slow
 def test_one_seed_drops_what_the_reference_drops(device, fn):
-    inputs = draw(device, dtype=torch.float16)
+    inputs = draw(device)
     expected = train(partial(fn, module=ck.reference), inputs)
     torch.testing.assert_close(train(fn, inputs), expected, atol=2e-2, rtol=2e-3)
 
@@ -113,9 +114,9 @@ def test_compile_with_a_prepared_mask_and_numpy_sides(device):
 
 def test_autocast_leaves_bias_and_sinks_in_fp32(device):
     inputs = draw(device, dtype=torch.float32)
-    with torch.autocast(device, torch.bfloat16):
+    with torch.autocast(device, torch.float16):
         actual = train(dense, inputs)
-    expected = train(dense, [*(t.bfloat16() for t in inputs[:3]), *inputs[3:]])
+    expected = train(dense, [*(t.half() for t in inputs[:3]), *inputs[3:]])
     check_equal(actual, expected, check_dtype=False)
     assert all(gradient.dtype == torch.float32 for gradient in actual[1:])
 

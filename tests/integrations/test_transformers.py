@@ -63,6 +63,7 @@ HEADS = {
 DECODERS = ["llama", "qwen3", "gemma2", "gpt_oss"]
 
 everywhere = harness.on("cpu", "mock", "native")
+also_on_ampere = harness.on("cpu", "mock", "native", "sm_86")
 on_cpu = harness.on("cpu")
 
 
@@ -174,16 +175,17 @@ def generate_forced(device, steps=5, **options):
 # Training.
 
 
-@everywhere
+@also_on_ampere
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.slow
 def test_decoders_train_on_padded_batches(device, compare, calls, name, side):
     compare(build(name, device), train_padded(device, side))
     assert all(call - {"window", "sinks"} == {"q_valid", "kv_valid"} for call in calls)
     assert sum("window" in call for call in calls) == (name != "llama")
 
 
-@everywhere
+@also_on_ampere
 @pytest.mark.parametrize("name", ["bert", "modernbert"])
 def test_encoders_are_right_at_padded_positions_too(device, compare, calls, name):
     valid = padding(device, "right")
@@ -349,7 +351,7 @@ def test_a_users_square_mask(device, compare, kind):
 # Generation.
 
 
-@everywhere
+@also_on_ampere
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("name", DECODERS)
 def test_generate_with_left_padding(device, compare, calls, name, cache):

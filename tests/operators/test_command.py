@@ -130,6 +130,7 @@ def python(*arguments, **variables):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_a_cache_filled_without_a_gpu_spares_the_host_every_compile():
     config = "heads=4 dim=128 causal=true backward=true"
     options = "--target", current_gpu(0).target, "--attention", config, "--jobs", "1"

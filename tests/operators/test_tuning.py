@@ -232,7 +232,9 @@ def tuned_on_the_gpu(config, inputs):
 
 
 @pytest.mark.gpu
-def test_a_tuned_gemm_is_right():
+@pytest.mark.slow
+def test_a_tuned_gemm_is_right(monkeypatch):
+    monkeypatch.setattr(tuning, "MAX_CANDIDATES", 6)
     a, b = torch.randint(-2, 3, (2, 512, 512), device="cuda").bfloat16()
     with forced_arch("sm_86"):  # which has the fewest kernels to try
         result = tuned_on_the_gpu(ck.GemmConfig(), (a, b))

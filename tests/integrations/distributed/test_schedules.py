@@ -47,7 +47,7 @@ def run_ranks(problem, ranks, layout, deterministic=False):
     return whole | {name: whole[name].to(problem.q.dtype) for name in ("dk", "dv")}
 
 
-@on("cpu", "mock", "native")
+@on("cpu", "mock", "native", "sm_80")
 @pytest.mark.parametrize("kit", ["plain128", "padding"])
 @pytest.mark.parametrize("causal", [False, True])
 def test_schedules_equal_a_single_call(device, kit, causal):
