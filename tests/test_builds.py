@@ -148,7 +148,7 @@ def backward_sample(gpu, turn):
     """Each pass's tiles at the largest dims that take them, where registers are scarcest."""
     found = {}
     for dims in [(dim, dim) for dim in DIMS] + UNEQUAL_DIMS:
-        for separate_dq, long_jobs in (False, False), (False, True), (True, False):
+        for separate_dq, long_jobs in itertools.product((False, True), repeat=2):
             for config in kernels(gpu, DTYPES[turn % 2], *dims, separate_dq, long_jobs=long_jobs):
                 found[config.gradients, config.tile, dims[0] == dims[1]] = config
     return found.values()

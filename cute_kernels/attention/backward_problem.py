@@ -27,6 +27,7 @@ from cute_kernels.attention.dropout import Dropout
 from cute_kernels.attention.extras import Window
 from cute_kernels.attention.mask import Corner, hide
 from cute_kernels.attention.problem import fake_numbers, per_head
+from cute_kernels.attention.schedule import in_step
 from cute_kernels.attention.score import Bias, Softcap, changes_of
 from cute_kernels.attention.softmax import Scale
 from cute_kernels.attention.walk import Block, Job, Walk
@@ -105,7 +106,7 @@ class BackwardProblem:
     changes: tuple[Any, ...]
     dropout: Dropout | None
     heads_per_kv: Divisor  # of the held side's gradients, for each KV head
-    passing_heads: Index  # that one job goes through
+    passing_heads: Divisor  # that one job goes through
     statistics: cute.Tensor
     results: Pair  # the held side's gradients, as `DirectStore` or None
     dq_sums: cute.Tensor | None
@@ -134,7 +135,7 @@ class BackwardProblem:
             changes=changes,
             dropout=Dropout.of(extras, keys),
             heads_per_kv=Divisor.of(quotient(heads, k.shape[2])),
-            passing_heads=quotient(q.shape[2], heads),
+            passing_heads=Divisor.of(quotient(q.shape[2], heads)),
             statistics=statistics,
             results=Pair(*(t if t is None else DirectStore(per_head(t), True) for t in results)),
             dq_sums=dq if config.gradients == "qkv" else None,
@@ -148,6 +149,16 @@ class BackwardProblem:
     def visit(self, job: Job, member: Index, i: Index) -> Visit:
         return Visit(job, member, self.walk.block(job, i))
 
+    def visits(self, job: Job) -> Index:
+        return job.blocks * self.passing_heads.value
+
+    def nth_visit(self, job: Job, number: Index, n: Index) -> Visit:
+        """In a persistent CTA's `number`-th job. Each block comes for all passing heads at once."""
+        i, member = self.passing_heads.divmod(n)
+        if self.walk.counter is None:  # else `number` differs between runs, and so would the sums
+            i = in_step(number, job.blocks, i)
+        return self.visit(job, member, i)
+
     def held_origin(self, job: Job) -> tuple[Index, ...]:
         return self.walk.origin(job._replace(head=self._kv_head(job)) if self.holds_keys else job)
 
@@ -159,7 +170,7 @@ class BackwardProblem:
         return self.heads_per_kv.divmod(job.head)[0]
 
     def _query_head(self, visit: Visit) -> Index:
-        return visit.job.head * self.passing_heads + visit.member
+        return visit.job.head * self.passing_heads.value + visit.member
 
     def block_statistics(self, visit: Visit) -> Int64:
         """The address of those of a passing block of queries."""

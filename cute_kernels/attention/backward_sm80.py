@@ -109,7 +109,7 @@ class Backward:
         problem = args.problem
         job = problem.walk.job(problem.walk.schedule.nth(cute.arch.block_idx()[0]))
         loop = Loop.of(self.config, args, job)
-        steps = job.blocks * problem.passing_heads
+        steps = problem.visits(job)
         if steps > 0:
             loop.load_held()
             loop.load_passing(0, 0, 0)

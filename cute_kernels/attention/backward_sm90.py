@@ -204,16 +204,15 @@ class Backward:
         size = self.tile.passing * STATISTICS_BYTES * statistics
         number, step, job = Int32(0), Int32(0), buffers.jobs.take(0)
         while job.blocks > 0:
-            for member in cutlass.range(problem.passing_heads, unroll=1):
-                for i in cutlass.range(job.blocks, unroll=1):
-                    visit = problem.visit(job, member, i)
-                    gaps = problem.walk.gaps(job, visit.block)
-                    full = stream.load(step, problem.passing_origin(visit), gaps, size)
-                    if const_expr(statistics):
-                        source = problem.block_statistics(visit)
-                        with cute.arch.elect_one():
-                            tma.load_bytes(buffers.statistics_at(step), source, size, full)
-                    step += 1
+            for i in cutlass.range(problem.visits(job), unroll=1):
+                visit = problem.nth_visit(job, number, i)
+                gaps = problem.walk.gaps(job, visit.block)
+                full = stream.load(step, problem.passing_origin(visit), gaps, size)
+                if const_expr(statistics):
+                    source = problem.block_statistics(visit)
+                    with cute.arch.elect_one():
+                        tma.load_bytes(buffers.statistics_at(step), source, size, full)
+                step += 1
             number += 1
             job = buffers.jobs.take(number)
 
@@ -223,10 +222,9 @@ class Backward:
         consumer.turns.start()
         while job.blocks > 0:
             held = consumer.open(job, number)
-            for member in cutlass.range(problem.passing_heads, unroll=1):
-                for i in cutlass.range(job.blocks, unroll=1):
-                    consumer.advance(held, step, member, i)
-                    step += 1
+            for i in cutlass.range(problem.visits(job), unroll=1):
+                consumer.advance(held, step, i)
+                step += 1
             consumer.close(job, number, step)
             number += 1
             job = jobs.take(number)
@@ -284,16 +282,16 @@ class Consumer:
         x, y = (stream and stream.wait(number) for stream in self.buffers.held)
         return Held(job, number, x, y, statistics)
 
-    def advance(self, held: Held, step: Int32, member: Int32, i: Int32) -> None:
-        """The job's `i`-th block, in the `member`-th of its passing heads."""
-        visit = self.problem.visit(held.job, member, i)
-        last = (i + 1 == held.job.blocks) & (member + 1 == self.problem.passing_heads)
+    def advance(self, held: Held, step: Int32, i: Int32) -> None:
+        """The job's `i`-th visit."""
+        visit = self.problem.nth_visit(held.job, held.number, i)
+        last = i + 1 == self.problem.visits(held.job)
         weights, dscores = self._compute_scores(held, visit, step, last)
         if self.dq:
-            first = (i == 0) & (member == 0)
-            self._add_with_dq(self.dq, held, visit, step, (weights, dscores), first)
+            self._add_with_dq(self.dq, held, visit, step, (weights, dscores), i == 0)
         else:
-            self._start_gradients(weights, dscores, step)
+            self._start_dy(weights, step)
+            self._start_dx(dscores, step)
         Wgmma.wait(*self.gradients)
         for stream in self.buffers.passing:
             stream.release(step)
@@ -308,35 +306,37 @@ class Consumer:
         first: Flag,
     ) -> None:
         """Starts this block's dV and dK, and ends the dQ of the block before."""
-        keys, cols = self.buffers.held.x, self.products.scores.cols
+        keys, cols, (weights, dscores) = self.buffers.held.x, self.products.scores.cols, scores
         number = held.number + Int32(first)  # the job before had the other stage, if any
         if cols > 64 or self.problem.walk.masks or self.problem.changes:
             ptx.end_block()  # or ptxas moves so much across the turn that registers spill
         self.turns.wait()
         dq = late.start(step, keys[number])
-        self._start_gradients(*scores, step)
-        late.keep(step, scores[1])
-        # Passing the turn before dQ is staged gains 6% with 80 columns, and loses with 64.
-        hurries = 64 < cols < 128
-        if hurries:
-            cute.arch.fence_view_async_shared()
-        Wgmma.wait(dq, pending=2)
-        if hurries:
+        self._start_dy(weights, step)
+        if cols % 64:  # each of these orders is the fastest for its tiles, by up to 5%
+            self._start_dx(dscores, step)
+            late.keep(step, dscores)
+            Wgmma.wait(dq, pending=2)
             self.turns.pass_on()
-        late.stage(dq)
+            late.stage(dq)
+        else:
+            late.keep(step, dscores)
+            Wgmma.wait(dq, pending=1)
+            late.stage(dq)
+            self.turns.pass_on()
+            self._start_dx(dscores, step)
         if self.dq_crosses_jobs:
             keys.ring.release(number, when=first & (step > 0))
         late.send()
-        if not hurries:
-            self.turns.pass_on()
         late.aim(self.problem.sums(visit))
 
-    def _start_gradients(self, weights: Fragment, dscores: Fragment, step: Index) -> None:
-        mmas, passing = self.products, self.buffers.passing
-        if self.dy:
-            mmas.dy.issue(self.dy, weights, passing.y[step], add=True)
+    def _start_dx(self, dscores: Fragment, step: Index) -> None:
         if self.dx:
-            mmas.dx.issue(self.dx, dscores, passing.x[step], add=True)
+            self.products.dx.issue(self.dx, dscores, self.buffers.passing.x[step], add=True)
+
+    def _start_dy(self, weights: Fragment, step: Index) -> None:
+        if self.dy:
+            self.products.dy.issue(self.dy, weights, self.buffers.passing.y[step], add=True)
 
     def _compute_scores(
         self, held: Held, visit: Visit, step: Int32, last: Flag

@@ -44,8 +44,8 @@ class LateDq:
         return dq
 
     def keep(self, step: Index, dscores: Fragment) -> None:
-        """A fence, such as that of `send`, makes them visible to the tensor cores."""
         dscores.store(self.dscores.stage(step & 1), stmatrix=True)
+        cute.arch.fence_view_async_shared()
 
     def stage(self, dq: Accumulator) -> None:
         cute.arch.cp_async_bulk_wait_group(0, read=True)

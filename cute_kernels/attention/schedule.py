@@ -87,3 +87,12 @@ class Schedule:
         head = select(late, self.first_last_head + late_head, head)
         tile = select(late, self.tiles.value - 1 - late_rank, tile)
         return Work(valid, *self.heads.divmod(head), tile)
+
+
+def in_step(round: Index, blocks: Index, i: Index) -> Index:
+    """A job's `i`-th block, counted from the diagonal, such that all CTAs find theirs in L2.
+
+    Causal jobs have their farthest block in common, and all pairs begin and end together. So a
+    pair's first job starts at that block, and its second ends there.
+    """
+    return select(round & 1 == 0, blocks - 1 - i, i)

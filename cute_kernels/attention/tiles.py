@@ -128,30 +128,33 @@ def backward_passes(
 
     # Under a mask that reads a tensor, a job's length is not known here.
     is_plain = features == features.only("cu_seqlens_q", "cu_seqlens_k", "counter")
-    if gpu.arch == 90 and names == ["qkv"] and min(dim, v_dim) > 64 and long_jobs and is_plain:
-        return (("qkv", WIDE_STEPS_SM90),)
+    long_jobs = long_jobs and is_plain
 
     def first_to_fit(gradients: str) -> BackwardTile:
-        listed = (_backward_sm90 if gpu.arch == 90 else _backward_sm80)(
-            dim, v_dim, gradients, features
-        )
+        if gpu.arch == 90:
+            listed = _backward_sm90(dim, v_dim, gradients, features, long_jobs)
+        else:
+            listed = _backward_sm80(dim, v_dim, gradients, features)
         return next(t for t in listed if t.smem_bytes(dim, v_dim, gradients) <= gpu.smem_limit)
 
     return tuple((gradients, first_to_fit(gradients)) for gradients in names + ["b"] * wants_dbias)
 
 
 def _backward_sm90(
-    dim: int, v_dim: int, gradients: str, features: Features
+    dim: int, v_dim: int, gradients: str, features: Features, long_jobs: bool
 ) -> Iterator[BackwardTile]:
     hungry = features.has_any(*HUNGRY)
     if gradients == "qkv":
+        if long_jobs and min(dim, v_dim) > 64:
+            yield WIDE_STEPS_SM90
         # dQ comes in parts of 64 x 64 at most, and needs the last job's K. A warpgroup of its own
         # would leave the others too few registers, and atomic adds from registers are slower.
         yield BackwardTile(90, 128, 128 if max(dim, v_dim) <= 64 and not hungry else 64, 8, 2, 2, 2)
         return
     held = (dim * (gradients != "v") + v_dim * ("v" in gradients)) // 2
     registers = 176 if hungry else 192 if features.names else 208
-    for passing in (128, 96, 64, 48, 32, 16):
+    wide = [80] * (long_jobs and gradients == "kv")  # it pads common lengths
+    for passing in (128, 96, *wide, 64, 48, 32, 16):
         if held + (passing * 3 // 4 if gradients == "v" else passing) <= registers:
             for held_stages, store_slots in ((2, 2), (1, 2), (1, 1), (1, 0)):
                 yield BackwardTile(90, 128, passing, 8, 2, held_stages, store_slots)

@@ -93,6 +93,14 @@ def test_wide_steps(device, long_jobs, dim, v_dim, dtype):
     check_passes(device, case, [("qkv", tiles.WIDE_STEPS_SM90)])
 
 
+@on("native")
+@pytest.mark.slow
+def test_wide_steps_without_dq(device, long_jobs):
+    chosen = tiles.backward_passes(TARGETS["sm_90"], 128, 128, True, long_jobs=True)
+    assert chosen[0][1].passing == 80
+    check_passes(device, AttentionCase(0, 0, 128, deterministic=True), chosen[:1])
+
+
 @pytest.mark.memcheck
 @on("native")
 def test_wide_steps_that_end_with_their_allocation(device, long_jobs):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from cute_kernels.attention.extras import OPEN, Window
 from cute_kernels.attention.mask import Band, thread_cols_before
-from cute_kernels.attention.schedule import Schedule
+from cute_kernels.attention.schedule import Schedule, in_step
 from cute_kernels.attention.sequences import first_slot
 from cute_kernels.attention.walk import band_of
 
@@ -46,6 +46,23 @@ def test_causal_work_is_balanced(heads, tiles):
     schedule = Schedule.of(1, heads, tiles, 132, True)
     loads = [sum(tile + 1 for *_, tile in jobs_of(schedule, cta)) for cta in range(132)]
     assert max(loads) <= 1.025 * sum(loads) / 132
+
+
+@given(round=st.integers(0, 9), blocks=st.integers(1, 50))
+def test_a_job_takes_each_block_once_in_either_direction(round, blocks):
+    assert sorted(in_step(round, blocks, i) for i in range(blocks)) == list(range(blocks))
+
+
+@pytest.mark.parametrize("heads", [2, 8])
+def test_long_causal_jobs_are_on_the_same_block_at_the_same_time(heads):
+    schedule = Schedule.of(1, heads, 1024, 132, True)
+
+    def distances_from_the_end(cta):
+        for round, (*_, tile) in enumerate(jobs_of(schedule, cta)[: schedule.paired_rounds]):
+            yield from (tile - in_step(round, tile + 1, i) for i in range(tile + 1))
+
+    moments = zip(*map(distances_from_the_end, range(132)), strict=True)
+    assert max(len(set(blocks)) for blocks in moments) <= 2
 
 
 @given(
