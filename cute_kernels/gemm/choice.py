@@ -7,8 +7,9 @@ from functools import cache
 import numpy as np
 
 from cute_kernels.gemm import cost, tiles
-from cute_kernels.gemm.config import Call, Cut, GemmKernel
+from cute_kernels.gemm.config import WIDTH_STEP, Call, Cut, GemmKernel
 from cute_kernels.gemm.cost import Ways, ceil_div
+from cute_kernels.gemm.order import taper
 from cute_kernels.gemm.quantization import BITS
 from cute_kernels.runtime.gpu import Gpu
 
@@ -24,6 +25,7 @@ class Choice:
     whole: int  # tiles
     tails: int  # tiles after them, which are split along K
     parts: int
+    lead: int  # see `Split`
 
 
 def choose(gpu: Gpu, call: Call) -> Choice:
@@ -98,7 +100,18 @@ def _with_splits(gpu: Gpu, call: Call, ways: Ways) -> Ways:
 def _choice(gpu: Gpu, call: Call, kernels: list[GemmKernel], way: Ways) -> Choice:
     rows, cols = cost.grid(call, way)
     steps = max(STEPS_AHEAD, ceil_div(call.k, way.k) * cost.arrives_ahead(call))
+    if cost.throttles(call):
+        steps = 1  # more would only delay the first loads
     ahead = [max(steps // readers, 1) for readers in (cols, rows)]
     cut = Cut(*map(int, (way.n, way.down, way.across, cost.places(gpu, way), *ahead)))
     kernel = replace(kernels[way.kernel], split=bool(way.tails))
-    return Choice(kernel, cut, int(way.whole), int(way.tails), int(way.parts))
+    lead = cost.lead(gpu, call, way) if way.tails else 0
+    cut = _tapered(call, kernel, cut) if kernel.tapers else cut
+    return Choice(kernel, cut, int(way.whole), int(way.tails), int(way.parts), lead)
+
+
+def _tapered(call: Call, kernel: GemmKernel, cut: Cut) -> Cut:
+    tile = kernel.tile.m * cut.down, cut.width * cut.across
+    trims = range(0, (cut.width - kernel.widths[-1]) * cut.across + 1, WIDTH_STEP * cut.across)
+    wide, trim = taper((call.m, call.n), call.k, tile, cut.clusters, trims)
+    return cut._replace(wide=wide, trim=trim // cut.across)

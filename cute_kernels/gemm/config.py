@@ -13,6 +13,7 @@ from cute_kernels.gemm.blocks.sizes import (
 from cute_kernels.gemm.quantization import BITS, UNQUANTIZED, Quantization, int4_strip_bytes
 
 GATES = {"swiglu": "silu", "geglu": "gelu"}
+SPLIT = ("whole", "parts", "lead", "workspace")  # the extras of a kernel that splits K
 COUNTER_BYTES = 128  # ahead of each warp's partial sums
 WIDTH_STEP, WIDTH_RANGE = 16, 64  # of the widths that one Hopper kernel serves
 
@@ -112,11 +113,13 @@ class Cut(NamedTuple):
     clusters: Any = 0  # that can run at once
     a_ahead: Any = 0  # stages that a CTA fetches to L2 while the kernel before ends
     b_ahead: Any = 0
+    wide: Any = 0  # see `TileOrder`
+    trim: Any = 0  # of one CTA's tile
 
 
 @dataclass(frozen=True)
 class GemmKernel:
-    """Called as `kernel(a, b, out, *cut, extras)`, on Ampere without the cut; see `launch`.
+    """Called as `kernel(a, b, out, cut, extras)`, on Ampere without the cut; see `launch`.
 
     If `swapped`, the kernel computes the transpose, and the other fields describe that product.
     """
@@ -151,6 +154,12 @@ class GemmKernel:
         return range(n, n - span, -WIDTH_STEP)
 
     @property
+    def tapers(self) -> bool:
+        """Whether the last tiles can be narrower. They load as much, so small ones gain nothing."""
+        is_large = len(self.widths) > 1 and self.tile.m >= 128 and self.tile.n > 128
+        return is_large and not (self.batched or self.groups or self.split)
+
+    @property
     def stores_late(self) -> bool:
         """See `late_store`. Narrower tiles can hide their stores by ping-pong."""
         plain = self.method == "direct" and not (self.groups or self.epilogue.gated)
@@ -177,7 +186,7 @@ class GemmKernel:
         names = ["alpha"] * terms.alpha + ["c", "beta"] * bool(terms.c)
         names += ["bias"] * bool(terms.bias) + ["offs"] * bool(self.groups)
         names += self.quantization.extras(self.dtypes)
-        return *names, *["whole", "parts", "workspace"] * self.split
+        return *names, *SPLIT * self.split
 
     @property
     def row_major(self) -> tuple[bool, bool]:

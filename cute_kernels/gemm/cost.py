@@ -2,8 +2,9 @@
 
 It takes all ways at once, as arrays. The constants are fitted to an H100's times for some 16,000
 ways of 415 shapes: random ones, none of them in `gemm_random`, and 15 from other groups.
-`EARLY_START` and `LATE_STORE` are measured apart. Ampere's own rates are an A100's, from its
-data sheet.
+`THROTTLED` and the taper's gain are fitted to 90 more random shapes, timed at the power limit.
+`EARLY_START`, `LATE_STORE` and the lead are measured apart. Ampere's own rates are an A100's, from
+its data sheet.
 """
 
 from collections.abc import Callable
@@ -17,13 +18,12 @@ from cute_kernels.runtime.gpu import Gpu
 
 # Per clock, for the whole GPU.
 MEMORY_BYTES = {80: 1200, 90: 1880}
-L2_LINES = 74  # of 128 bytes
 PART_BYTES_OUT = 1480  # of split tiles' sums
 
 # Per clock, for one SM.
 PRODUCTS = {80: 1024, 90: 2048}  # of 16-bit elements
 SM80_BYTES = 48
-PART_BYTES_IN = 65
+PART_BYTES_IN, PART_BYTES_HANDED_OVER = 65, 17
 
 # In clocks.
 STORE = {"aligned": 0.067, "rows": 0.12, "columns": 0.118, "strided": 0.25}  # for each element
@@ -31,7 +31,12 @@ SHORTEST_STEP, LOAD_LATENCY, SPLIT_LATENCY = 176, 886, 2430
 EARLY_START = 2400  # what a CTA saves that is resident when the kernel before ends
 LATE_STORE = 0.45  # of a store's clocks
 
+# L2's lines of 128 bytes per clock, the clocks that each costs by drawing power, and the slowdown
+# when one warpgroup multiplies at a time. L2 keeps its own clock when the SMs' drops.
+FULL_CLOCK, THROTTLED = (74, 0.43, 1.05), (87, 0.2, 1.03)
+
 BYTES_AHEAD = 4 << 20  # what reaches L2 during a launch
+MOST_PARTS_WITH_LEAD = 4  # of more, one part's sums are too small a share
 
 Step = Callable[[Any], Any]  # one stage of K, by how many clusters work
 
@@ -50,6 +55,7 @@ class Ways(NamedTuple):
     hides_stores: Any  # an SM holds two tiles: in two warpgroups, or in two CTAs
     store_wait: Any  # the share of its store that the next tile waits for, otherwise
     starts_early: Any
+    most_trim: Any  # of the last tiles
     down: Any  # a cluster's CTAs along m
     across: Any
     slowdown: Any  # what the rates leave out
@@ -70,7 +76,8 @@ def way_of(number: int, kernel: GemmKernel, width: int, down: int, across: int) 
     # Other stores take too many registers for two CTAs. The fit holds the narrowest tile's gain.
     is_light = kernel.out_layout == "aligned" and not kernel.epilogue.c
     early = kernel.fits_twice and is_light and tile.n > 16
-    return Ways(number, *sizes, hides_stores, store_wait, early, down, across, slowdown)
+    trim = (width - kernel.widths[-1]) * kernel.tapers
+    return Ways(number, *sizes, hides_stores, store_wait, early, trim, down, across, slowdown)
 
 
 def ceil_div(value: Any, divisor: Any) -> Any:
@@ -88,6 +95,12 @@ def arrives_ahead(call: Call) -> bool:
     """Whether the operands are small enough to be fetched whole while the kernel before ends."""
     bits = call.m * BITS[call.dtypes[0]] + call.n * BITS[call.dtypes[1]]
     return call.batches * call.k * bits <= 8 * BYTES_AHEAD
+
+
+def throttles(call: Call) -> bool:
+    """Whether the tensor cores are busy enough to meet the power limit."""
+    m, n, k = extents(call)
+    return m * n > 200 * (m + n) and call.batches * m * n * k > 6e9
 
 
 def grid(call: Call, ways: Ways) -> tuple[Any, Any]:
@@ -112,6 +125,7 @@ def clocks(gpu: Gpu, call: Call, ways: Ways) -> Any:
     in_turns = (loop + store * (1 + 2.4 / np.maximum(ways.store_slots, 1))) / 2
     tile = np.where(ways.hides_stores, np.maximum(loop, in_turns), loop + store * ways.store_wait)
     work = (waves > 0) * (tile * (waves - 1) + loop + splits * 1.43 * store)
+    work -= ~splits * _tapered_waves(gpu, call, ways, waves) * loop
     work += splits * ceil_div(steps, ways.parts) * step(ways.tails * ways.parts)
 
     part_bytes, ctas = 4 * ways.m * ways.most_n, ways.down * ways.across
@@ -123,6 +137,23 @@ def clocks(gpu: Gpu, call: Call, ways: Ways) -> Any:
     return (
         cold_start + _soft_maximum(8.4, work, _memory(gpu, call, ways, steps)) * ways.slowdown + end
     )
+
+
+def _tapered_waves(gpu: Gpu, call: Call, ways: Ways, waves: Any) -> Any:
+    """About what `order.taper` saves: the idle share of the last wave, as far as trims reach."""
+    (rows, cols), clusters = grid(call, ways), places(gpu, ways)
+    in_last_band = np.minimum(rows, 8 + rows % 8) * (cols + 1) // clusters
+    reach = np.minimum(waves - 1, in_last_band) * ways.most_trim / ways.n
+    return np.minimum(0.5 * (waves - ways.whole / clusters), reach) * (waves > 0)
+
+
+def lead(gpu: Gpu, call: Call, way: Ways) -> int:
+    """The steps that a split tile's first part can take while the others' sums reach L2."""
+    if gpu.arch == 80 or way.parts > MOST_PARTS_WITH_LEAD:
+        return 0
+    handing_over = SPLIT_LATENCY + 4 * way.m * way.most_n / PART_BYTES_HANDED_OVER
+    steps = round(handing_over / max(_multiply(gpu, call, way), SHORTEST_STEP))
+    return steps if ceil_div(call.k, way.k) >= steps + way.parts else 0
 
 
 def _store(gpu: Gpu, call: Call, ways: Ways) -> Any:
@@ -174,11 +205,12 @@ def _step_sm90(gpu: Gpu, call: Call, ways: Ways) -> Step:
     latency = LOAD_LATENCY * np.where(np.minimum(rows, cols) <= 2, 1.82, 1) / (ways.stages - 1)
     issue = ways.m / 64 * (129 + 0.55 * ways.n)
     alone = _soft_maximum(9.6, _multiply(gpu, call, ways), issue, SHORTEST_STEP, own, latency)
-    gaps = np.where((ways.warps == 4) | ways.hides_stores, 1.05, 1)  # with one warpgroup at a time
+    l2_lines, power, gap = THROTTLED if throttles(call) else FULL_CLOCK
+    gaps = np.where((ways.warps == 4) | ways.hides_stores, gap, 1)
 
     def step(clusters: Any) -> Any:
-        power = 0.43 * requests * clusters / gpu.sm_count  # moving bytes lowers the clock
-        return _soft_maximum(9.6, alone, clusters * requests / L2_LINES) * gaps + power
+        lines = clusters * requests
+        return _soft_maximum(9.6, alone, lines / l2_lines) * gaps + power * lines / gpu.sm_count
 
     return step
 

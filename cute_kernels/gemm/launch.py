@@ -31,7 +31,8 @@ def prepare(gpu: Gpu, call: Call) -> Callable[..., None]:
     kernel, names = compiler.load(config, gpu.target), config.extras
     piece_bytes = tile.warps * COUNTER_BYTES + choice.parts * tile.m * tile.n * 4
     workspace_bytes = choice.tails * cut.down * cut.across * piece_bytes
-    numbers = cut if tile.arch == 90 else ()
+    numbers = [tuple(cut)] * (tile.arch == 90)
+    split = {"whole": choice.whole, "parts": choice.parts, "lead": choice.lead}
     if config.swapped:
         names = tuple(_other_side(name) for name in names)
 
@@ -42,8 +43,7 @@ def prepare(gpu: Gpu, call: Call) -> Callable[..., None]:
             return kernel(a, b, out, *numbers, None)
         given = {"alpha": alpha, "beta": beta, "c": c, "bias": bias, **more}
         if config.split:
-            workspace = a.new_empty(workspace_bytes, dtype=torch.uint8)
-            given |= {"whole": choice.whole, "parts": choice.parts, "workspace": workspace}
+            given.update(split, workspace=a.new_empty(workspace_bytes, dtype=torch.uint8))
         return kernel(a, b, out, *numbers, tuple([given[name] for name in names]))
 
     return launch

@@ -2,7 +2,16 @@
 
 from dataclasses import dataclass
 
-from cute_kernels.device.integers import Divisor, Index, ceil_div, minimum, remainder, select
+from cute_kernels.device.integers import (
+    Divisor,
+    Index,
+    ceil_div,
+    maximum,
+    minimum,
+    quotient,
+    remainder,
+    select,
+)
 
 SHALLOW = 256  # up to this K, writing the output is the work, and that goes best row by row
 
@@ -18,6 +27,10 @@ class TileOrder:
 
     Such a patch needs the fewest operand bytes, so most loads hit L2. The order walks bands of rows
     one column after another, and every other band backwards, to start on columns still in L2.
+
+    The last band goes forwards, and also takes the rows that fill no band. It may *taper*: after
+    its `wide` columns of tiles come ones that are narrower by `trim`. More of them then share the
+    last waves, which leaves fewer SMs idle and ends sooner.
     """
 
     count: Index
@@ -25,28 +38,42 @@ class TileOrder:
     per_band: Divisor
     band: Divisor  # rows of tiles
     last_band: Divisor
+    bands: Index  # before the last
     inner_batch: Divisor | None
     tile_rows: Index
     tile_cols: Index
     tile: tuple[Index, Index]
+    wide: Index
+    trim: Index
 
     @staticmethod
-    def of(shape: tuple[Index, ...], depth: Index, tile: tuple[Index, Index]) -> "TileOrder":
-        """`shape` is (rows, cols), or (rows, cols, inner batch, outer batch)."""
+    def of(
+        shape: tuple[Index, ...],
+        depth: Index,
+        tile: tuple[Index, Index],
+        wide: Index = 0,
+        trim: Index = 0,
+    ) -> "TileOrder":
+        """`shape` is (rows, cols), or (rows, cols, inner batch, outer batch) without a `trim`."""
         rows, cols = ceil_div(shape[0], tile[0]), ceil_div(shape[1], tile[1])
         inner, outer = shape[2:] or (1, 1)
         band = minimum(rows, select(depth > SHALLOW, band_of(tile), 1))
-        last_band = remainder(rows - 1, band) + 1
+        bands, last_band = quotient(rows, band) - 1, band + remainder(rows, band)
+        last_cols = wide + ceil_div(shape[1] - wide * tile[1], tile[1] - trim)
+        per_matrix = bands * band * cols + last_band * last_cols
         return TileOrder(
-            count=rows * cols * inner * outer,
-            per_matrix=Divisor.of(rows * cols),
+            count=per_matrix * inner * outer,
+            per_matrix=Divisor.of(per_matrix),
             per_band=Divisor.of(band * cols),
             band=Divisor.of(band),
             last_band=Divisor.of(last_band),
+            bands=bands,
             inner_batch=Divisor.of(inner) if shape[2:] else None,
             tile_rows=rows,
             tile_cols=cols,
             tile=tile,
+            wide=wide,
+            trim=trim,
         )
 
     def origin(self, index: Index) -> tuple[Index, ...]:
@@ -55,9 +82,28 @@ class TileOrder:
         if self.inner_batch is not None:
             matrix, index = self.per_matrix.divmod(index)
             batch = self.inner_batch.divmod(matrix)[::-1]
-        band, index = self.per_band.divmod(index)
-        first_row = band * self.band.value
-        is_last = first_row + self.band.value >= self.tile_rows
+        band = minimum(self.per_band.divmod(index)[0], self.bands)
+        index, is_last = index - band * self.per_band.value, band == self.bands
         col, row = self.last_band.where(is_last, self.band).divmod(index)
-        col = select((band & 1) == 1, self.tile_cols - 1 - col, col)
-        return (first_row + row) * self.tile[0], col * self.tile[1], *batch
+        col = select((self.bands - band) & 1 == 1, self.tile_cols - 1 - col, col)
+        trimmed = select(is_last, maximum(col - self.wide, 0) * self.trim, 0)
+        return (band * self.band.value + row) * self.tile[0], col * self.tile[1] - trimmed, *batch
+
+    @property
+    def first_narrow(self) -> Index:
+        return self.bands * self.per_band.value + self.wide * self.last_band.value
+
+
+def taper(
+    shape: tuple[int, int], depth: int, tile: tuple[int, int], clusters: int, trims: range
+) -> tuple[int, int]:
+    """The `wide` and the `trim` that save the most, without another wave. `trims` start at 0."""
+    plain = TileOrder.of(shape, depth, tile)
+    waves, best = ceil_div(plain.count, clusters), (0, 0, 0)
+    for trim in trims[1:]:
+        for narrow_waves in range(1, waves):
+            wide = ((waves - narrow_waves) * clusters - plain.first_narrow) // plain.last_band.value
+            if wide < 0 or TileOrder.of(shape, depth, tile, wide, trim).count > waves * clusters:
+                break
+            best = max(best, (narrow_waves * trim, wide, trim))
+    return best[1:]

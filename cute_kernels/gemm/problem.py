@@ -7,10 +7,10 @@ from typing import Any, cast
 from cutlass import Constexpr, Float32, Int32, const_expr, cute
 
 from cute_kernels.device import gmem, ptx
-from cute_kernels.device.integers import Index, ceil_div
+from cute_kernels.device.integers import Index, ceil_div, select
 from cute_kernels.gemm.blocks.fragments import Accumulator, Share
 from cute_kernels.gemm.blocks.store import DirectStore
-from cute_kernels.gemm.config import Cut, GemmKernel
+from cute_kernels.gemm.config import SPLIT, Cut, GemmKernel
 from cute_kernels.gemm.epilogue import Vector, steps_of
 from cute_kernels.gemm.factors import Factor
 from cute_kernels.gemm.groups import DepthGroups, GroupPart, RowGroups
@@ -31,7 +31,7 @@ def fake_arguments(config: GemmKernel) -> tuple[Any, ...]:
         "sums": lambda: gmem.fake_tensor("int32", rank, align=4),
         **dict.fromkeys(("scale", "zero"), lambda: gmem.fake_tensor("float32", rank, align=4)),
         **dict.fromkeys(("alpha", "beta"), lambda: Float32(0.0)),
-        **dict.fromkeys(("whole", "parts"), lambda: Int32(0)),
+        **dict.fromkeys(("whole", "parts", "lead"), lambda: Int32(0)),
     }
     extras = tuple(fakes[name.partition("_")[0]]() for name in config.extras)
     a, b = (
@@ -41,7 +41,8 @@ def fake_arguments(config: GemmKernel) -> tuple[Any, ...]:
     out = gmem.fake_tensor(
         config.out_dtype, rank, 16 if config.out_layout in ("aligned", "columns") else 2
     )
-    return a, b, out, *[Int32(0)] * len(Cut._fields) * (config.tile.arch == 90), extras or None
+    cut = [tuple(Int32(0) for _ in Cut._fields)] * (config.tile.arch == 90)
+    return a, b, out, *cut, extras or None
 
 
 def as_matrices(tensor: cute.Tensor, row_major: bool) -> cute.Tensor:
@@ -73,7 +74,8 @@ def operand(config: GemmKernel, side: int, tensor: cute.Tensor) -> tuple[Any, tu
 class Problem:
     order: TileOrder
     depth: Index
-    cols: Index  # of the output, for one CTA
+    width: Index  # of one CTA's tile
+    trim: Index
     split: Split | None
     groups: RowGroups | DepthGroups | None
     factors: tuple[Factor, ...]  # those of `config.staged`
@@ -90,10 +92,11 @@ class Problem:
         in_rows = config.out_layout in ("aligned", "rows")
         result = (as_matrices if in_rows else _as_strided_matrices)(out, upright)
         cols, steps = cut.width >> int(config.epilogue.gated), ceil_div(depth, tile.k)
-        order = TileOrder.of(result.shape, depth, (tile.m * cut.down, cols * cut.across))
+        covered, taper = (tile.m * cut.down, cols * cut.across), (cut.wide, cut.trim * cut.across)
+        order = TileOrder.of(result.shape, depth, covered, *taper * config.tapers)
         split, groups = None, cast(Any, None)
         if config.split:
-            split = Split.of(order.count, steps, given["whole"], given["parts"], given["workspace"])
+            split = Split.of(order.count, steps, *(given[name] for name in SPLIT))
         elif config.groups == "rows":
             groups = RowGroups(given["offs"], result.shape[0], order.tile_cols, *order.tile, steps)
         elif config.groups:
@@ -106,7 +109,8 @@ class Problem:
         return Problem(
             order,
             depth,
-            cols,
+            cut.width,
+            cut.trim,
             split,
             groups,
             tuple(given[name] for name in config.staged),
@@ -131,12 +135,22 @@ class Problem:
             return parts.part(index)
         return Part(index, 0, ceil_div(self.depth, self.config.tile.k))
 
+    def width_of(self, tile: Index) -> Index:
+        if not self.config.tapers:
+            return self.width
+        return self.width - select(tile >= self.order.first_narrow, self.trim, 0)
+
     def origin(self, part: Part, seat: "Seat") -> tuple[Index, ...]:
         """Of this CTA's share of the cluster's tile. It may lie wholly outside the matrix."""
         row, col, *batch = (
             part.origin if isinstance(part, GroupPart) else self.order.origin(part.tile)
         )
-        return row + seat.row * self.config.tile.m, col + seat.col * self.cols, *batch
+        cols = self.width_of(part.tile) >> int(self.config.epilogue.gated)
+        return row + seat.row * self.config.tile.m, col + seat.col * cols, *batch
+
+    def origin_here(self, part: Part, seat: "Seat") -> tuple[Index, ...]:
+        """Computed anew, so that it holds no registers during the K loop."""
+        return self.origin(replace(part, tile=ptx.here(part.tile)), seat)
 
     def starts(self, origin: tuple[Index, ...], step: Index) -> list[tuple[Index, ...]]:
         """(across, k, *batch) of `a`, then of each piece of `b`.
@@ -155,26 +169,27 @@ class Problem:
             self.split.begin(part, self.split.piece(part, share, seat.warp, seat.warps))
 
     @cute.jit
-    def finish(self, acc: Accumulator, part: Part, seat: "Seat", store: Any, buffers: Any) -> None:
+    def finish(
+        self, acc: Accumulator, part: Part, seat: "Seat", origin: Any, store: Any, buffers: Any
+    ) -> None:
         """From the sums of a part to the output."""
         if const_expr(self.split is None):
-            self._write(acc, part, seat, store, buffers)
+            self._write(acc, part, origin, store, buffers)
         elif self._combine(acc, part, seat):
-            self._write(acc, part, seat, store, buffers)
+            self._write(acc, part, origin, store, buffers)
 
     def _combine(self, acc: Accumulator, part: Part, seat: "Seat") -> Any:
         split = cast(Split, self.split)
         return split.combine(acc, part, split.piece(part, acc.share, seat.warp, seat.warps))
 
-    def _write(self, acc: Accumulator, part: Part, seat: "Seat", store: Any, buffers: Any) -> None:
-        origin = self.origin(replace(part, tile=ptx.here(part.tile)), seat)
+    def _write(self, acc: Accumulator, part: Part, origin: Any, store: Any, buffers: Any) -> None:
         for step in self.epilogue:
             acc = step.apply(acc, origin)
         if isinstance(part, GroupPart) and self.config.groups == "rows":
             _clear_if(part.steps == 0, acc)
             store = store.until(part.end)
         if len(self.config.widths) > 1:
-            store = store.left_of(origin[1] + self.cols)
+            store = store.left_of(origin[1] + self.width_of(part.tile))
         store.write(acc, origin, buffers)
 
 

@@ -83,7 +83,7 @@ class Gemm:
         loop.start()
         loop.multiply() if config.method == "direct" else loop.add_stages()
         cute.arch.cp_async_wait_group(0)
-        problem.finish(acc, part, seat, problem.out, None)
+        problem.finish(acc, part, seat, problem.origin_here(part, seat), problem.out, None)
 
 
 @dataclass(frozen=True)

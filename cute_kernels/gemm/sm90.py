@@ -66,22 +66,17 @@ class Gemm:
         a: cute.Tensor,
         b: cute.Tensor,
         out: cute.Tensor,
-        width: Int32,  # the fields of `Cut`, since a tuple costs host time
-        down: Int32,
-        across: Int32,
-        clusters: Int32,
-        a_ahead: Int32,
-        b_ahead: Int32,
+        cut: tuple,
         extras: Any,
         stream: CUstream,
     ) -> None:
-        cut = Cut(width, down, across, clusters, a_ahead, b_ahead)
-        args = self.describe(a, b, out, cut, extras)
+        args = self.describe(a, b, out, Cut(*cut), extras)
+        ctas = args.cut.down * args.cut.across
         self.kernel.set_name_prefix(self.config.name)
         self.kernel(args).launch(
-            grid=(args.cut.clusters * down * across, 1, 1),
+            grid=(args.cut.clusters * ctas, 1, 1),
             block=(32 * self.tile.warps + WARPGROUP, 1, 1),
-            cluster=(down * across, 1, 1),
+            cluster=(ctas, 1, 1),
             smem=self.config.smem_bytes,
             min_blocks_per_mp=1,
             use_pdl=True,
@@ -296,6 +291,7 @@ class Cta:
             # Were the last tile's results still alive, ptxas would serialise the products.
             if const_expr(any((problem.split, problem.groups, problem.epilogue, not direct))):
                 acc.clear()
+            origin = (Int32(0),) * cute.rank(problem.out.matrices)
             turns.wait()
             if const_expr(not direct):
                 self._add_stages(mma, acc, part, first)
@@ -305,9 +301,12 @@ class Cta:
             else:
                 for i in cutlass.range_constexpr(len(config.widths)):
                     narrowed = mma.narrowed(config.widths[i])
-                    if (part.steps > 0) & (self.args.cut.width == narrowed.cols):
-                        self._multiply(narrowed, acc, part, first, turns, late)
-            problem.finish(acc, part, self.seat, self._store(late, index + stride), self.out)
+                    if (part.steps > 0) & (problem.width_of(part.tile) == narrowed.cols):
+                        origin = self._multiply(narrowed, acc, part, first, turns, late)
+            if const_expr(not direct or bool(config.groups)):
+                origin = problem.origin_here(part, self.seat)
+            store = self._store(late, index + stride)
+            problem.finish(acc, part, self.seat, origin, store, self.out)
             first += turns.groups * part.steps
         self.args.store.finish()
 
@@ -316,7 +315,7 @@ class Cta:
         if late is None:
             return self.args.store
         late.clear()
-        is_widest = self.args.cut.width == self.config.tile.n
+        is_widest = self.problem.width_of(following) == self.config.tile.n
         follows = is_widest & (following < self.problem.count)
         return late.before(select(follows, self.problem.part(following).steps, 0))
 
@@ -329,7 +328,8 @@ class Cta:
         first: Index,
         turns: Turns,
         late: Any,
-    ) -> None:
+    ) -> tuple[Index, ...]:
+        """Returns the tile's origin, which it works out while the last product runs."""
         ring, used = self.ring, acc.piece(0, mma.rows, 0, mma.cols)
         previous = cursor = ring.at(first)
         for i in cutlass.range(part.steps, unroll=1):
@@ -342,8 +342,11 @@ class Cta:
                 late.send(i, self.out)
             previous, cursor = cursor, ring.after(cursor)
         turns.pass_on()
+        origin = self.problem.origin_here(part, self.seat)
+        ptx.end_block()
         mma.wait(used)
         ring.release(previous)
+        return origin
 
     @cute.jit
     def _add_stages(self, mma: Wgmma, acc: Accumulator, part: Part, first: Index) -> None:

@@ -4,6 +4,9 @@ Each part's warps leave their sums in a workspace and count themselves in. Of th
 piece of a tile, the last to arrive adds up all parts, in their order, and goes on to the store. So
 the result repeats bit for bit, and nobody waits for anybody.
 
+Of a few parts, the first gets a *lead* of more steps. It then mostly finds the others' sums there
+already, and adds them to its own, which never leave the registers.
+
 The workspace comes uncleared, since clearing it would take another launch. A counter therefore
 carries a 56-bit tag: one without it counts as 0, and the last warp takes the tag off again.
 """
@@ -14,7 +17,7 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from cute_kernels.device import gmem, ptx
-from cute_kernels.device.integers import Divisor, Index, ceil_div, maximum, minimum, select
+from cute_kernels.device.integers import Divisor, Index, ceil_div, maximum, select
 from cute_kernels.gemm.blocks.fragments import Accumulator, Share
 from cute_kernels.gemm.config import COUNTER_BYTES
 
@@ -39,16 +42,16 @@ class Split:
     tails: Divisor  # tiles after them, each in `parts`
     parts: Index
     steps: Index  # of a whole tile
-    part_steps: Index
+    part_steps: Index  # of each but the first, which has the rest
+    lead: Index  # about so many more
     workspace: cute.Tensor
 
     @staticmethod
     def of(
-        tiles: Index, steps: Index, whole: Index, parts: Index, workspace: cute.Tensor
+        tiles: Index, steps: Index, whole: Index, parts: Index, lead: Index, workspace: cute.Tensor
     ) -> "Split":
-        return Split(
-            whole, Divisor.of(tiles - whole), parts, steps, ceil_div(steps, parts), workspace
-        )
+        part_steps = ceil_div(steps - lead, parts)
+        return Split(whole, Divisor.of(tiles - whole), parts, steps, part_steps, lead, workspace)
 
     @property
     def count(self) -> Index:
@@ -57,10 +60,11 @@ class Split:
     def part(self, index: Index) -> Part:
         """Neighbours have the same range of K, and so share operands in L2."""
         number, tail = self.tails.divmod(maximum(index - self.whole, 0))
-        is_tail, first = index >= self.whole, number * self.part_steps
-        steps = select(is_tail, minimum(self.part_steps, self.steps - first), self.steps)
+        is_tail = index >= self.whole
+        end = self.steps - select(is_tail, self.parts - 1 - number, 0) * self.part_steps
+        first = select(number > 0, end - self.part_steps, 0)
         tile = select(is_tail, self.whole + tail, index)
-        return Part(tile, first, steps, select(is_tail, tail, -1), number)
+        return Part(tile, first, end - first, select(is_tail, tail, -1), number)
 
     def piece(self, part: Part, share: Share, warp: Index, warps: Index) -> Int64:
         """The address of a warp's counter, which the parts' sums follow."""
@@ -83,12 +87,16 @@ class Split:
         complete = part.tail < 0
         if not complete:
             sums, size = piece + COUNTER_BYTES + Int64(16 * ptx.lane()), _bytes(acc.share)
-            _write(acc, sums + Int64(part.number * size))
-            complete = _count_in(piece) == self.parts - 1
+            if (part.number == 0) & (self.lead > 0):
+                complete = _counted(piece) == self.parts - 1
+            first = Int32(complete)
+            if not complete:
+                _write(acc, sums + Int64(part.number * size))
+                complete = _count_in(piece) == self.parts - 1
+                acc.clear(-0.0)  # adding to that changes no bit
             if complete:
                 ptx.store(piece, [Int64(0)], when=ptx.lane() == 0)
-                acc.clear()
-                for number in cutlass.range(self.parts, unroll=max(1, 8192 // size)):
+                for number in cutlass.range(first, self.parts, unroll=max(1, 8192 // size)):
                     _add(acc, sums + Int64(number * size))
         return complete
 
@@ -100,6 +108,12 @@ def _count_in(counter: Int64) -> Int32:
     (before,) = ptx.asm(text, [counter], [Int64], when=ptx.lane() == 0)
     cute.arch.sync_warp()
     return cute.arch.make_warp_uniform(Int32(before) & 255)
+
+
+def _counted(counter: Int64) -> Int32:
+    """How many have come, and their stores are visible."""
+    (count,) = ptx.asm("ld.acquire.gpu.global.b32 $0, [$1];", [counter], [Int32])
+    return ptx.over_warp("min", count & 255)
 
 
 def _bytes(share: Share) -> int:

@@ -8,6 +8,7 @@ from cute_kernels.gemm.quantization import BITS
 from cute_kernels.runtime.gpu import Gpu
 
 # Each gets as many of its stages as fit. Tiles of 256 rows are no faster, but for int4.
+# Dealing out a last wave's steps evenly (stream-K) loses most of its gain to the fp32 sums.
 SIXTEEN_BITS = (
     GemmTile(90, 128, 256, 64, 4, (2, 1), store_slots=2),
     GemmTile(90, 128, 192, 64, 5, (1, 1), ping_pong=True, store_slots=1),

@@ -53,12 +53,16 @@ def force(monkeypatch, device, tile):
         monkeypatch.setattr(tiles, table, (tile,))
     monkeypatch.setattr(choice, "_unsplit_ways", choice._unsplit_ways.__wrapped__)
 
-    def set_key(key):
+    def set_key(key, **changes):
+        chosen = []
+
         def choose(gpu, call):
-            return min(choice.ranked(gpu, call), key=key)
+            chosen.append(replace(min(choice.ranked(gpu, call), key=key), **changes))
+            return chosen[-1]
 
         monkeypatch.setattr(choice, "choose", choose)
         plans.PLANS.clear()
+        return chosen
 
     return set_key
 
@@ -117,6 +121,60 @@ def test_split_tile_with_an_epilogue(device, tile, variant, force):
         ck.matmul(a, b.T, bias=bias, activation="relu", out=out)
         check_equal(out, (a.double() @ b.double().T + bias).relu().to(out.dtype))
         check_guards(out)
+
+
+@pytest.mark.memcheck
+@each(tiles.SIXTEEN_BITS[4:5], [None])
+def test_a_split_with_a_lead_is_exact_and_repeats(device, tile, variant, force):
+    """With a short lead, the first part does not always find the others' sums."""
+    exact, rounded = (
+        [draw(n, 5000, device=device) for n in (500, 760)] for draw in (integers, normal)
+    )
+    for parts, lead in product((2, 3, 4), (1, 6, 30)):
+        force(lambda x, parts=parts: abs(x.parts - parts), lead=lead)
+        check_equal(
+            ck.matmul(exact[0], exact[1].T),
+            (exact[0].double() @ exact[1].double().T).to(exact[0].dtype),
+        )
+        first, *others = (ck.matmul(rounded[0], rounded[1].T) for _ in range(8))
+        assert all(torch.equal(first, other) for other in others)
+
+
+def tapers(tile):
+    return tile.arch == 90 and tile.m >= 128 and tile.n > 128
+
+
+def tapered(cluster, swapped=False):
+    return lambda x: (
+        x.kernel.swapped != swapped,
+        (x.cut.down, x.cut.across) != cluster,
+        -x.cut.trim,
+    )
+
+
+@pytest.mark.memcheck
+@each(tiles.SIXTEEN_BITS, [("nt", False), ("nn", False), ("nt", True), ("tn", True)], keep=tapers)
+def test_tapered_tile_with_an_epilogue(device, tile, variant, force):
+    """A little over two waves, in each shape of cluster."""
+    layout, swapped = variant
+    for cluster, extra in zip(choice.CLUSTERS[90], cycle((8, 72, 120)), strict=False):
+        chosen = force(tapered(cluster, swapped))
+        m, n = (8 * tile.m - 8, 35 * tile.n + extra)[:: -1 if swapped else 1]
+        a = (
+            integers(328, m, device=device).T
+            if layout[0] == "t"
+            else integers(m, 328, device=device)
+        )
+        b = (
+            integers(n, 328, device=device).T
+            if layout[1] == "t"
+            else integers(328, n, device=device)
+        )
+        bias, out = integers(n, device=device), blank((m, n), a.dtype, device)
+        ck.matmul(a, b, bias=bias, activation="relu", out=out)
+        check_equal(out, (a.double() @ b.double() + bias).relu().to(out.dtype))
+        check_guards(out)
+        assert chosen[-1].cut.trim
 
 
 @pytest.mark.memcheck
@@ -194,6 +252,13 @@ def test_eight_bit_tile(device, tile, variant, force, dtypes):
             in_blocks=dtypes[0] != INT8 and tile.warps < 12,
             zeros=dtypes[0] == INT8,
         )
+
+
+@each(tiles.EIGHT_BITS, [None], keep=tapers)
+def test_tapered_int8_tile(device, tile, variant, force):
+    chosen = force(tapered((2, 1)))
+    check_scaled(device, (INT8, INT8), 8 * tile.m - 3, 35 * tile.n + 40, 400, False, zeros=True)
+    assert chosen[-1].cut.trim
 
 
 @each(

@@ -5,7 +5,7 @@ from itertools import islice
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import cute_kernels as ck
@@ -22,12 +22,13 @@ def call(m, n, k):
     return Call(m, n, k, 1, ("bfloat16",) * 2, "bfloat16", True, True, False, "rows", True)
 
 
+@example(sizes=(700, 900, 3000), target="sm_90")  # deep enough for a lead
 @given(sizes=st.tuples(*[st.integers(1, 1500)] * 3), target=st.sampled_from(["sm_90", "sm_86"]))
 def test_the_parts_of_any_choice_cover_every_step_once(sizes, target):
     for way in islice(choice.ranked(TARGETS[target], call(*sizes)), 0, None, 23):
         if way.tails and way.whole < 140:
             count, steps = way.whole + way.tails, cost.ceil_div(sizes[2], way.kernel.tile.k)
-            split = Split.of(count, steps, way.whole, way.parts, None)
+            split = Split.of(count, steps, way.whole, way.parts, way.lead, None)
             ends = dict.fromkeys(range(count), 0)
             for part in map(split.part, range(split.count)):
                 assert part.steps > 0 and part.first_step == ends[part.tile]
@@ -56,8 +57,12 @@ def test_a_choice_fits_the_gpu_and_counts_its_tiles(sizes, dtypes, target):
     assert kernel.smem_bytes <= gpu.smem_limit and cut.width in kernel.widths
     assert cut.clusters * cut.down * cut.across <= gpu.sm_count
     shape = sizes[1::-1] if kernel.swapped else sizes[:2]
-    order = TileOrder.of(shape, sizes[2], (kernel.tile.m * cut.down, cut.width * cut.across))
-    assert way.whole + way.tails == order.count and kernel.split == (way.parts > 1)
+    plain = shape, sizes[2], (kernel.tile.m * cut.down, cut.width * cut.across)
+    count = TileOrder.of(*plain).count
+    assert way.whole + way.tails == count and kernel.split == (way.parts > 1)
+    tapered = TileOrder.of(*plain, cut.wide, cut.trim * cut.across).count
+    assert cost.ceil_div(tapered, cut.clusters) == cost.ceil_div(count, cut.clusters)
+    assert cut.width - cut.trim in kernel.widths and (kernel.tapers or not cut.trim)
 
 
 @pytest.mark.parametrize("target", ["sm_90", "sm_80"])

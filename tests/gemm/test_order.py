@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from cute_kernels.device.integers import Divisor
 from cute_kernels.gemm.groups import band_order
-from cute_kernels.gemm.order import TileOrder
+from cute_kernels.gemm.order import TileOrder, taper
 
 
 @given(dividend=st.integers(0, 2**31 - 1), divisor=st.integers(1, 2**31 - 1))
@@ -29,6 +29,38 @@ def test_every_tile_comes_once(rows, cols, batch, depth, tile):
     order = TileOrder.of((rows, cols, *batch), depth, tile)
     expected = product(range(0, rows, tile[0]), range(0, cols, tile[1]), *map(range, batch))
     assert sorted(map(order.origin, range(order.count))) == list(expected)
+
+
+def widths(order):
+    return [order.tile[1] - order.trim * (i >= order.first_narrow) for i in range(order.count)]
+
+
+@given(
+    shape=st.tuples(st.integers(1, 7000), st.integers(1, 7000)),
+    depth=st.sampled_from([64, 4096]),
+    tile=st.sampled_from([(128, 192), (256, 256), (128, 512)]),
+    clusters=st.integers(1, 132),
+)
+def test_a_taper_covers_each_column_once_and_lightens_the_busiest(shape, depth, tile, clusters):
+    plain = TileOrder.of(shape, depth, tile)
+    order = TileOrder.of(shape, depth, tile, *taper(shape, depth, tile, clusters, range(0, 49, 16)))
+    ends = dict.fromkeys(range(0, shape[0], tile[0]), 0)
+    for (row, col), width in sorted(
+        zip(map(order.origin, range(order.count)), widths(order), strict=True)
+    ):
+        assert col == ends[row] < shape[1]
+        ends[row] += width
+    assert min(ends.values()) >= shape[1]
+    before, after = (
+        max(sum(widths(x)[i::clusters]) for i in range(clusters)) for x in (plain, order)
+    )
+    assert after <= before - order.trim
+
+
+def test_a_taper_gives_the_spare_sms_work():
+    """512 tiles would leave 2 of 66 clusters idle throughout."""
+    assert taper((8192, 4096), 4096, (256, 256), 66, range(0, 49, 16)) == (9, 48)
+    assert TileOrder.of((8192, 4096), 4096, (256, 256), 9, 48).count == 8 * 66
 
 
 def test_tiles_in_flight_form_a_compact_patch():

@@ -100,9 +100,9 @@ class Accumulator:
             for at, value in zip(positions, values, strict=True):
                 self[at] = value
 
-    def clear(self) -> None:
+    def clear(self, zero: float = 0) -> None:
         for r, c in product(self.share.thread_rows, self.share.thread_cols):
-            self[r, c] = self.values.kind(0)
+            self[r, c] = self.values.kind(zero)
 
     @staticmethod
     def positions(strip: int, col: int, cols: int) -> list[tuple[int, int]]:
