@@ -9,8 +9,8 @@ import numpy as np
 from cute_kernels.gemm import cost, tiles
 from cute_kernels.gemm.config import WIDTH_STEP, Call, Cut, GemmKernel
 from cute_kernels.gemm.cost import Ways, ceil_div
-from cute_kernels.gemm.order import taper
 from cute_kernels.gemm.quantization import BITS
+from cute_kernels.gemm.taper import taper
 from cute_kernels.runtime.gpu import Gpu
 
 MAX_PARTS = 32

@@ -15,6 +15,8 @@ from cute_kernels.gemm.quantization import BITS, UNQUANTIZED, Quantization, int4
 GATES = {"swiglu": "silu", "geglu": "gelu"}
 SPLIT = ("whole", "parts", "lead", "workspace")  # the extras of a kernel that splits K
 COUNTER_BYTES = 128  # ahead of each warp's partial sums
+BAND = 8  # rows of tiles that are computed together, or twice as many flat ones; see `order`
+SHALLOW = 256  # up to this K, writing the output is the work, and that goes best row by row
 WIDTH_STEP, WIDTH_RANGE = 16, 64  # of the widths that one Hopper kernel serves
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cute_kernels.gemm.config import Call, GemmKernel
+from cute_kernels.gemm.config import BAND, Call, GemmKernel
 from cute_kernels.gemm.quantization import BITS
 from cute_kernels.runtime.gpu import Gpu
 
@@ -140,9 +140,9 @@ def clocks(gpu: Gpu, call: Call, ways: Ways) -> Any:
 
 
 def _tapered_waves(gpu: Gpu, call: Call, ways: Ways, waves: Any) -> Any:
-    """About what `order.taper` saves: the idle share of the last wave, as far as trims reach."""
+    """About what `taper` saves: the idle share of the last wave, as far as trims reach."""
     (rows, cols), clusters = grid(call, ways), places(gpu, ways)
-    in_last_band = np.minimum(rows, 8 + rows % 8) * (cols + 1) // clusters
+    in_last_band = np.minimum(rows, BAND + rows % BAND) * (cols + 1) // clusters
     reach = np.minimum(waves - 1, in_last_band) * ways.most_trim / ways.n
     return np.minimum(0.5 * (waves - ways.whole / clusters), reach) * (waves > 0)
 

@@ -12,13 +12,12 @@ from cute_kernels.device.integers import (
     remainder,
     select,
 )
-
-SHALLOW = 256  # up to this K, writing the output is the work, and that goes best row by row
+from cute_kernels.gemm.config import BAND, SHALLOW
 
 
 def band_of(tile: tuple[Index, Index]) -> Index:
     """In rows of tiles."""
-    return select(tile[1] >= 2 * tile[0], 16, 8)
+    return select(tile[1] >= 2 * tile[0], 2 * BAND, BAND)
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class TileOrder:
 
     The last band goes forwards, and also takes the rows that fill no band. It may *taper*: after
     its `wide` columns of tiles come ones that are narrower by `trim`. More of them then share the
-    last waves, which leaves fewer SMs idle and ends sooner.
+    last waves, which leaves fewer SMs idle and ends sooner. `taper.py` chooses the two.
     """
 
     count: Index
@@ -92,18 +91,3 @@ class TileOrder:
     @property
     def first_narrow(self) -> Index:
         return self.bands * self.per_band.value + self.wide * self.last_band.value
-
-
-def taper(
-    shape: tuple[int, int], depth: int, tile: tuple[int, int], clusters: int, trims: range
-) -> tuple[int, int]:
-    """The `wide` and the `trim` that save the most, without another wave. `trims` start at 0."""
-    plain = TileOrder.of(shape, depth, tile)
-    waves, best = ceil_div(plain.count, clusters), (0, 0, 0)
-    for trim in trims[1:]:
-        for narrow_waves in range(1, waves):
-            wide = ((waves - narrow_waves) * clusters - plain.first_narrow) // plain.last_band.value
-            if wide < 0 or TileOrder.of(shape, depth, tile, wide, trim).count > waves * clusters:
-                break
-            best = max(best, (narrow_waves * trim, wide, trim))
-    return best[1:]

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from cute_kernels.device.integers import Divisor
 from cute_kernels.gemm.groups import band_order
-from cute_kernels.gemm.order import TileOrder, taper
+from cute_kernels.gemm.order import TileOrder
+from cute_kernels.gemm.taper import taper
 
 
 @given(dividend=st.integers(0, 2**31 - 1), divisor=st.integers(1, 2**31 - 1))
