@@ -11,11 +11,12 @@ Warps
 Barriers
     jobs, held  One step for each tile.
     passing     One step for each block, counted across tiles.
-    turns       With dQ, one warpgroup at a time computes its gradients, while the other works on
-                its scores. That also orders their use of the two buffers for dS.
+    turns       With dQ, one warpgroup at a time starts dQ and dV and stores dS, while the other
+                works on its scores. That also orders their use of the two buffers for dS.
 
 Products of 64 columns with both operands in shared memory take all of its bandwidth, and loads and
-stores wait for their end. So dQ and dS are stored during dV and dK, which take half.
+stores wait for their end. So dS and dQ are stored during products that take half: dV and, if it
+starts within the turn, dK.
 """
 
 from dataclasses import dataclass, replace

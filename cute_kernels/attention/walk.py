@@ -178,5 +178,5 @@ class Walk:
 
 
 def nth_block(first: Index, count: Index, i: Index, by_keys: bool) -> Index:
-    """The walk starts at the causal diagonal and leads away from it."""
+    """Counted from the causal diagonal."""
     return first + (i if by_keys else count - 1 - i)
