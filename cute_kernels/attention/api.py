@@ -2,7 +2,6 @@
 
 from typing import Any, Literal, SupportsFloat, SupportsIndex, overload
 
-import torch
 from torch import Tensor
 
 from cute_kernels.attention import for_onnx, ops, plan, scalars
@@ -20,6 +19,7 @@ from cute_kernels.runtime.dispatch import (
     subclass_rule,
 )
 from cute_kernels.runtime.scalars import as_float
+from cute_kernels.runtime.torch_internals import is_any_autocast_enabled
 
 _DEFAULTS = {mask: Options(mask, None, False) for mask in MASKS.values()}
 
@@ -206,7 +206,7 @@ def _options(causal: Any, scale: Any, window: Any, deterministic: Any) -> Option
 def _operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     check_tensors(q=q, k=k, v=v)
     refuse_tangents("flash_attention", q=q, k=k, v=v)
-    if not torch._C._is_any_autocast_enabled():
+    if not is_any_autocast_enabled():
         return q, k, v
     return autocast(q), autocast(k), autocast(v)
 

@@ -12,12 +12,16 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch._dynamo.utils import get_current_node
 from torch.backends import mha
 
 from cute_kernels.attention.config import MAX_DIM
 from cute_kernels.attention.sdpa import scaled_dot_product_attention
 from cute_kernels.runtime.checks import DTYPES
+from cute_kernels.runtime.torch_internals import (
+    are_transforms_active,
+    is_dynamo_trying_a_node,
+    wraps_tensors,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -58,13 +62,13 @@ class route_sdpa:
 
 @torch.compiler.allow_in_graph
 def _open(strict: bool) -> None:
-    if get_current_node() is None:
+    if not is_dynamo_trying_a_node():
         _add_block(strict)
 
 
 @torch.compiler.allow_in_graph
 def _close(strict: bool) -> None:
-    if get_current_node() is None:
+    if not is_dynamo_trying_a_node():
         _remove_block(strict)
 
 
@@ -120,9 +124,9 @@ def _can_serve(query: Tensor, key: Tensor, value: Tensor) -> bool:
 
 
 def _obstacle(name: str, tensor: Tensor) -> str | None:
-    if torch._C._are_functorch_transforms_active():  # which take no autograd function down here
+    if are_transforms_active():  # which take no autograd function down here
         return "the call is under a torch.func transform"
-    if tensor.is_nested or hasattr(type(tensor), "__tensor_flatten__"):
+    if tensor.is_nested or wraps_tensors(tensor):
         return f"{name} is a nested tensor or a subclass that wraps other tensors"
     if tensor.dtype not in DTYPES.get(tensor.device.type, ()):
         return f"{name} is {tensor.dtype} on {tensor.device}, which the kernels do not take"

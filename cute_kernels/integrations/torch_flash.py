@@ -18,6 +18,7 @@ from cute_kernels.attention.options import MASKS, Options
 from cute_kernels.attention.scalars import dropout_p as as_probability
 from cute_kernels.integrations.conventions import as_window, refuse
 from cute_kernels.reference.dropout import draw_seed
+from cute_kernels.runtime import torch_internals
 from cute_kernels.runtime.staging import layout_of
 
 NAME = "cute_kernels"
@@ -33,17 +34,17 @@ class Handle:
     library: torch.library.Library
 
     def remove(self) -> None:
-        self.library._destroy()
+        torch_internals.unregister(self.library)
 
 
 def override(dispatch_key: str) -> Handle:
     library = torch.library.Library("aten", "IMPL", dispatch_key)
-    library.impl("_flash_attention_forward", _forward)
-    library.impl("_flash_attention_backward", _backward)
-    library.impl("_scaled_dot_product_flash_attention", _sdpa_forward)
-    library.impl("_scaled_dot_product_flash_attention_backward", _sdpa_backward)
-    if hasattr(torch.ops.aten, "_flash_attention_forward_no_dropout_inplace"):  # not in 2.11
-        library.impl("_flash_attention_forward_no_dropout_inplace", _forward_into)
+    library.impl(torch_internals.FLASH_FORWARD, _forward)
+    library.impl(torch_internals.FLASH_BACKWARD, _backward)
+    library.impl(torch_internals.FLASH_SDPA_FORWARD, _sdpa_forward)
+    library.impl(torch_internals.FLASH_SDPA_BACKWARD, _sdpa_backward)
+    if hasattr(torch.ops.aten, torch_internals.FLASH_FORWARD_INTO):
+        library.impl(torch_internals.FLASH_FORWARD_INTO, _forward_into)
     return Handle(library)
 
 

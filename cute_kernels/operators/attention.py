@@ -21,6 +21,7 @@ from cute_kernels.reference.attention import Causal
 from cute_kernels.runtime import steering
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import autocast, is_observed, refuse_gradients
+from cute_kernels.runtime.torch_internals import is_any_autocast_enabled
 
 # The tensors that may come with q, k and v, and the field that says whether each does.
 TENSORS = {"cu_seqlens_q": "layout", "cu_seqlens_k": "layout"} | {
@@ -111,7 +112,7 @@ class AttentionOperator(Operator[AttentionConfig]):
         """
         config = self.config
         check_tensors(q=q, k=k, v=v)
-        if out is None and torch._C._is_any_autocast_enabled():
+        if out is None and is_any_autocast_enabled():
             q, k, v = autocast(q), autocast(k), autocast(v)
         _check_operands(config, q, k, v)
         given = self._given(tensors)

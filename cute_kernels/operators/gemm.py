@@ -18,6 +18,7 @@ from cute_kernels.operators.base import Operator, is_traced, without_autocast
 from cute_kernels.runtime import steering
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import autocast, refuse_gradients
+from cute_kernels.runtime.torch_internals import is_any_autocast_enabled
 
 Order = Literal["row_major", "column_major"]
 ORDERS = ("row_major", "column_major")
@@ -101,7 +102,7 @@ class GemmOperator(Operator[GemmConfig]):
     ) -> Tensor:
         """`matmul` of (*batch, M, K) and (*batch, K, N). `bias` is (N,), `c` like the result."""
         check_tensors(a=a, b=b)
-        if out is None and torch._C._is_any_autocast_enabled():
+        if out is None and is_any_autocast_enabled():
             a, b = autocast(a), autocast(b)
             if self.config.out_dtype is None:
                 bias, c = (autocast(x) if isinstance(x, Tensor) else x for x in (bias, c))

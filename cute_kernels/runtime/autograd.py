@@ -5,12 +5,15 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
-from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import Function
 from torch.compiler import is_dynamo_compiling
 
 from cute_kernels.runtime.dispatch import is_observed, is_plain
+from cute_kernels.runtime.torch_internals import (
+    are_transforms_active,
+    is_zero_tensor,
+    unwrap_dead_wrappers,
+)
 
 
 def differentiable(
@@ -44,7 +47,7 @@ def differentiable(
     def call(*inputs: Any) -> Any:
         if is_dynamo_compiling():
             return op(*inputs)
-        if _are_functorch_transforms_active():
+        if are_transforms_active():
             return transformed.apply(*inputs)
         tensors = tuple([x for x in inputs if isinstance(x, Tensor)])
         if is_plain(*tensors):
@@ -79,7 +82,7 @@ def no_second_derivative(function: str) -> Callable[..., NoReturn]:
 
 def is_zero(gradient: Tensor | None) -> bool:
     """Autograd passes zeros as None, or, from `sgn` for one, as a tensor with no memory."""
-    return gradient is None or gradient._is_zerotensor()
+    return gradient is None or is_zero_tensor(gradient)
 
 
 def gradients_of(

@@ -9,14 +9,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _is_any_autocast_enabled,
-    _is_torch_function_mode_enabled,
-    _len_torch_dispatch_stack,
-)
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.overrides import has_torch_function
+
+from cute_kernels.runtime.torch_internals import (
+    are_transforms_active,
+    count_dispatch_modes,
+    is_any_autocast_enabled,
+    is_forward_ad_active,
+    is_jit_tracing,
+    is_onnx_exporting,
+)
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -27,7 +31,7 @@ SUBCLASS_RULES: dict[tuple[str, type], Callable[..., Any]] = {}
 
 def is_plain(*tensors: Tensor) -> bool:
     """Whether nothing in PyTorch has a say in this call: no observer, autocast or autograd."""
-    if is_observed(tensors) or _is_any_autocast_enabled() or forward_ad._current_level >= 0:
+    if is_observed(tensors) or is_any_autocast_enabled() or is_forward_ad_active():
         return False
     for tensor in tensors:
         if tensor.requires_grad:
@@ -42,11 +46,11 @@ def is_observed(tensors: tuple[Tensor, ...]) -> bool:
     for tensor in tensors:
         if type(tensor) not in _PLAIN_TYPES:
             return True
-    return bool(
-        _len_torch_dispatch_stack()
-        or _is_torch_function_mode_enabled()
-        or _are_functorch_transforms_active()
-        or torch._C._is_tracing()
+    return (
+        count_dispatch_modes() > 0
+        or has_torch_function(tensors)  # which plain tensors have only under a mode
+        or are_transforms_active()
+        or is_jit_tracing()
     )
 
 
@@ -59,12 +63,7 @@ def subclass_rule(function: str, *arguments: object) -> Callable[..., Any] | Non
 
 def exports_onnx() -> bool:
     """Whether the call is being traced for ONNX, which has the reference's ops and not ours."""
-    if not is_exporting():
-        return False
-    # Dynamo, the exporter's second attempt, takes `torch.onnx.is_in_onnx_export()` to be False.
-    from torch.onnx._internal.exporter import _flags
-
-    return _flags._is_onnx_exporting
+    return is_exporting() and is_onnx_exporting()
 
 
 def refuse_onnx(what: str, advice: str) -> None:
@@ -93,7 +92,7 @@ def refuse_gradients(function: str, **tensors: Tensor) -> None:
 
 
 def refuse_tangents(function: str, **tensors: Tensor) -> None:
-    if forward_ad._current_level < 0:
+    if not is_forward_ad_active():
         return
     for name, tensor in tensors.items():
         if forward_ad.unpack_dual(tensor).tangent is not None:

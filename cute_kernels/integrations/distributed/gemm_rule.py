@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed._functional_collectives import all_to_all_single
 
 from cute_kernels.gemm import ops
 from cute_kernels.gemm.config import GATES
@@ -18,6 +17,7 @@ from cute_kernels.integrations.distributed.split import (
     broadcast_labels,
     reduced,
 )
+from cute_kernels.runtime.torch_internals import all_to_all
 
 ROWS, COLUMNS, INNER = "rows", "columns", "the inner dimension"
 _HINT = "matmul and linear take Replicate, Partial, or Shard of a dimension that does not broadcast"
@@ -147,5 +147,5 @@ def _paired(split: Split, local: Tensor) -> Tensor:
     pieces = local.chunk(2, dim=-1)
     outgoing = torch.stack(pieces if targets[0] < targets[1] else pieces[::-1])
     sent, received = ([int(r in peers) for r in range(ranks)] for peers in (targets, sources))
-    arrived = all_to_all_single(outgoing, received, sent, (split.mesh, axis))
+    arrived = all_to_all(outgoing, received, sent, (split.mesh, axis))
     return torch.cat(arrived.unbind(), dim=-1)

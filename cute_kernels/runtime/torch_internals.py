@@ -1,0 +1,65 @@
+"""Every private name of PyTorch that the package uses, so that one file meets a new release.
+
+Each has no public equivalent, or only one that costs a plain call more host time. Modules that are
+slow to import are imported where they are used.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch import utils
+from torch.autograd import forward_ad
+
+# Aliases, since a wrapper would cost every call its frame.
+are_transforms_active = torch._C._are_functorch_transforms_active  # those of `torch.func`
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_jit_tracing = torch._C._is_tracing
+unwrap_dead_wrappers = utils.unwrap_dead_wrappers
+
+# Operators of aten.
+FLASH_FORWARD = "_flash_attention_forward"
+FLASH_FORWARD_INTO = "_flash_attention_forward_no_dropout_inplace"  # not in 2.11
+FLASH_BACKWARD = "_flash_attention_backward"
+FLASH_SDPA_FORWARD = "_scaled_dot_product_flash_attention"
+FLASH_SDPA_BACKWARD = "_scaled_dot_product_flash_attention_backward"
+
+
+def is_forward_ad_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Whether it is autograd's tensor of zeros that has no memory."""
+    return tensor._is_zerotensor()
+
+
+def wraps_tensors(tensor: Tensor) -> bool:
+    return hasattr(type(tensor), "__tensor_flatten__")
+
+
+def is_onnx_exporting() -> bool:
+    """Dynamo, the exporter's second attempt, takes `torch.onnx.is_in_onnx_export()` to be False."""
+    from torch.onnx._internal.exporter import _flags
+
+    return _flags._is_onnx_exporting
+
+
+def is_dynamo_trying_a_node() -> bool:
+    """Whether Dynamo is running a node on fake tensors, to learn what it returns."""
+    from torch._dynamo.utils import get_current_node
+
+    return get_current_node() is not None
+
+
+def unregister(library: torch.library.Library) -> None:
+    """At once. The public way waits until the library is collected."""
+    library._destroy()
+
+
+def all_to_all(tensor: Tensor, received: list[int], sent: list[int], group: Any) -> Tensor:
+    """Unlike `torch.distributed.all_to_all_single`, it is differentiable."""
+    from torch.distributed._functional_collectives import all_to_all_single
+
+    return all_to_all_single(tensor, received, sent, group)
