@@ -4,15 +4,17 @@ The route is a kernel of that operator in the dispatcher. A `TorchFunctionMode` 
 other call, and would see neither into `nn.MultiheadAttention` nor a checkpoint's recomputation.
 """
 
+import logging
 import threading
 import warnings
 from collections.abc import Callable
-from functools import cache, wraps
+from contextlib import nullcontext
+from functools import cache, partial, wraps
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.backends import mha
+from torch.backends import cuda, mha
 
 from cute_kernels.attention.config import MAX_DIM
 from cute_kernels.attention.sdpa import scaled_dot_product_attention
@@ -20,15 +22,27 @@ from cute_kernels.runtime.checks import DTYPES
 from cute_kernels.runtime.torch_internals import (
     are_transforms_active,
     is_dynamo_trying_a_node,
+    is_math_ranked_first,
+    wrap_recomputations,
     wraps_tensors,
 )
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+log = logging.getLogger(__name__)
+
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
-_lock = threading.Lock()
+_lock = threading.RLock()
 _blocks: list[bool] = []  # the `strict` of each open block
 _settings: list[tuple[bool, str]] = []  # PyTorch's, from before the first of them
+_lasting: list[bool] = []  # the one of them that `enable_routing` opened, if any
+
+
+class _Thread(threading.local):
+    blocks: list[bool] | None = None  # stands in for `_blocks` while a checkpoint is recomputed
+
+
+_thread = _Thread()
 
 
 class route_sdpa:
@@ -56,6 +70,23 @@ class route_sdpa:
         return cast(Function, routed)
 
 
+@torch.compiler.disable
+def enable_routing(*, strict: bool = False) -> None:
+    """Routes as `route_sdpa` does, until `disable_routing`. Another call only changes `strict`."""
+    with _lock:
+        _add_block(bool(strict))
+        disable_routing()  # second, so that other threads see no gap
+        _lasting.append(bool(strict))
+
+
+@torch.compiler.disable
+def disable_routing() -> None:
+    """Undoes `enable_routing`, if it was called. Open `route_sdpa` blocks go on routing."""
+    with _lock:
+        if _lasting:
+            _release(_lasting.pop())
+
+
 # In a compiled function these two are nodes of the graph, and act when that is traced or run. They
 # do not while Dynamo tries them out, as it may abandon a frame between the two.
 
@@ -81,10 +112,18 @@ def _add_block(strict: bool) -> None:
             # The fast path calls no SDPA, and the compiler's disk cache knows nothing of the route.
             _configure(False, torch.compiler.config.cache_key_tag + "+route_sdpa")
         _blocks.append(strict)
+    if _thread.blocks is not None:
+        _thread.blocks.append(strict)
 
 
 @torch.compiler.disable
 def _remove_block(strict: bool) -> None:
+    _release(strict)
+    if _thread.blocks is not None:
+        _thread.blocks.remove(strict)
+
+
+def _release(strict: bool) -> None:
     with _lock:
         _blocks.remove(strict)
         if not _blocks:
@@ -96,6 +135,29 @@ def _configure(fast_path: bool, cache_key_tag: str) -> None:
     torch.compiler.config.cache_key_tag = cache_key_tag
 
 
+def _blocks_in_force() -> list[bool]:
+    return _blocks if _thread.blocks is None else _thread.blocks
+
+
+def _on_this_route(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Another kernel would save other tensors for the backward, and draw other dropout."""
+    blocks = _blocks_in_force()
+    return partial(_recompute, function, bool(blocks), any(blocks))
+
+
+def _recompute(function: Callable[..., Any], routed: bool, strict: bool, *args: Any) -> Any:
+    outer, _thread.blocks = _thread.blocks, []
+    try:
+        with route_sdpa(strict=strict) if routed else nullcontext():
+            return function(*args)
+    finally:
+        _thread.blocks = outer
+
+
+# At import, since a checkpoint may run its forward before the first block and its backward in it.
+wrap_recomputations(_on_this_route)
+
+
 @cache
 def _install() -> torch.library.Library:
     """For good: removing a kernel would free it under any thread that is running it."""
@@ -103,7 +165,7 @@ def _install() -> torch.library.Library:
 
     @torch.compiler.disable
     def attend(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-        if _blocks and _can_serve(*args[:3]):
+        if _blocks_in_force() and _can_serve(*args[:3]):
             return scaled_dot_product_attention(*args, **kwargs)
         return theirs.call_boxed(keys, *args, **kwargs)
 
@@ -115,12 +177,28 @@ def _install() -> torch.library.Library:
 
 
 def _can_serve(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if _is_math_chosen():  # a choice, which `strict` has no reason to refuse
+        _log_once(logging.INFO, "the math backend was chosen")
+        return False
     obstacle = _obstacle("query", query) or _obstacle("key", key) or _obstacle("value", value)
-    if obstacle and any(_blocks):
+    if obstacle and any(_blocks_in_force()):
         raise ValueError(
             f"{obstacle}; without strict=True, route_sdpa leaves such calls to PyTorch"
         )
+    if obstacle:
+        _log_once(logging.WARNING, obstacle)
     return obstacle is None
+
+
+def _is_math_chosen() -> bool:
+    """Only it has second derivatives. Our kernels stand in for any of the fused backends."""
+    fused = cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()
+    return cuda.math_sdp_enabled() and (not fused or is_math_ranked_first())
+
+
+@cache
+def _log_once(level: int, reason: str) -> None:
+    log.log(level, "route_sdpa leaves a call to PyTorch: %s (logged once)", reason)
 
 
 def _obstacle(name: str, tensor: Tensor) -> str | None:

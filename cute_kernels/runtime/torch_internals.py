@@ -4,12 +4,15 @@ Each has no public equivalent, or only one that costs a plain call more host tim
 slow to import are imported where they are used.
 """
 
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._functorch import utils
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend
 
 # Aliases, since a wrapper would cost every call its frame.
 are_transforms_active = torch._C._are_functorch_transforms_active  # those of `torch.func`
@@ -51,6 +54,35 @@ def is_dynamo_trying_a_node() -> bool:
     from torch._dynamo.utils import get_current_node
 
     return get_current_node() is not None
+
+
+def is_math_ranked_first() -> bool:
+    """Among SDPA's backends, as only `sdpa_kernel(..., set_priority=True)` can have it."""
+    return torch._C._get_sdp_priority_order()[0] == SDPBackend.MATH.value
+
+
+def wrap_recomputations(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """From now on a checkpoint calls `wrap` as its forward starts, and recomputes with the result.
+
+    The public hook, `context_fn`, is an argument of each call, and reentrant checkpoints lack it.
+    """
+    from torch.utils import checkpoint
+
+    init, forward = checkpoint._CheckpointFrame.__init__, checkpoint.CheckpointFunction.forward
+
+    @wraps(init)
+    def init_frame(frame: Any, recompute_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        init(frame, wrap(recompute_fn), *args, **kwargs)
+
+    @wraps(forward)
+    def reentrant_forward(ctx: Any, run_function: Callable[..., Any], *args: Any) -> Any:
+        recompute = wrap(run_function)
+        outputs = forward(ctx, run_function, *args)
+        ctx.run_function = recompute
+        return outputs
+
+    checkpoint._CheckpointFrame.__init__ = init_frame  # type: ignore[method-assign, assignment]
+    checkpoint.CheckpointFunction.forward = staticmethod(reentrant_forward)  # type: ignore[method-assign]
 
 
 def unregister(library: torch.library.Library) -> None:

@@ -1,18 +1,21 @@
 """Which calls `route_sdpa` takes, wherever they are made, and which it leaves to PyTorch."""
 
+import logging
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from copy import deepcopy
 from functools import partial
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import cute_kernels as ck
 from cute_kernels.attention import plan
-from cute_kernels.integrations.sdpa import route_sdpa
+from cute_kernels.integrations.sdpa import _log_once, disable_routing, enable_routing, route_sdpa
 from tests.harness import check_equal, check_error, normal, on
 
 host_side = on("mock", "native")
@@ -62,6 +65,93 @@ def test_a_decorator_leaves_after_an_error(served):
     sdpa(q, k, v)
     assert not served and attend.__name__ == "attend"
     check_equal(attend(q, k, v), ck.scaled_dot_product_attention(q, k, v))
+
+
+def test_routing_for_the_whole_process(served):
+    tensors, wide = qkv("cpu"), qkv("cpu", dim=264)
+    try:
+        enable_routing(strict=True)
+        with pytest.raises(ValueError, match="head dim"):
+            sdpa(*wide)
+        enable_routing()
+        sdpa(*wide)
+        with route_sdpa():
+            pass
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(sdpa, *tensors).result()
+        assert len(served) == 1
+    finally:
+        disable_routing()
+    sdpa(*tensors)
+    assert len(served) == 1 and torch.backends.mha.get_fastpath_enabled()
+    with route_sdpa():
+        disable_routing()
+        sdpa(*tensors)
+    assert len(served) == 2
+
+
+def second_derivative(x):
+    x = x.detach().requires_grad_()
+    (first,) = torch.autograd.grad(sdpa(x, x, x).square().sum(), x, create_graph=True)
+    return torch.autograd.grad(first.square().sum(), x)
+
+
+@host_side
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_math_backend_gives_second_derivatives(device, served, strict):
+    x = qkv(device)[0]
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = second_derivative(x)
+        with route_sdpa(strict=strict):
+            check_equal(second_derivative(x), expected)
+    with route_sdpa(strict=strict), sdpa_kernel(SDPBackend.MATH):
+        check_equal(second_derivative(x), expected)
+    assert not served
+
+
+@pytest.mark.parametrize(
+    ("names", "set_priority", "ours"),
+    [
+        ("FLASH_ATTENTION", False, True),
+        ("EFFICIENT_ATTENTION", False, True),
+        ("MATH CUDNN_ATTENTION", False, True),
+        ("FLASH_ATTENTION MATH", True, True),
+        ("MATH FLASH_ATTENTION", True, False),
+    ],
+)
+def test_fused_backends_are_routed_unless_math_comes_first(served, names, set_priority, ours):
+    backends = [getattr(SDPBackend, name) for name in names.split()]
+    with route_sdpa(strict=True), sdpa_kernel(backends, set_priority):
+        sdpa(*qkv("cpu"))
+    assert len(served) == ours
+
+
+def test_the_math_backend_inside_a_compiled_function(served):
+    def function(x):
+        with sdpa_kernel(SDPBackend.MATH):
+            x = sdpa(x, x, x)
+        return sdpa(x, x, x)
+
+    with route_sdpa(strict=True):
+        torch.compile(function, fullgraph=True, backend="aot_eager")(qkv("cpu")[0])
+    assert len(served) == 1
+
+
+def test_each_reason_for_leaving_a_call_is_logged_once(caplog):
+    _log_once.cache_clear()
+    tensors, wide = qkv("cpu"), qkv("cpu", dim=264)
+    with caplog.at_level(logging.INFO, "cute_kernels"):
+        sdpa(*wide)
+        assert not caplog.records
+        for _ in range(2):
+            with route_sdpa():
+                sdpa(*tensors)
+                sdpa(*wide)
+                with sdpa_kernel(SDPBackend.MATH):
+                    sdpa(*tensors)
+    head_dim, math = caplog.records
+    assert head_dim.levelname == "WARNING" and "query has a head dim over 256" in head_dim.message
+    assert math.levelname == "INFO" and "math backend" in math.message
 
 
 def check_left_to_torch(tensors, cause, served, unwrap=lambda x: x):
@@ -152,6 +242,52 @@ def test_a_checkpoint_is_recomputed_by_the_same_kernel(device, served, reentrant
         check_equal(train(partial(saving, with_dropout), x), expected)
     check_equal(train(partial(saving, route_sdpa()(with_dropout)), x), expected)
     assert len(served) == 5
+
+
+@host_side
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_checkpoint_keeps_its_route_after_the_block(device, served, reentrant, depth):
+    x, function = qkv(device)[0], with_dropout
+    for _ in range(depth):
+        function = partial(checkpoint, function, use_reentrant=reentrant)
+    actual = train(route_sdpa()(function), x)
+    check_equal(actual, train(with_dropout, x, ck.scaled_dot_product_attention))
+    served.clear()
+    with_dropout(x)
+    assert not served and torch.backends.mha.get_fastpath_enabled()
+
+
+@host_side
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("around_backward", [nullcontext, route_sdpa])
+def test_routed_and_unrouted_calls_in_one_backward(device, served, reentrant, around_backward):
+    def mixed(x):
+        return route_sdpa()(with_dropout)(with_dropout(x))
+
+    def step(saving):
+        leaf = x.detach().requires_grad_()
+        torch.manual_seed(1)
+        hidden = saving(with_dropout, leaf)
+        with route_sdpa():
+            hidden = saving(with_dropout, hidden)
+        out = saving(mixed, hidden)
+        with around_backward():
+            out.backward(x)
+        return out.detach(), leaf.grad
+
+    x = qkv(device)[0]
+    expected = step(lambda function, x: function(x))
+    check_equal(step(partial(checkpoint, use_reentrant=reentrant)), expected)
+    assert len(served) == 2 + 4
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_layer_with_its_backward_after_the_block(served, reentrant):
+    model, x, _ = encoder("cpu")
+    saving = partial(checkpoint, model, use_reentrant=reentrant)
+    check_equal(train(route_sdpa()(saving), x), train(route_sdpa()(model), x))
+    assert len(served) == 4 + 2
 
 
 def test_the_compilers_disk_cache_tells_the_routes_apart(served, tmp_path, monkeypatch):
