@@ -102,13 +102,16 @@ def _backward(
     is_causal: bool,
     rng_state: Tensor,
     unused: Tensor,
+    *,
+    grad_logsumexp: Tensor | None = None,
     **scores: Any,
 ) -> tuple[Tensor, ...]:
     options = _options(query, cum_seq_q, cum_seq_k, dropout_p, is_causal, rng_state, **scores)
     packed = cum_seq_q is not None
     tensors = [x[None] if packed else x for x in (query, key, value, out, grad_out, logsumexp)]
     q, k, v, out, dout, lse = tensors
-    gradients: Any = backward_plan.run(q, k, v, out, dout, lse, None, options, False)[:3]
+    dlse = grad_logsumexp[None] if packed and grad_logsumexp is not None else grad_logsumexp
+    gradients: Any = backward_plan.run(q, k, v, out, dout, lse, dlse, options, False)[:3]
     gradients = [x[0] for x in gradients] if packed else gradients
     return tuple(map(_laid_out_like, gradients, (query, key, value)))
 

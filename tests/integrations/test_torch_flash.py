@@ -1,5 +1,6 @@
 """Our kernels behind aten's flash attention operators, against the calls that they stand for."""
 
+import inspect
 from contextlib import contextmanager
 from functools import partial
 
@@ -82,6 +83,57 @@ def test_varlen_attn(device, active):
         out = torch.zeros_like(q)
         attention.varlen.varlen_attn_out(out, q, k, v, *starts, 31, 20, window_size=(5, 2))
         check_equal(out, ours(q, k, v)[0])
+
+
+@host_side
+def test_a_window_that_hides_nothing_keeps_varlen_attn_from_cudnn(device, active):
+    """With over 128 queries, or cuDNN would not want the call."""
+    q, (k, v) = normal(150, 2, 64, device=device), normal(2, 50, 2, 64, device=device)
+    starts = torch.tensor([[0, 140, 150], [0, 20, 50]], device=device, dtype=torch.int32)
+
+    def theirs(*inputs):
+        return [varlen_attn(*inputs, *starts, 140, 30, window_size=(30, -1))]
+
+    def ours(*inputs):
+        return [ck.flash_attention_varlen(*inputs, *starts, window=(30, None))]
+
+    actual = step(theirs, (q, k, v))
+    check_equal(actual, step(ours, (q, k, v)))
+    check_equal(actual[0], ck.flash_attention_varlen(q, k, v, *starts))
+
+
+@host_side
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_gradient_of_the_lse(device, packed):
+    """Only newer schemas have the argument, so the kernels are called directly."""
+    inputs, starts, attend = qkv(device), [None, None], ck.flash_attention
+    if packed:
+        inputs, attend = [x.flatten(0, 1) for x in inputs], ck.flash_attention_varlen
+        starts = torch.tensor([[0, 9, 40], [0, 20, 66]], device=device, dtype=torch.int32)
+    sizes = *starts, 31, 46, 0.0, False
+    out, lse, *state, _ = torch_flash._forward(*inputs, *sizes, False)
+    dout, dlse = out.cos(), lse.sin()
+    actual = torch_flash._backward(dout, *inputs, out, lse, *sizes, *state, grad_logsumexp=dlse)
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    results = attend(*leaves, *(starts if packed else ()), return_lse=True)
+    check_equal(actual, torch.autograd.grad(results, leaves, (dout, dlse)))
+
+
+@pytest.mark.parametrize(
+    ("operator", "kernel"),
+    [
+        ("_flash_attention_forward", torch_flash._forward),
+        ("_flash_attention_backward", torch_flash._backward),
+        ("_scaled_dot_product_flash_attention", torch_flash._sdpa_forward),
+    ],
+)
+def test_the_kernels_take_every_argument_of_the_schema(operator, kernel):
+    schema = getattr(aten, operator).default._schema.arguments
+    ours = inspect.signature(kernel).parameters
+    positional = [name for name, x in ours.items() if x.kind == x.POSITIONAL_OR_KEYWORD]
+    assert [x.name for x in schema if not x.kwarg_only] == positional
+    passed_on = ("scale", "window_size_left", "window_size_right") if "scores" in ours else ()
+    assert {x.name for x in schema} <= {*ours, *passed_on}
 
 
 @on("mock")
