@@ -1,7 +1,5 @@
 """`cute-kernels doctor`: what this machine has, and what must be fixed before kernels can run."""
 
-import ctypes
-import importlib
 import os
 import platform
 from collections.abc import Callable, Iterator
@@ -18,16 +16,15 @@ from rich.text import Text
 
 import cute_kernels as ck
 from cute_kernels.operators import tuning_file
-from cute_kernels.runtime import cache, compiler, gpu
+from cute_kernels.runtime import cache, gpu, toolchain
 
 # As in pyproject.toml, which a checkout that is not installed has no metadata from.
 REQUIRED = {
     "torch": ">=2.11",
-    "nvidia-cutlass-dsl": ">=4.8.1,<4.9",
+    "nvidia-cutlass-dsl": ">=4.8.0,<4.10",
     "apache-tvm-ffi": ">=0.1.11,<0.2",
 }
-CUDA = 13
-REINSTALL = f"pip install 'nvidia-cutlass-dsl[cu{CUDA}]{REQUIRED['nvidia-cutlass-dsl']}'"
+REINSTALL = f"pip install 'nvidia-cutlass-dsl[cu13]{REQUIRED['nvidia-cutlass-dsl']}'"
 
 
 class Finding(NamedTuple):
@@ -68,26 +65,19 @@ def _versions() -> Iterator[Finding]:
 
 def _dsl() -> Iterator[Finding]:
     try:
-        cuda = importlib.import_module("cutlass").CUDA_VERSION
+        cuda = toolchain.load().CUDA_VERSION
+    except ValueError as error:
+        yield Finding("compiler", "does not load", str(error))
     except Exception as error:
         yield Finding("compiler", f"does not load: {error}", REINSTALL)
     else:
-        fix = "" if cuda.major >= CUDA else f"{REINSTALL}, with a driver for CUDA {CUDA}"
-        yield Finding("compiler", f"for CUDA {cuda.major}.{cuda.minor}", fix)
-    for name, value in compiler.dsl_settings().items():
+        yield Finding("compiler", f"for CUDA {cuda.major}.{cuda.minor}")
+    for name, value in toolchain.settings().items():
         yield Finding(name, f"{value}; kernels that were cached without it are not used")
 
 
-def _has_driver() -> bool:
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    return True
-
-
 def _gpus() -> Iterator[Finding]:
-    if not _has_driver():
+    if not toolchain.has_driver():
         fix = "put the NVIDIA driver's libcuda.so.1 on the library path"
         yield Finding("driver", "none", fix if os.path.exists("/dev/nvidiactl") else "")
         yield NO_GPU
@@ -99,8 +89,8 @@ def _gpus() -> Iterator[Finding]:
         fix = "reinstall the NVIDIA driver and cuda-python"
         yield NO_GPU if hidden else Finding("driver", str(error), fix)
         return
-    fix = "" if major >= CUDA else f"install an NVIDIA driver for CUDA {CUDA} (580 or newer)"
-    yield Finding("driver", f"for CUDA {major}.{minor}", fix)
+    fix = f"install an NVIDIA driver for CUDA {toolchain.OLDEST_CUDA} or newer"
+    yield Finding("driver", f"for CUDA {major}.{minor}", fix * (major < toolchain.OLDEST_CUDA))
     if not torch.cuda.is_available():
         found = f"the driver sees {count}, but PyTorch sees none"
         yield Finding("GPU", found, "install a build of PyTorch for this driver's CUDA")

@@ -8,12 +8,16 @@ import pytest
 import torch
 
 from cute_kernels.attention import tiles as attention_tiles
-from cute_kernels.runtime import plans
+from cute_kernels.runtime import plans, toolchain
 from cute_kernels.runtime.gpu import forced_arch
 from tests import harness, mock_kernels, order
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("seeded")
+
+# Without a driver, the builds are checked with the compiler that most GPUs would get.
+os.environ.setdefault(toolchain.CUDA_VARIABLE, "" if toolchain.has_driver() else "13")
+toolchain.load()
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from cute_kernels import doctor
 from cute_kernels.cli import app
-from cute_kernels.runtime import cache, gpu
+from cute_kernels.runtime import cache, gpu, toolchain
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def folders(tmp_path, monkeypatch):
 def healthy(folders, monkeypatch):
     """A machine with one H100."""
     monkeypatch.delenv("CUTE_KERNELS_ARCH", raising=False)
-    monkeypatch.setattr(doctor, "_has_driver", lambda: True)
+    monkeypatch.setattr(toolchain, "has_driver", lambda: True)
     monkeypatch.setattr(gpu, "driver_cuda_version", lambda: (13, 0))
     monkeypatch.setattr(gpu, "device_count", lambda: 1)
     monkeypatch.setattr(gpu, "_installed_gpu", lambda index: gpu.TARGETS["sm_90"])
@@ -67,11 +67,11 @@ def test_a_hidden_gpu_is_no_fault(healthy, monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "name", "value", "fix"),
     [
-        (gpu, "driver_cuda_version", lambda: (12, 4), "driver for CUDA 13"),
+        (gpu, "driver_cuda_version", lambda: (11, 8), "driver for CUDA 12"),
         (gpu, "device_count", failing(RuntimeError("MISMATCH")), "reinstall the NVIDIA driver"),
         (gpu, "_installed_gpu", failing(ValueError("needs sm_80")), "needs sm_80"),
         (torch.cuda, "is_available", lambda: False, "install a build of PyTorch"),
-        (metadata, "version", lambda name: "4.9.0", "pip install 'nvidia-cutlass-dsl>=4.8"),
+        (metadata, "version", lambda name: "4.10.0", "pip install 'nvidia-cutlass-dsl>=4.8"),
         (metadata, "version", failing(metadata.PackageNotFoundError()), "pip install 'apache"),
         (doctor, "_product_is_right", lambda device: False, "GEMM was wrong"),
         (doctor, "_product_is_right", failing(RuntimeError("no image")), "no image"),
@@ -81,6 +81,15 @@ def test_a_fault_comes_with_its_fix(healthy, monkeypatch, owner, name, value, fi
     monkeypatch.setattr(owner, name, value)
     result = run()
     assert result.exit_code == 1 and fix in result.output.partition("To fix:")[2]
+
+
+@pytest.mark.parametrize("dsl", ["4.8.0", "4.8.1", "4.9.0"])
+def test_the_versions_that_servers_pin_need_no_fix(healthy, monkeypatch, dsl):
+    versions = {"torch": "2.11.0+cu129", "nvidia-cutlass-dsl": dsl, "apache-tvm-ffi": "0.1.11"}
+    monkeypatch.setattr(metadata, "version", versions.get)
+    monkeypatch.setattr(gpu, "driver_cuda_version", lambda: (12, 8))
+    result = run()
+    assert result.exit_code == 0 and "Nothing to fix" in result.output
 
 
 def test_all_bad_settings_are_reported_together(healthy, folders, monkeypatch):
@@ -95,7 +104,7 @@ def test_all_bad_settings_are_reported_together(healthy, folders, monkeypatch):
 
 def test_the_required_versions_are_the_projects():
     project = (Path(__file__).parents[1] / "pyproject.toml").read_text()
-    project = project.replace(f"[cu{doctor.CUDA}]", "")
+    project = project.replace("[cu13]", "")
     assert all(f'"{name}{wanted}",' in project for name, wanted in doctor.REQUIRED.items())
 
 

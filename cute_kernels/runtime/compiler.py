@@ -23,7 +23,7 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile, TemporaryDirectory
 from typing import Any, Protocol
 
-from cute_kernels.runtime import cache, steering
+from cute_kernels.runtime import cache, steering, toolchain
 from cute_kernels.runtime.resources import Resources, read_resources
 
 log = logging.getLogger(__name__)
@@ -36,8 +36,6 @@ _HOST_ONLY |= {"backward_plan", "backward_launch", "forward_launch", "walk_launc
 _HOST_ONLY |= {"doctor", "operators", "steering"}
 # The LLVM processor and features that every machine of a type has.
 _BASELINES = {"x86_64": ("x86-64", "+sse2"), "aarch64": ("generic", "+neon")}
-# These say where files are, which differs between machines and changes no code.
-_DSL_PATHS = {"CUTE_DSL_CACHE_DIR", "CUTE_DSL_DUMP_DIR", "CUTE_DSL_LIBS"}
 
 
 class KernelConfig(Hashable, Protocol):
@@ -48,7 +46,8 @@ class KernelConfig(Hashable, Protocol):
         """The "module:Class" to compile.
 
         Class(config) has `arguments()`, which gives fake tensors and scalars, and a
-        `@cute.jit __call__` that takes those and a stream.
+        `@cute.jit __call__` that takes those and a stream. At least one tensor stands outside
+        any tuple.
         """
 
     @property
@@ -100,12 +99,10 @@ def _build(config: KernelConfig, target: str) -> Build:
 # Never evicted: a captured CUDA graph refers to the code for as long as it lives.
 @functools.cache
 def _load(config: KernelConfig, target: str) -> Callable[..., None]:
-    from cutlass.runtime import load_module
-
     host_object = _build(config, target).host_object
     with NamedTemporaryFile(suffix=".o") as file:
         Path(file.name).write_bytes(host_object)
-        return load_module(file.name, enable_tvm_ffi=True)[_SYMBOL]
+        return toolchain.load().runtime.load_module(file.name, enable_tvm_ffi=True)[_SYMBOL]
 
 
 def _compile(config: KernelConfig, target: str) -> Build:
@@ -113,15 +110,17 @@ def _compile(config: KernelConfig, target: str) -> Build:
 
     start = time.perf_counter()
     program = pkgutil.resolve_name(config.program)(config)
+    arguments = program.arguments()
+    # Without one, the DSL would launch on the current GPU, with the stream of the tensors' own.
+    if not any(isinstance(argument, cute.Tensor) for argument in arguments):
+        raise TypeError(f"{config.program} must take a tensor outside any tuple, for its device")
     _drop_mangled_names(type(program))
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
     with TemporaryDirectory() as scratch:
         options = f"--enable-tvm-ffi --gpu-arch {target} --keep-ptx --keep-cubin"
         options += f" --dump-dir {shlex.quote(scratch)}"
         # Without an engine the DSL only compiles, and does the same with a GPU as without.
-        compiled = cute.compile(
-            program, *program.arguments(), stream, options=options, no_jit_engine=True
-        )
+        compiled = cute.compile(program, *arguments, stream, options=options, no_jit_engine=True)
         _make_portable(compiled.ir_module)
         object_path = Path(scratch, "launcher.o")
         compiled.export_to_c(str(object_path), _SYMBOL)
@@ -157,8 +156,11 @@ def _make_portable(module: Any) -> None:
 
 
 def _cache_key(config: KernelConfig, target: str) -> str:
-    inputs = (_package_digest(), _program_digest(config.program), _toolchain(), target, config)
-    return f"{config.name}-{target}-{_digest(repr(inputs).encode())}"
+    """That of a usable entry, or else the one to compile."""
+    inputs = toolchain.identity(), _package_digest(), _program_digest(config.program), config
+    stem = f"{config.name}-{target}-{_digest(repr(inputs).encode())}"
+    keys = [f"{stem}-cu{major}" for major in toolchain.usable_cudas()]
+    return next(filter(cache.holds, keys), keys[0])
 
 
 # Sources are read once, like the modules made from them: a later edit is not in this process.
@@ -173,20 +175,6 @@ def _package_digest() -> str:
 def _program_digest(program: str) -> str:
     """Covers a program defined outside the package."""
     return _digest(Path(inspect.getfile(pkgutil.resolve_name(program))).read_bytes())
-
-
-def _toolchain() -> tuple[object, ...]:
-    import cutlass
-    import tvm_ffi
-
-    versions = cutlass.__version__, str(cutlass.CUDA_VERSION), tvm_ffi.__version__
-    return *versions, dsl_settings(), platform.machine()
-
-
-def dsl_settings() -> dict[str, str]:
-    """The environment variables that may change a kernel, such as CUTE_DSL_LINEINFO."""
-    names = [name for name in os.environ if name.startswith("CUTE_DSL_") and name not in _DSL_PATHS]
-    return {name: os.environ[name] for name in sorted(names)}
 
 
 def _digest(data: bytes) -> str:

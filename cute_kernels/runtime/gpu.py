@@ -27,11 +27,15 @@ TARGETS = {
     "sm_90": Gpu(arch=90, target="sm_90a", sm_count=132, smem_limit=227 * 1024),
 }
 
-# A B200 and an RTX 5090 can be compiled for too, but have no tiles of their own.
+# An Orin, a B200, a B300, an RTX 5090 and a GB10 can be compiled for too, but have no tiles of
+# their own.
 _NAMED = TARGETS | {
+    "sm_87": Gpu(arch=80, target="sm_87", sm_count=16, smem_limit=163 * 1024, fp8_cores=False),
     "sm_90a": TARGETS["sm_90"],
     "sm_100": Gpu(arch=80, target="sm_100", sm_count=148, smem_limit=227 * 1024),
+    "sm_103": Gpu(arch=80, target="sm_103", sm_count=148, smem_limit=227 * 1024),
     "sm_120": Gpu(arch=80, target="sm_120", sm_count=170, smem_limit=99 * 1024),
+    "sm_121": Gpu(arch=80, target="sm_121", sm_count=48, smem_limit=99 * 1024),
 }
 
 _plan_caches: list[dict[Any, Any]] = []

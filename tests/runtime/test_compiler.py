@@ -129,12 +129,11 @@ def test_the_key_holds_config_and_target():
     ("owner", "name", "value"),
     [
         (cutlass, "__version__", "0.0"),
-        (cutlass, "CUDA_VERSION", "0.0"),
         (tvm_ffi, "__version__", "0.0"),
         (compiler.platform, "machine", lambda: "riscv64"),
         (toy, "__file__", __file__),
     ],
-    ids=["dsl", "cuda", "tvm-ffi", "machine", "program source"],
+    ids=["dsl", "tvm-ffi", "machine", "program source"],
 )
 def test_the_key_holds_the_toolchain_and_program(monkeypatch, owner, name, value):
     before = key()
@@ -149,7 +148,9 @@ def test_the_key_holds_the_dsl_settings(monkeypatch):
     assert key() != before
 
 
-@pytest.mark.parametrize("name", ["CUTE_DSL_CACHE_DIR", "CUTE_DSL_LIBS", "CUTE_KERNELS_ARCH"])
+@pytest.mark.parametrize(
+    "name", ["CUTE_DSL_CACHE_DIR", "CUTE_DSL_LIBS", "CUTE_DSL_LOG_LEVEL", "CUTE_KERNELS_ARCH"]
+)
 def test_the_key_holds_no_path_and_nothing_that_the_config_says(monkeypatch, name):
     before = key()
     monkeypatch.setenv(name, "sm_86")
