@@ -136,7 +136,8 @@ def tanh(x: Float32) -> Float32:
 
 
 def fma(a: Float32, b: Float32, c: Float32) -> Float32:
-    return asm("fma.rn.ftz.f32 $0, $1, $2, $3;", [a, b, c], [Float32], pure=True)[0]
+    """Keeps subnormals, as the product of two small scales may be. They cost no time."""
+    return asm("fma.rn.f32 $0, $1, $2, $3;", [a, b, c], [Float32], pure=True)[0]
 
 
 def max_of_three(a: Int32, b: Int32, c: Int32) -> Int32:

@@ -195,6 +195,11 @@ def attend_packed(
     return torch.cat(outs, dim=1), torch.cat(lses, dim=2)
 
 
+def seen_keys(q_len: int, k_len: int, rule: Rule, device: torch.device) -> Tensor:
+    """(1, k_len): those that some query sees, under a rule without tensor masks."""
+    return _visible(_distance(q_len, k_len, rule.causal, device), rule).any(0, keepdim=True)
+
+
 def _zeroed(tokens: Tensor, valid: Tensor | None) -> Tensor:
     return tokens if valid is None else tokens.where(valid.bool()[:, :, None, None], 0)
 

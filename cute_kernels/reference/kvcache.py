@@ -1,11 +1,12 @@
 """What `flash_attention_kvcache` computes, one sequence at a time."""
 
+from dataclasses import replace
 from typing import NamedTuple, SupportsFloat, SupportsIndex
 
 import torch
 from torch import Tensor
 
-from cute_kernels.reference.attention import Causal, Rule, Sides, attend
+from cute_kernels.reference.attention import Causal, Rule, Sides, attend, seen_keys
 from cute_kernels.reference.quantize import LARGEST, quantize
 
 Rows = tuple[Tensor, Tensor]  # each token's page, and its slot there
@@ -61,6 +62,7 @@ def flash_attention_kvcache(
         keys[0, found], values[0, found] = (side.read(rows, wide) for side in sides)
         slopes = None if alibi_slopes is None else alibi_slopes.expand(batch, heads)[i]
         rule = Rule(causal, scale, window, alibi_slopes=slopes, softcap=softcap, sinks=sinks)
+        rule = replace(rule, kv_valid=seen_keys(q_len, end, rule, q.device))  # others may be NaN
         out[i : i + 1], lse[i : i + 1] = attend(q[i : i + 1], keys, values, rule)
     return (out, lse) if return_lse else out
 

@@ -17,6 +17,7 @@ from tests.kvcache_harness import (
     check_cases,
     check_results,
     fill_unused,
+    rows_of,
     run,
 )
 
@@ -321,3 +322,35 @@ def test_no_pages_or_no_columns(device, pages, dim, v_dim):
     )
     check_equal(out, zeros(1, 1, 2, v_dim))
     torch.testing.assert_close(lse, torch.full_like(lse, math.log(6)))
+
+
+@on("cpu", "mock", "native", "sm_86")
+@pytest.mark.parametrize(
+    "rule, unseen",
+    [({"window": (100, 0)}, slice(0, 333 - 3 - 100)), ({"causal": "top_left"}, slice(3, 333))],
+    ids=["left of the window", "past the diagonal"],
+)
+def test_keys_that_no_query_sees_may_be_nan(device, rule, unseen):
+    case = SMALL.having(lengths=(333,), q_len=3, **rule)
+    call = case.draw()
+    expected = run(case, call, device)
+    page, slot, _ = (x[unseen] for x in rows_of(call, 0))
+    call["k_cache"][page, slot] = call["v_cache"][page, slot] = math.nan
+    check_equal(run(case, call, device), expected)
+
+
+@on("cpu", "native")
+@pytest.mark.parametrize("cache_dtype, size", [(E5M2, 1e-3), (torch.int8, 1e-4)])
+def test_value_scales_too_small_for_fp16(device, cache_dtype, size):
+    q, k, v = torch.randn(3, 2, 200, 2, 64, dtype=torch.float16)
+    (k, k_scale, _), (v, v_scale, _) = (
+        ck.reference.quantize(x, cache_dtype, block=(1, None)) for x in (k, (v + 4) * size)
+    )
+    call = {"q": q[:, :1], "k_cache": k, "v_cache": v, "k_scale": k_scale, "v_scale": v_scale}
+    exact = ck.reference.flash_attention_kvcache(
+        **call | {"q": q[:, :1].double()}, cache_seqlens=200
+    )
+    out = ck.flash_attention_kvcache(
+        **{name: x.to(device) for name, x in call.items()}, cache_seqlens=200
+    )
+    torch.testing.assert_close(out.cpu().double(), exact, rtol=2**-9, atol=0)

@@ -161,3 +161,25 @@ def test_scales_of_any_type(device):
         torch._neg_view(-rows),
     ):
         check_equal(ck.scaled_matmul(a, b, scale, two.double()), expected)
+
+
+@everywhere
+@pytest.mark.parametrize("size_a, size_b", [(1e-36, 1), (1, 1e-36), (1e-18, 1e-18)])
+@pytest.mark.parametrize(
+    "dtype, block_a, block_b",
+    [
+        (E4M3, (1, 128), BLOCK),
+        (E4M3, BLOCK, (128, 1)),
+        (INT8, (1, 128), BLOCK),
+        (E4M3, ROW, COLUMN),
+    ],
+    ids=["fp8 block", "fp8 other blocks", "int8 block", "fp8 row"],
+)
+def test_scales_whose_product_is_subnormal(device, dtype, block_a, block_b, size_a, size_b):
+    a, b = size_a * torch.randn(256, 1024), size_b * torch.randn(128, 1024).T
+    a, b = (
+        Quantized(*(x.to(device) for x in ck.reference.quantize(real, dtype, block=block)[:2]))
+        for real, block in ((a, block_a), (b, block_b))
+    )
+    exact = a.real() @ b.real()
+    assert (scaled_matmul(a, b) - exact).norm() < 2**-8 * exact.norm()

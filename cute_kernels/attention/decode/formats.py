@@ -9,10 +9,12 @@ from cutlass import Constexpr, Float32, Int32, Int64, cute
 from cute_kernels.attention.decode.config import Cache, DecodeKernel
 from cute_kernels.attention.decode.tokens import Token
 from cute_kernels.device import gmem, narrow, ptx
-from cute_kernels.device.integers import Index
+from cute_kernels.device.integers import Index, select
 from cute_kernels.device.smem import Tile
 from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment, load_square
 from cute_kernels.gemm.blocks.mma import WarpMma
+
+SMALLEST_FP16 = 2.0**-14  # that has all its bits
 
 Factors = tuple[Any, ...]  # of this lane's token
 Runs = list[tuple[Index, list[Float32]]]  # neighbours in a row of the output, and where they start
@@ -45,8 +47,10 @@ class Halves:
     def score(self, mma: WarpMma, scores: Accumulator, q: Any, k: Tile, factors: Factors) -> None:
         mma.issue(scores, q, k.T)
 
-    def weigh(self, mma: WarpMma, out: Accumulator, p: Fragment, v: Tile, factors: Factors) -> None:
-        mma.issue(out, p, v, add=True)
+    def weigh(
+        self, mma: WarpMma, out: Accumulator, weights: Accumulator, v: Tile, factors: Factors
+    ) -> None:
+        mma.issue(out, _rounded(mma, weights), v, add=True)
 
     def runs(self, out: Accumulator, r: int) -> Runs:
         return [(out.share.col(c), [out[r, c], out[r, c + 1]]) for c in out.share.thread_cols[::2]]
@@ -85,12 +89,16 @@ class Bytes:
                 ]
                 mma.multiply(scores.piece(0, 16, key, 16), mma.left_slice(q, col + 16 * i), [right])
         if "k_scale" in self.names:
-            own, share = factors[self.names.index("k_scale")], scores.share
-            scales = [_from_lane(own, share.col(c)) for c in share.thread_cols]
-            scores.update(lambda score, r, c: score * scales[c])
+            _scale_columns(scores, factors[self.names.index("k_scale")])
 
-    def weigh(self, mma: WarpMma, out: Accumulator, p: Fragment, v: Tile, factors: Factors) -> None:
+    def weigh(
+        self, mma: WarpMma, out: Accumulator, weights: Accumulator, v: Tile, factors: Factors
+    ) -> None:
         """A word holds two columns of two keys."""
+        if self.config.dtype == "float16" and "v_scale" in self.names:
+            i = self.names.index("v_scale")
+            factors = *factors[:i], _within_fp16(factors[i], weights), *factors[i + 1 :]
+        p = _rounded(mma, weights)
         groups, as_pairs = range(0, v.lines, 8), replace(v, itemsize=2, width=v.width // 2)
         zeros, scales = (
             [_from_lane(own, key + 2 * (ptx.lane() & 3)) for key in groups]
@@ -127,6 +135,28 @@ class Bytes:
         if zeros is not None:
             pairs = [narrow.subtract(dtype, pair, zeros) for pair in pairs]
         return pairs if scales is None else [narrow.multiply(dtype, x, scales) for x in pairs]
+
+
+def _rounded(mma: WarpMma, weights: Accumulator) -> Fragment:
+    fragment = mma.fragment(weights.share.cols)
+    fragment.convert(weights)
+    return fragment
+
+
+@cute.jit
+def _within_fp16(scale: Float32, weights: Accumulator) -> Float32:
+    """This lane's token's scale. What fp16 cannot hold of a small one goes to the weights."""
+    is_small = (cute.math.absf(scale) < SMALLEST_FP16) & (scale != 0.0)
+    if cute.arch.vote_any_sync(is_small):
+        ptx.keep_branch()
+        _scale_columns(weights, select(is_small, scale * (1 / SMALLEST_FP16), Float32(1.0)))
+    return select(is_small, Float32(SMALLEST_FP16), scale)
+
+
+def _scale_columns(scores: Accumulator, own: Float32) -> None:
+    """Each by its token's lane's factor."""
+    factors = [_from_lane(own, scores.share.col(c)) for c in scores.share.thread_cols]
+    scores.update(lambda score, r, c: score * factors[c])
 
 
 def _from_lane(value: Any, lane: Index) -> Any:
