@@ -55,7 +55,10 @@ def decode(config, q, k, v, out, lse, scale, cache, added, extras):
             torch.full((1, heads, q_len), -math.inf),
         )
         if count:
-            rows, exists = _locate(k, cache, i, torch.arange(count))
+            positions, (left, right, bottom_right) = torch.arange(count), config.window
+            rows, exists = _locate(k, cache, i, positions)
+            distance = positions - bottom_right * (count - q_len)  # from the first query's diagonal
+            exists &= (distance >= -left) & (distance < q_len + right)
             keys = _read(k, cache.k_scale, cache.k_zero, rows, torch.float32)
             values = _read(v, cache.v_scale, cache.v_zero, rows, q.dtype)
             keys, values = (x.where(exists[:, None, None], 0)[None] for x in (keys, values))
@@ -69,8 +72,9 @@ def decode(config, q, k, v, out, lse, scale, cache, added, extras):
             lse[i] = sums[0]
 
 
-def append(config, new, caches, fields, team):
-    assert type(new) is type(caches) is type(fields) is tuple and type(team) is int
+def append(config, k, v, caches, fields, team):
+    new = k, v
+    assert type(caches) is type(fields) is tuple and type(team) is int
     cache, dtype = Cache(**dict(zip(config.cache, fields, strict=True))), config.cache_dtype
     assert cache.names == config.cache and cache.lengths is not None
     assert set(config.written) <= set(config.cache[1:]) - {"page_table"}

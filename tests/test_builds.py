@@ -19,7 +19,7 @@ from cute_kernels.gemm import tiles
 from cute_kernels.gemm.config import Epilogue, GemmKernel
 from cute_kernels.gemm.quantization import Quantization, Spread
 from cute_kernels.runtime.compiler import build
-from cute_kernels.runtime.gpu import TARGETS
+from cute_kernels.runtime.gpu import TARGETS, named_gpu
 
 DTYPES = ["bfloat16", "float16"]
 DIMS = sorted({padded_dim(dim) for dim in range(8, 257, 8)})
@@ -96,8 +96,7 @@ GEMM_FEATURES = [
 # GPUs that run the arch-80 kernels without being one of TARGETS.
 NEWER_GPUS = [
     replace(TARGETS["sm_80"], target="sm_90a"),  # Under CUTE_KERNELS_ARCH.
-    replace(TARGETS["sm_80"], target="sm_100", smem_limit=227 * 1024),
-    replace(TARGETS["sm_86"], target="sm_120"),
+    *map(named_gpu, ("sm_87", "sm_100", "sm_103", "sm_120", "sm_121")),
 ]
 
 # Instructions by their SASS names.
@@ -246,3 +245,10 @@ def test_every_combination_fits_shared_memory(gpu):
 @pytest.mark.parametrize("gpu", TARGETS.values(), ids=lambda gpu: gpu.target)
 def test_side_passes_build(gpu, step):
     assert build(SideKernel(step, "float16", gpu.arch), gpu.target).resources.spill_bytes == 0
+
+
+def test_tma_is_fenced_from_ordinary_reads_of_its_stage():
+    gpu, fence = TARGETS["sm_90"], "fence.proxy.async.shared::cluster"
+    backward = next(x for x in backward_sample(gpu, 3) if x.holds_keys)
+    int4 = next(x for x in gemm_sample(gpu, 3) if x.method == "decoded")
+    assert all(fence in build(config, gpu.target).ptx for config in (backward, int4))

@@ -47,7 +47,7 @@ class Launch:
     Returns the fp32 gradients of the bias and the sinks, or None for each.
     """
 
-    numbers: tuple[int, ...]
+    numbers: tuple[Any, ...]
     passes: list[Pass]
     begin: Callable[..., None]
     finish: Callable[..., None] | None  # if dQ comes as sums
@@ -67,7 +67,7 @@ class Launch:
         dbias = self.dbias_shape and lse.new_zeros(self.dbias_shape)
         results = [sums if self.finish else dq, self._in_parts(dk), self._in_parts(dv)]
 
-        self.begin((out, dout, lse, dlse, statistics, sums, sinks, dsinks), offsets)
+        self.begin(out, (dout, lse, dlse, statistics, sums, sinks, dsinks), offsets)
         for each in self.passes:
             config, seen = each.config, extras
             if config.holds_keys and mask_bits_t is not None:
@@ -78,12 +78,12 @@ class Launch:
             if config.gradients == "b":
                 written[0] = dbias
             picked = config.features.pick(each.complete(seen))
-            each.kernel((q, k, v, dout, statistics, *written), scale, *self.numbers, picked)
+            each.kernel((q, k, v, dout), statistics, tuple(written), scale, *self.numbers, picked)
         if self.finish:
-            self.finish((sums, dq, scale), offsets)
+            self.finish(sums, (dq, scale), offsets)
         if self.sum_groups:
-            self.sum_groups((results[1], dk), None)
-            self.sum_groups((results[2], dv), None)
+            self.sum_groups(results[1], (dk,), None)
+            self.sum_groups(results[2], (dv,), None)
         return (
             dbias.sum_to_size(extras.bias.shape) if isinstance(dbias, Tensor) else None,
             None if dsinks is None else dsinks.sum((0, 2)).sum_to_size(sinks.shape),
@@ -140,7 +140,7 @@ def prepare(
     if wants_dbias:  # atomic sums over a broadcast dimension have no fixed order
         dbias_shape = (batch, heads, q_len, k_len) if deterministic else tuple(extras.bias.shape)
     return Launch(
-        numbers=(*window, gpu.sm_count),
+        numbers=(tuple(window), gpu.sm_count),
         passes=list(map(main, configs)),
         begin=side("Prepare", "cu_seqlens_q", "sinks"),
         finish=side("Finish", "cu_seqlens_q") if fused else None,

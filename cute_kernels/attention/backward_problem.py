@@ -65,9 +65,8 @@ class Visit:
 def backward_arguments(config: BackwardKernel) -> tuple[Any, ...]:
     q, k, v, dout, dk, dv = (gmem.fake_tensor(config.dtype, 4) for _ in range(6))
     dq = gmem.fake_tensor(config.dtype if config.gradients == "q" else "float32", 4)
-    written = zip(config.writes, (dq, dk, dv), strict=True)
-    tensors = q, k, v, dout, gmem.fake_tensor("float32", 4), *(t if w else None for w, t in written)
-    return tensors, *fake_numbers(config.features)
+    written = tuple(t if w else None for w, t in zip(config.writes, (dq, dk, dv), strict=True))
+    return (q, k, v, dout), gmem.fake_tensor("float32", 4), written, *fake_numbers(config.features)
 
 
 def sides(config: BackwardKernel, tensors: tuple[Any, ...]) -> tuple[Pair, Pair]:

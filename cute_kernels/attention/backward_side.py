@@ -1,6 +1,6 @@
 """The small passes around attention's backward. Each serves every head dim.
 
-They are called as `kernel(arguments, offsets)`, with the offsets of packed queries or None.
+They are called as `kernel(first, others, offsets)`, with the offsets of packed queries or None.
 """
 
 import math
@@ -57,11 +57,12 @@ class SidePass:
 
     def arguments(self) -> tuple[Any, ...]:
         packed = "cu_seqlens_q" in self.config.features
-        return self.fake_arguments(), gmem.fake_tensor("int32", 1, align=4) if packed else None
+        first, *others = self.fake_arguments()
+        return first, tuple(others), gmem.fake_tensor("int32", 1, align=4) if packed else None
 
     @cute.jit
-    def __call__(self, arguments: tuple, offsets: Any, stream: CUstream) -> None:
-        (batch, heads, strips, tokens), args = self.describe(arguments)
+    def __call__(self, first: cute.Tensor, others: tuple, offsets: Any, stream: CUstream) -> None:
+        (batch, heads, strips, tokens), args = self.describe((first, *others))
         count, divisors = batch * heads * strips, (Divisor.of(heads), Divisor.of(strips))
         self.kernel.set_name_prefix(self.config.name)
         self.kernel(count, divisors, Sequences(tokens, offsets), args).launch(

@@ -74,18 +74,18 @@ class Backward:
     @cute.jit
     def __call__(
         self,
-        tensors: tuple,
+        inputs: tuple,
+        statistics: cute.Tensor,
+        gradients: tuple,
         scale: Float32,
-        left: Int32,
-        right: Int32,
-        bottom_right: Int32,
+        window: tuple,
         sm_count: Int32,
         picked: Any,
         stream: CUstream,
     ) -> None:
-        config, tile, window = self.config, self.tile, Window(left, right, bottom_right)
+        config, tile, tensors = self.config, self.tile, (*inputs, statistics, *gradients)
         held, passing = sides(config, tensors)
-        problem = BackwardProblem.of(config, tensors, scale, window, sm_count, picked)
+        problem = BackwardProblem.of(config, tensors, scale, Window(*window), sm_count, picked)
         args = Arguments(
             self.operands(held, tile.held), self.operands(passing, tile.passing), problem
         )

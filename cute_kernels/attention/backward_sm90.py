@@ -98,17 +98,17 @@ class Backward:
     @cute.jit
     def __call__(
         self,
-        tensors: tuple,
+        inputs: tuple,
+        statistics: cute.Tensor,
+        gradients: tuple,
         scale: Float32,
-        left: Int32,
-        right: Int32,
-        bottom_right: Int32,
+        window: tuple,
         sm_count: Int32,
         picked: Any,
         stream: CUstream,
     ) -> None:
-        config, tile, window = self.config, self.tile, Window(left, right, bottom_right)
-        problem = BackwardProblem.of(config, tensors, scale, window, sm_count, picked)
+        config, tile, tensors = self.config, self.tile, (*inputs, statistics, *gradients)
+        problem = BackwardProblem.of(config, tensors, scale, Window(*window), sm_count, picked)
         args = self.describe(tensors, problem)
         self.kernel.set_name_prefix(config.name)
         self.kernel(args).launch(
@@ -212,6 +212,7 @@ class Backward:
                 if const_expr(statistics):
                     source = problem.block_statistics(visit)
                     with cute.arch.elect_one():
+                        barriers.order_after_reads()
                         tma.load_bytes(buffers.statistics_at(step), source, size, full)
                 step += 1
             number += 1

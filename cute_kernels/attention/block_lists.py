@@ -14,7 +14,7 @@ from cutlass import Int32, Int64, const_expr, cute
 from cute_kernels.attention.config import ListKernel
 from cute_kernels.attention.extras import Window
 from cute_kernels.attention.mask import Band, Corner, masks_of
-from cute_kernels.attention.problem import fake_extras
+from cute_kernels.attention.problem import fake_extras, fake_window
 from cute_kernels.attention.walk import band_of, nth_block
 from cute_kernels.device import barriers, gmem, ptx
 from cute_kernels.device.integers import Index, quotient, remainder, select
@@ -28,23 +28,22 @@ class ListBlocks:
         self.config = config
 
     def arguments(self) -> tuple[Any, ...]:
-        return *(Int32(0) for _ in range(5)), fake_extras(self.config.features)
+        lists = gmem.fake_tensor("int32", 4, align=4)
+        return lists, Int32(0), Int32(0), fake_window(), fake_extras(self.config.features)
 
     @cute.jit
     def __call__(
         self,
+        lists: cute.Tensor,
         q_len: Int32,
         k_len: Int32,
-        left: Int32,
-        right: Int32,
-        bottom_right: Int32,
+        window: tuple,
         picked: tuple,
         stream: CUstream,
     ) -> None:
         config, extras = self.config, self.config.features.restore(picked)
         lengths = (k_len, q_len) if const_expr(config.by_keys) else (q_len, k_len)
-        band = band_of(Window(left, right, bottom_right), *lengths, config.by_keys)
-        lists = extras.block_lists
+        band = band_of(Window(*window), *lengths, config.by_keys)
         self.kernel.set_name_prefix(config.name)
         masks = masks_of(extras, config.by_keys, config.forward)
         self.kernel(band, masks, lists, extras.counter).launch(

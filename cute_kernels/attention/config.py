@@ -39,7 +39,7 @@ class ForwardTile:
 
 @dataclass(frozen=True)
 class ForwardKernel:
-    """Called as `kernel((q, k, v, out, lse), scale, *window, sm_count, features.pick(extras))`.
+    """Called as `kernel((q, k, v), out, lse, scale, window, sm_count, features.pick(extras))`.
 
     The first four are (batch, seq, heads, dim) and contiguous along `dim`; addresses and the other
     strides are multiples of 16 bytes. `lse` is (batch, heads, seq), or empty if it is not wanted.
@@ -160,7 +160,7 @@ class SideKernel:
 
 @dataclass(frozen=True)
 class ListKernel:
-    """Called as `kernel(q_len, k_len, *window, features.pick(extras))`; fills `block_lists`."""
+    """Called as `kernel(lists, q_len, k_len, window, features.pick(extras))`."""
 
     tile: tuple[int, int]  # rows, columns
     by_keys: bool

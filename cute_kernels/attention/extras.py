@@ -34,6 +34,7 @@ class Extras(NamedTuple):
     seed: Any = None  # int64 (1,), with `dropout_p`
     dropout_p: Any = None  # a float in (0, 1]
     softcap: Any = None  # a positive float
+    # The fields above are op arguments, which saved programs pass by position: a new one goes last.
     # `forward_launch` and `backward_launch` add these:
     block_lists: Any = None  # int32 (batch, heads, tiles, 1 + blocks), from `block_lists`
     counter: Any = None  # int32 (1,), at 0: hands out tiles of unequal cost on SM90

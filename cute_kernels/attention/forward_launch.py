@@ -34,7 +34,7 @@ def prepare(
     tile = tiles.choose_forward_tile(gpu, dim, v_dim, q_len, k_len, heads * batch, causal, features)
     tile = steering.pick(tile, tiles.all_forward_tiles(gpu, dim, v_dim, features))
     config = ForwardKernel(dtype_name(q.dtype), dim, v_dim, tile, features)
-    kernel, numbers = compiler.load(config, gpu.target), (*window, gpu.sm_count)
+    kernel, numbers = compiler.load(config, gpu.target), (tuple(window), gpu.sm_count)
     complete = walk_launch.prepare(
         gpu, q, k, window, extras, (tile.queries, tile.keys), forward=True
     )
@@ -49,7 +49,7 @@ def prepare(
         extras: Extras | None,
     ) -> None:
         picked = extras and features.pick(complete(extras))
-        kernel((q, k, v, out, lse), scale, *numbers, picked)
+        kernel((q, k, v), out, lse, scale, *numbers, picked)
 
     return launch
 

@@ -48,22 +48,22 @@ class Forward:
     @cute.jit
     def __call__(
         self,
-        tensors: tuple,
+        inputs: tuple,
+        out: cute.Tensor,
+        lse: cute.Tensor,
         scale: Float32,
-        left: Int32,
-        right: Int32,
-        bottom_right: Int32,
+        window: tuple,
         sm_count: Int32,
         picked: Any,
         stream: CUstream,
     ) -> None:
-        config, tile, window = self.config, self.tile, Window(left, right, bottom_right)
-        (q, k, v), threads = tensors[:3], 32 * tile.warps
+        config, tile, (q, k, v), threads = self.config, self.tile, inputs, 32 * self.tile.warps
+        problem = Problem.of(config, (q, k, out, lse), scale, Window(*window), 2 * sm_count, picked)
         args = Arguments(
             q=AsyncOperand(per_head(q), tile.queries, config.dim, threads, whole_vectors=True),
             k=AsyncOperand(per_head(k), tile.keys, config.dim, threads, whole_vectors=True),
             v=AsyncOperand(per_head(v), tile.keys, config.v_dim, threads, whole_vectors=True),
-            problem=Problem.of(config, tensors, scale, window, 2 * sm_count, picked),
+            problem=problem,
         )
         self.kernel.set_name_prefix(config.name)
         self.kernel(args).launch(

@@ -74,18 +74,17 @@ class Forward:
     @cute.jit
     def __call__(
         self,
-        tensors: tuple,
+        inputs: tuple,
+        out: cute.Tensor,
+        lse: cute.Tensor,
         scale: Float32,
-        left: Int32,
-        right: Int32,
-        bottom_right: Int32,
+        window: tuple,
         sm_count: Int32,
         picked: Any,
         stream: CUstream,
     ) -> None:
-        config, tile, window = self.config, self.tile, Window(left, right, bottom_right)
-        q, k, v = tensors[:3]
-        problem = Problem.of(config, tensors, scale, window, sm_count, picked)
+        config, tile, (q, k, v) = self.config, self.tile, inputs
+        problem = Problem.of(config, (q, k, out, lse), scale, Window(*window), sm_count, picked)
         tma.bind_context()
         args = Arguments(
             q=TmaOperand.of(per_head(q), tile.queries, config.dim),

@@ -18,7 +18,8 @@ from cute_kernels.runtime.autograd import (
 )
 
 _INPUTS = ("q", "k", "v", *FIELDS)
-_FIRST_EXTRA, _BIAS, _SINKS, _SEED = map(_INPUTS.index, ("cu_seqlens_q", "bias", "sinks", "seed"))
+_BIAS, _SINKS = map(_INPUTS.index, ("bias", "sinks"))
+_SEED = FIELDS[3:].index("seed")  # among the optional fields
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
@@ -33,13 +34,16 @@ def _fake_results(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> tuple[Tensor
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output, *inputs[_FIRST_EXTRA:_SEED])
-    ctx.set_materialize_grads(False)
-    mask, scale, deterministic, *window = inputs[3:_FIRST_EXTRA]
+    mask, scale, deterministic, *rest = inputs[3:]
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
     # The seed is kept, not saved: a selective checkpoint would draw a saved one again, perhaps from
     # another state of the generator, while it reuses the output.
-    ctx.first_fields, ctx.last_fields = (mask, scale, deterministic, *window), inputs[_SEED:]
+    ctx.places = [i for i, x in enumerate(rest) if isinstance(x, Tensor) and i != _SEED]
+    ctx.save_for_backward(*inputs[:3], *output, *[rest[i] for i in ctx.places])
+    ctx.set_materialize_grads(False)
+    for i in ctx.places:
+        rest[i] = None
+    ctx.required, ctx.optional = (mask, scale, deterministic), rest
 
 
 def _backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -48,9 +52,11 @@ def _backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tenso
     dlse = None if is_zero(dlse) else dlse
     needed = ctx.needs_input_grad
     wants_dbias = len(needed) > _BIAS and needed[_BIAS]
-    fields = *ctx.first_fields, *tensors, *ctx.last_fields
+    rest = list(ctx.optional)
+    for i, tensor in zip(ctx.places, tensors, strict=True):
+        rest[i] = tensor
     *gradients, dbias, dsinks = flash_attention_backward(
-        q, k, v, out, dout, lse, dlse, wants_dbias, *fields
+        q, k, v, out, dout, lse, dlse, wants_dbias, *ctx.required, *rest
     )
     gradients += [None] * len(FIELDS)
     gradients[_BIAS], gradients[_SINKS] = dbias, dsinks

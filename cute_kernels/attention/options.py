@@ -7,7 +7,7 @@ from cute_kernels.attention.extras import OPEN, Extras, Window
 
 MASKS = {False: "none", True: "bottom_right", "top_left": "top_left"}  # by the value of `causal`
 
-_EXTRAS = Extras._fields[: Extras._fields.index("softcap") + 1]  # those that a caller gives
+_EXTRAS = Extras._fields[: Extras._fields.index("block_lists")]  # those that a caller gives
 _NUMBERS = ("dropout_p", "softcap")
 
 

@@ -43,14 +43,18 @@ def fake_extras(features: Features) -> tuple[Any, ...] | None:
     return tuple(map(fake, features.names)) or None
 
 
+def fake_window() -> tuple[Int32, ...]:
+    return tuple(Int32(0) for _ in Window._fields)
+
+
 def fake_numbers(features: Features) -> tuple[Any, ...]:
     """What follows the tensors in a call: scale, window, SM count and extras."""
-    return Float32(0.0), *(Int32(0) for _ in range(4)), fake_extras(features)
+    return Float32(0.0), fake_window(), Int32(0), fake_extras(features)
 
 
 def forward_arguments(config: ForwardKernel) -> tuple[Any, ...]:
-    tensors = [gmem.fake_tensor(config.dtype, 4) for _ in ("q", "k", "v", "out")]
-    return (*tensors, gmem.fake_tensor("float32", 3)), *fake_numbers(config.features)
+    q, k, v, out = (gmem.fake_tensor(config.dtype, 4) for _ in range(4))
+    return (q, k, v), out, gmem.fake_tensor("float32", 3), *fake_numbers(config.features)
 
 
 def per_head(tensor: cute.Tensor) -> cute.Tensor:
@@ -79,7 +83,7 @@ class Problem:
         ctas: Int32,
         picked: Any,
     ) -> "Problem":
-        (q, k, _, out, lse), extras = tensors, config.features.restore(picked)
+        (q, k, out, lse), extras = tensors, config.features.restore(picked)
         shape = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
         return Problem(
             Walk.of(

@@ -37,10 +37,11 @@ def prepare(
             counter=torch.zeros(1, dtype=torch.int32, device=device)
         )
 
-    used = features.only(*LISTED, "block_lists", "counter")
+    used = features.only(*LISTED, "counter")
     config = ListKernel(tile, by_keys, forward, gpu.arch, used)
     kernel, lengths = compiler.load(config, gpu.target), (q.shape[1], k.shape[1])
     rows, cols = lengths[::-1] if by_keys else lengths
+    sides = tuple(window)
     masks: list[Any] = [getattr(extras, name) for name in LISTED if name in features]
     batches = max(mask.shape[0] for mask in masks)
     shape = batches, mask_heads(extras), -(-rows // tile[0]), 1 + -(-cols // tile[1])
@@ -49,7 +50,7 @@ def prepare(
         lists = torch.empty(shape, dtype=torch.int32, device=device)
         counter = lists.new_empty(1) if "counter" in features else None
         extras = extras._replace(block_lists=lists, counter=counter)
-        kernel(*lengths, *window, config.features.pick(extras))
+        kernel(lists, *lengths, sides, config.features.pick(extras))
         return extras
 
     return complete

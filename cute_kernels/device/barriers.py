@@ -110,6 +110,16 @@ def _wait(barrier: Int32, parity: Index) -> None:
     )
 
 
+def order_after_reads() -> None:
+    """Producer, between `reserve` and TMA: for a stage that was read with ordinary loads.
+
+    Those use another proxy than TMA and `wgmma`, and a barrier alone orders only accesses of one.
+    The fence may stand anywhere on the way from the read to the write, and here it holds up no
+    product.
+    """
+    ptx.asm("fence.proxy.async.shared::cluster;")
+
+
 def publish_barriers(cluster: bool = False) -> None:
     """By all threads: makes initialized barriers visible to the cluster and to TMA."""
     cute.arch.mbarrier_init_fence()

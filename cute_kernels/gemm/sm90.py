@@ -252,6 +252,8 @@ class Cta:
         k = (part.first_step + select(backwards, part.steps - 1, 0)) * depth
         for _ in cutlass.range(part.steps, unroll=1):
             ring.reserve(cursor)
+            if const_expr(side == 0 and self.config.method == "decoded"):
+                barriers.order_after_reads()
             full = ring.expect(cursor, aim.nbytes, elected=True)
             aim.load(buffers.stage(cursor.stage).address, k, full, ranks)
             cursor, k = ring.after(cursor), k + stride
@@ -350,6 +352,7 @@ class Cta:
 
     @cute.jit
     def _add_stages(self, mma: Wgmma, acc: Accumulator, part: Part, first: Index) -> None:
+        """Of what these read with ordinary loads, TMA writes only a decoded `a`; see `_load`."""
         cursor = self.ring.at(first)
         for i in cutlass.range(part.steps, unroll=1):
             products.add_stage(self.config, mma, acc, self._wait(cursor, part, i))

@@ -48,15 +48,24 @@ class Gather:
         parts, owners = gmem.fake_tensor("float32", 4), gmem.fake_tensor("int32", 2)
         out, lse = gmem.fake_tensor(self.config.dtype, 4, 2), gmem.fake_tensor("float32", 3, 4)
         sinks = gmem.fake_tensor("float32", 1, 4) if self.config.sinks else None
-        return (parts, owners, out, lse), Int32(0), sinks
+        return parts, owners, out, lse, Int32(0), sinks
 
     @cute.jit
-    def __call__(self, tensors: tuple, lanes: Int32, sinks: Any, stream: CUstream) -> None:
-        batch, tokens, heads, dim = tensors[2].shape
+    def __call__(
+        self,
+        parts: cute.Tensor,
+        owners: cute.Tensor,
+        out: cute.Tensor,
+        lse: cute.Tensor,
+        lanes: Int32,
+        sinks: Any,
+        stream: CUstream,
+    ) -> None:
+        batch, tokens, heads, dim = out.shape
         groups = ceil_div(dim, 4 * lanes)
         divisors = Divisor.of(groups), Divisor.of(heads), Divisor.of(tokens), Divisor.of(lanes)
         self.kernel.set_name_prefix(self.config.name)
-        self.kernel(*tensors, sinks, *divisors).launch(
+        self.kernel(parts, owners, out, lse, sinks, *divisors).launch(
             grid=(ceil_div(batch * tokens * heads * groups, WARPS), 1, 1),
             block=(32 * WARPS, 1, 1),
             preferred_smem_carveout=100,  # as the decode kernel has it

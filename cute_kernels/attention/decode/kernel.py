@@ -40,18 +40,18 @@ class Decode:
     @cute.jit
     def __call__(
         self,
-        tensors: tuple,
+        inputs: tuple,
+        parts: cute.Tensor,
+        owners: cute.Tensor,
         scale: Float32,
-        left: Int32,
-        right: Int32,
-        bottom_right: Int32,
+        window: tuple,
         added: Int32,
         given: Any,
         picked: Any,
         stream: CUstream,
     ) -> None:
-        config, window = self.config, Window(left, right, bottom_right)
-        problem = Problem.of(config, Tensors(*tensors), scale, window, added, given, picked)
+        config, tensors = self.config, Tensors._make((*inputs, parts, owners))
+        problem = Problem.of(config, tensors, scale, Window(*window), added, given, picked)
         self.kernel.set_name_prefix(config.name)
         self.kernel(problem).launch(
             grid=(ceil_div(problem.streams.count.value * problem.tiles.value, config.teams), 1, 1),
@@ -184,9 +184,7 @@ class Part:
             self._shape(scores, block)
             if softmax.advance(scores):
                 softmax.correct(out)
-            weights = team.pv.fragment(team.k.lines)
-            weights.convert(scores)
-            problem.format.weigh(team.pv, out, weights, team.v.stage(stage), factors)
+            problem.format.weigh(team.pv, out, scores, team.v.stage(stage), factors)
         team.meet()
         self._write(out, softmax)
 
@@ -216,7 +214,7 @@ class Part:
         """This lane's."""
         team, keys = self.team, self.team.k.lines
         key = block * keys + remainder(ptx.lane(), keys)
-        is_cached = (key >= self.band.start(0)) & (key < self.band.cols)
+        is_cached = (key >= self.band.start(0)) & (key < self.band.end(self.band.rows - 1))
         if team.problem.padding:
             is_cached &= gmem.read(team.problem.padding.cols, (self.sequence, maximum(key, 0))) != 0
         return team.problem.pages.token(self.sequence, team.kv_head, key, is_cached)

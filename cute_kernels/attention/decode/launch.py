@@ -53,6 +53,7 @@ def prepare(
     shape = streams + batch, heads, q_len, dims[1] + STATE
     # The more parts a row has, the fewer columns of it one warp merges.
     lanes = 32 if streams <= 4 * batch else 8 if streams <= 32 * batch else 2
+    sides = tuple(window)
 
     def launch(
         q: Tensor,
@@ -69,8 +70,8 @@ def prepare(
         owners = q.new_empty((batch, 2), dtype=torch.int32)
         given = tuple([x for x in cache if x is not None]) or None
         picked = extras and config.features.pick(extras)
-        decode((q, k, v, parts, owners), scale, *window, added, given, picked)
-        gather((parts, owners, out, lse), lanes, extras and extras.sinks)
+        decode((q, k, v), parts, owners, scale, sides, added, given, picked)
+        gather(parts, owners, out, lse, lanes, extras and extras.sinks)
 
     return launch
 

@@ -35,9 +35,10 @@ def fake_cache(names: tuple[str, ...]) -> tuple[cute.Tensor, ...] | None:
 
 def fake_arguments(config: DecodeKernel) -> tuple[Any, ...]:
     dtypes = config.dtype, config.cache_dtype, config.cache_dtype, "float32"
-    tensors = *(gmem.fake_tensor(dtype, 4) for dtype in dtypes), gmem.fake_tensor("int32", 2)
+    q, k, v, parts = (gmem.fake_tensor(dtype, 4) for dtype in dtypes)
     *numbers, extras = fake_numbers(config.features)
-    return tensors, *numbers, fake_cache(config.cache), extras
+    owners = gmem.fake_tensor("int32", 2)
+    return (q, k, v), parts, owners, *numbers, fake_cache(config.cache), extras
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ def team_for(dim: int) -> int:
 
 @dataclass(frozen=True)
 class AppendKernel:
-    """Called as `kernel((k, v), (k_cache, v_cache), cache, team)`, with at least one new row.
+    """Called as `kernel(k, v, (k_cache, v_cache), cache, team)`, with at least one new row.
 
     `cache` is the fields of a `Cache` that are not None, and has `lengths`. The two caches have
     room for a token, and are viewed as uint8 if they have 8 bits.

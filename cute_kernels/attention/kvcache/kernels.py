@@ -48,16 +48,22 @@ class Append:
     def arguments(self) -> tuple[Any, ...]:
         config = self.config
         dtypes = config.dtype, "uint8" if config.quantizes else config.dtype
-        pairs = [tuple(gmem.fake_tensor(dtype, 4, align=1) for _ in "kv") for dtype in dtypes]
-        return *pairs, fake_cache(config.cache), Int32(0)
+        new, caches = (tuple(gmem.fake_tensor(x, 4, align=1) for _ in "kv") for x in dtypes)
+        return *new, caches, fake_cache(config.cache), Int32(0)
 
     @cute.jit
     def __call__(
-        self, new: tuple, caches: tuple, fields: tuple, team: Int32, stream: CUstream
+        self,
+        k: cute.Tensor,
+        v: cute.Tensor,
+        caches: tuple,
+        fields: tuple,
+        team: Int32,
+        stream: CUstream,
     ) -> None:
-        teams = Teams.of(team, new[0].shape[:3])
+        teams = Teams.of(team, k.shape[:3])
         self.kernel.set_name_prefix(self.config.name)
-        self.kernel(new, caches, fields, teams, Divisor.of(caches[0].shape[1])).launch(
+        self.kernel((k, v), caches, fields, teams, Divisor.of(caches[0].shape[1])).launch(
             grid=(teams.blocks, 1, 1),
             block=(SHARED_BLOCK, 1, 1),
             smem=self.config.smem_bytes,

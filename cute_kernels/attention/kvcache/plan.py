@@ -136,7 +136,7 @@ def _prepare_append(
         if negated:
             new = tuple([x.resolve_neg() for x in new])
         raw = tuple([x.view(torch.uint8) for x in caches]) if quantizes else caches
-        kernel(new, raw, tuple([x for x in cache if x is not None]), team)
+        kernel(*new, raw, tuple([x for x in cache if x is not None]), team)
         increment_version([*caches, *[getattr(cache, name) for name in written]])
 
     return append
