@@ -11,6 +11,7 @@ from cute_kernels.gemm.blocks.sizes import (
     round_up,
 )
 from cute_kernels.gemm.quantization import BITS, UNQUANTIZED, Quantization, int4_strip_bytes
+from cute_kernels.runtime.layout import MAX_SIZE
 
 GATES = {"swiglu": "silu", "geglu": "gelu"}
 SPLIT = ("whole", "parts", "lead", "workspace")  # the extras of a kernel that splits K
@@ -58,6 +59,13 @@ class Call:
     epilogue: Epilogue = Epilogue()
     quantization: Quantization = UNQUANTIZED
     groups: str = ""  # what offsets cut up among the `batches`: "rows" or "depth"
+
+    def __post_init__(self) -> None:
+        if max(self.m, self.n * (1 + self.epilogue.gated), self.k, self.batches) > MAX_SIZE:
+            raise ValueError(
+                f"the product has M = {self.m}, N = {self.n}, K = {self.k} and {self.batches} "
+                "batches; on a GPU each must be below 2^31, so compute it in parts"
+            )
 
     @property
     def transposed(self) -> "Call":

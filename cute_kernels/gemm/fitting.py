@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from cute_kernels.runtime.layout import Layout, padded
+from cute_kernels.runtime.layout import MAX_SIZE, Layout, padded
 from cute_kernels.runtime.staging import Repack, has_usable_pointer, layout_of
 
 A, B, OUT, C = range(4)
@@ -112,7 +112,7 @@ def _repacked(operand: Operand, by_columns: bool, expand: bool) -> Operand:
 
 def _kernel_views(operands: list[Operand], gated: bool, grouped: bool) -> list[Layout] | None:
     """The views of the operands that the kernel can address, if there are any."""
-    views = [x.matrices for x in operands] if grouped else _merge_batches(operands)
+    views = [x.matrices for x in operands] if grouped else _merge_batches(operands, gated)
     rank, along_k = len(views[OUT].shape), (views[A], views[B].transposed)
     aligned = all(
         view.has_aligned_rows(x.itemsize)
@@ -134,7 +134,7 @@ class _Axis(NamedTuple):
         return _Axis(self.size * size, self.steps)
 
 
-def _merge_batches(operands: list[Operand]) -> list[Layout]:
+def _merge_batches(operands: list[Operand], gated: bool) -> list[Layout]:
     """The same product with batches folded into the rows, and merged, where strides allow."""
     layouts, kinds = [x.matrices for x in operands], [x.rows for x in operands]
     *batch_shape, m, _ = layouts[OUT].shape
@@ -143,9 +143,10 @@ def _merge_batches(operands: list[Operand]) -> list[Layout]:
     rows = _Axis(m, tuple(x.matrices.steps[-2] if x.rows == "result" else 0 for x in operands))
     batch: list[_Axis] = []  # outermost first
     for axis in sorted(axes, key=lambda axis: axis.steps[OUT]):
+        has_room = gated or rows.size * axis.size <= MAX_SIZE  # a gated product has no batches
         if rows.size == 1 and not any(axis.steps[i] for i, x in enumerate(kinds) if x == "depth"):
             rows = axis
-        elif axis.continues(rows) and "blocks" not in kinds:
+        elif axis.continues(rows) and "blocks" not in kinds and has_room:
             rows = rows.times(axis.size)
         elif len(axes) > 2 and batch and axis.continues(batch[0]):
             batch[0] = batch[0].times(axis.size)

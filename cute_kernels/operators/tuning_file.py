@@ -4,6 +4,7 @@ Writers hold a lock and replace the file in one step, so readers need no lock.
 """
 
 import json
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -11,10 +12,14 @@ from typing import Any
 
 from filelock import FileLock
 
+log = logging.getLogger(__name__)
+
 VARIABLE = "CUTE_KERNELS_TUNING_FILE"
 VERSION = 1
 
 Entry = dict[str, Any]
+
+_unwritable: set[Path] = set()
 
 
 def path() -> Path:
@@ -28,7 +33,7 @@ def read() -> dict[str, Any]:
     """The whole document. A file that is absent has no entries."""
     try:
         document = json.loads(path().read_bytes())
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return {"version": VERSION, "entries": []}
     except ValueError as error:
         raise _damaged(f"it is not JSON ({error})") from None
@@ -52,6 +57,21 @@ def find(key: Entry) -> Entry | None:
 
 def add(key: Entry, result: Entry) -> Entry:
     """The entry for `key`. If another process was first, its entry stands, so that all agree."""
+    try:
+        return _add(key, result)
+    except OSError as error:
+        if path() not in _unwritable:
+            _unwritable.add(path())
+            log.warning(
+                "cannot keep tuned choices (%s), so each process tunes anew; set %s to a file in "
+                "a writable folder",
+                error,
+                VARIABLE,
+            )
+        return key | result
+
+
+def _add(key: Entry, result: Entry) -> Entry:
     file = path().resolve()  # a link stays a link
     file.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{file}.lock"):

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import cute_kernels as ck
+from cute_kernels.runtime import steering
+from cute_kernels.runtime.gpu import TARGETS
 from tests.harness import check_exact_product, integers, on
 
 
@@ -109,3 +111,33 @@ def test_the_cpu_also_takes_full_precision(dtype):
     result = ck.matmul(a, b)
     assert result.dtype == dtype
     check_exact_product(result, a, b)
+
+
+def kernels_of(function, *shapes):
+    """Planned for a GPU, on tensors without memory."""
+    rehearsal = steering.Rehearsal(TARGETS["sm_90"])
+    token = steering.REHEARSAL.set(rehearsal)
+    try:
+        function(*(t(*shape, device="meta") for shape in shapes))
+    finally:
+        steering.REHEARSAL.reset(token)
+    return list(rehearsal.kernels)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((2**31, 8), (8, 8)),
+        ((8, 8), (8, 2**31)),
+        ((8, 2**32), (2**32, 8)),
+        ((2**31, 8, 8), (2**31, 8, 8)),
+    ],
+)
+def test_a_size_past_32_bits_is_refused(shapes):
+    with pytest.raises(ValueError, match=r"below 2\^31"):
+        kernels_of(ck.matmul, *shapes)
+
+
+def test_batches_fold_into_rows_only_below_the_limit():
+    assert [kernel.batched for kernel in kernels_of(ck.matmul, (2, 2**29, 8), (8, 8))] == [False]
+    assert [kernel.batched for kernel in kernels_of(ck.matmul, (4, 2**29, 8), (8, 8))] == [True]

@@ -249,3 +249,15 @@ def test_a_tuned_attention_is_right():
     result = tuned_on_the_gpu(ATTENTION, inputs)
     exact = ck.reference.flash_attention(*[x.double() for x in inputs], causal=True)
     assert (result - exact).abs().max() <= 2 * (causal(*inputs) - exact).abs().max()
+
+
+def test_a_file_that_cannot_be_written_costs_one_warning(card, tmp_path, monkeypatch, caplog):
+    (tmp_path / "in the way").touch()  # unlike a mode, this stops root too
+    monkeypatch.setenv("CUTE_KERNELS_TUNING_FILE", str(tmp_path / "in the way/tuning.json"))
+    _, other = prefer_another_tile(card)
+    op = operator_for(ATTENTION, GPU, tune=True)
+    for tokens in 100, 200:
+        card.launched(op, *qkv(tokens))
+        assert [kernel.tile for kernel in card.launched(op, *qkv(tokens))] == [other]
+    (warning,) = caplog.messages
+    assert "cannot keep tuned choices" in warning and "CUTE_KERNELS_TUNING_FILE" in warning
