@@ -29,6 +29,7 @@ class SimulatedGpu:
         }
         for name, replacement in replacements.items():
             monkeypatch.setattr(torch.cuda, name, replacement)
+        monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 1)  # it would ask the GPU
         monkeypatch.setattr(timing, "_capture_stream", lambda device: None)
 
     def launch(self, microseconds, label=None):

@@ -369,8 +369,10 @@ def test_scaled_rows_check_every_set_of_inputs(gpu, kind, monkeypatch):
     check(row, row.ours["ours"], second, row.expected(*first))
     row.peers["unscaled"] = lambda a, b, *scales: ck.scaled_matmul(a, b, None, None)
     result = measure("gemm_scaled", row)
-    # On the CPU, `torch._scaled_mm` takes no blocks.
-    assert set(result.microseconds) >= ({"ours"} if kind == "fp8 block" else {"ours", "torch"})
+    # On the CPU, `torch._scaled_mm` takes no blocks, and in some builds no rows.
+    refused = kind in ("fp8 row", "fp8 block") and "torch" in result.failures
+    assert set(result.microseconds) == ({"ours"} if refused else {"ours", "torch"})
+    assert not result.failures.get("torch", "").startswith("WrongResultError")
     assert result.failures["unscaled"].startswith("WrongResultError")
 
 
