@@ -131,7 +131,12 @@ def _may_be_flattened(module: nn.Module, mask: Mask, others: dict[str, Any]) -> 
 
 
 def _segments_from_positions(positions: Tensor) -> Tensor:
-    return (positions.diff(prepend=positions[:, :1]) != 1).cumsum(1, dtype=torch.int32)
+    """A sequence starts where the positions go back. One that jumps or repeats goes on.
+
+    Only the row's lowest position starts one when repeated, as it follows a sequence of one token.
+    """
+    restarts = (positions.diff(prepend=positions[:, :1]) < 0) | (positions == positions.min())
+    return restarts.cumsum(1, dtype=torch.int32)
 
 
 def _segments_from_offsets(q: Tensor, k: Tensor, q_offsets: Tensor, k_offsets: Tensor) -> Tensor:
