@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from cute_kernels.attention.api import flash_attention, flash_attention_varlen
 from cute_kernels.attention.arguments import check_offsets
 from cute_kernels.attention.block_mask.api import prepare_mask
+from cute_kernels.integrations.transformers import keywords
 from cute_kernels.integrations.transformers.masks import Mask
 
 
@@ -25,6 +26,7 @@ def attend(
     is_causal: bool | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
@@ -33,9 +35,15 @@ def attend(
 ) -> tuple[Tensor, None]:
     """From (batch, heads, seq, dim) to a contiguous (batch, seq, heads, dim), and no weights.
 
-    `others` has all that the model's caller passed. Its `sliding_window` is in the mask already.
+    `s_aux` has a sink for each head, and `sinks` one for each head and query. `others` has all
+    that the model's caller passed.
     """
-    _refuse_unsupported(others)
+    keywords.check(type(module), others)
+    if sinks is not None:
+        sinks = _sinks_of_queries(module, query, sinks)
+    has_offsets = cu_seq_lens_q is not None or cu_seq_lens_k is not None
+    if not has_offsets and query.shape[0] != key.shape[0]:  # offsets run across the rows
+        query, key, value = _broadcast(query, key, value)
     mask, bias = _mask_and_bias(module, query, key, attention_mask, is_causal, position_bias)
     options: dict[str, Any] = {
         "causal": mask.causal,
@@ -45,18 +53,23 @@ def attend(
         "sinks": s_aux,
         "dropout_p": dropout,
         "deterministic": deterministic,
+        "return_lse": sinks is not None,
     }
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+    plain_scores = s_aux is None and sinks is None and bias is None
+    if has_offsets:
         offsets: Any = cu_seq_lens_q, cu_seq_lens_k
         if mask.kv_valid is None and mask.attn_mask is None and bias is None:
             tokens = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
             out = flash_attention_varlen(*tokens, offsets[0], offsets[1], **options)
-            return out.unflatten(0, q.shape[:2]).contiguous(), None
+            if sinks is None:
+                return out.unflatten(0, q.shape[:2]).contiguous(), None
+            lse = out[1].unflatten(1, q.shape[:2]).transpose(0, 1)
+            return _with_sinks(out[0].unflatten(0, q.shape[:2]), lse, sinks), None
         mask = replace(mask, segment_ids=_segments_from_offsets(q, k, *offsets))
     elif mask.causal is True and _may_be_flattened(module, mask, others):
         mask = replace(mask, segment_ids=_segments_from_positions(others["position_ids"]))
-    elif q.shape[1] == 1 and s_aux is None and bias is None and _only_pads_keys(mask):
+    elif q.shape[1] == 1 and _only_pads_keys(mask) and plain_scores:
         # One token's heads become the rows of a tile, so that each key is read once.
         q = query.squeeze(2).unflatten(1, (k.shape[2], -1)).transpose(1, 2)
         out = flash_attention(q, k, v, kv_valid=mask.kv_valid, **options)
@@ -72,20 +85,31 @@ def attend(
         bias=bias,
         **options,
     )
-    return out.contiguous(), None
+    return out.contiguous() if sinks is None else _with_sinks(out[0], out[1], sinks), None
 
 
-def _refuse_unsupported(others: dict[str, Any]) -> None:
-    if others.get("output_attentions"):
+def _broadcast(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    """Learned queries come as a batch of 1. Other mismatches are left to the kernel's check."""
+    batch = key.shape[0] if query.shape[0] == 1 else query.shape[0]
+    return [x.expand(batch, -1, -1, -1) if x.shape[0] == 1 else x for x in (query, key, value)]
+
+
+def _sinks_of_queries(module: nn.Module, query: Tensor, sinks: Any) -> Tensor | None:
+    """(batch, heads, queries), or None where the name is only that of a caller's argument."""
+    if keywords.eager_ignores(type(module), "sinks"):
+        return None
+    if not isinstance(sinks, Tensor) or sinks.shape[1:] != (*query.shape[1:3], 1):
         raise ValueError(
-            'output_attentions needs attn_implementation="eager"; "cute_kernels" stores no weights'
+            f"{type(module).__name__} passes sinks that are no (batch, heads, queries, 1) tensor; "
+            'use attn_implementation="eager" for this model'
         )
-    for name in ("indices", "block_indices"):
-        if others.get(name) is not None:
-            raise ValueError(
-                f'this model selects keys by {name}, which "cute_kernels" cannot follow; '
-                'use attn_implementation="sdpa" or "eager" for it'
-            )
+    return sinks.squeeze(3)
+
+
+def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """A sink adds exp(sink) to a row's denominator, exp(lse), which only scales that row."""
+    share = torch.sigmoid(lse - sinks).transpose(1, 2).unsqueeze(3)
+    return (out * share).to(out.dtype).contiguous()
 
 
 def _mask_and_bias(
@@ -102,7 +126,7 @@ def _mask_and_bias(
                 f"the attention mask was made for {given.shape[3]} keys, "
                 f"but {type(module).__name__} has {key.shape[2]}"
             )
-        return given, bias
+        return given.for_batch(query.shape[0]), bias
     shape = query.shape[0], 1, query.shape[2], key.shape[2]
     if given is None:
         is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal

@@ -46,6 +46,22 @@ class Mask:
             attn_mask=blocks and BlockMask(blocks.shape, move(blocks.bits), move(blocks.cells)),
         )
 
+    def for_batch(self, batch: int) -> "Mask":
+        """A mask that was made for one row serves all. `attn_mask` broadcasts by itself."""
+        if self.shape[0] != 1 or batch == 1:
+            return self
+
+        def expand(tensor: Tensor | None) -> Tensor | None:
+            return None if tensor is None else tensor.expand(batch, -1)
+
+        return replace(
+            self,
+            shape=(batch, *self.shape[1:]),
+            q_valid=expand(self.q_valid),
+            kv_valid=expand(self.kv_valid),
+            segment_ids=expand(self.segment_ids),
+        )
+
     def _refuse(self, other: Any) -> NoReturn:
         raise TypeError(_NOT_A_TENSOR)
 
