@@ -64,7 +64,7 @@ class Call:
         if max(self.m, self.n * (1 + self.epilogue.gated), self.k, self.batches) > MAX_SIZE:
             raise ValueError(
                 f"the product has M = {self.m}, N = {self.n}, K = {self.k} and {self.batches} "
-                "batches; on a GPU each must be below 2^31, so compute it in parts"
+                "batches; on a GPU each must be at most 2^31 - 2^16, so compute it in parts"
             )
 
     @property

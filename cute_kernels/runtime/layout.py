@@ -8,7 +8,7 @@ from math import prod
 from typing import NamedTuple
 
 ALIGNMENT = 16  # bytes: what TMA and cp.async ask of pointers and pitches
-MAX_SIZE = 2**31 - 1  # of one dimension: kernels count along it in 32 bits
+MAX_SIZE = 2**31 - 2**16  # of one dimension: indices have 32 bits, and tiles reach past the end
 
 
 class Layout(NamedTuple):

@@ -212,3 +212,16 @@ def test_ragged_shapes_that_end_with_their_allocation(device):
         MatmulCase(70, 41, 99, "tn", batch=(2, 3), guard=0),
     ):
         check_matmul(matmul, case, device)
+
+
+@on("native", "sm_80")
+@pytest.mark.slow
+def test_each_size_may_reach_its_limit(device, big_memory):
+    size, ones = 2**31 - 2**16, torch.ones(1, 8, dtype=torch.bfloat16, device=device)
+    line = torch.zeros(size, dtype=torch.bfloat16, device=device)
+    line[0] = line[-3:] = 1
+    assert ck.matmul(line, line) == 4
+    ck.matmul(ones.expand(size, 8), ones.T, out=line[:, None])
+    assert line.aminmax() == (8, 8)
+    ck.matmul(2 * ones, ones.expand(size, 8).T, out=line[None])
+    assert line.aminmax() == (16, 16)

@@ -127,14 +127,14 @@ def kernels_of(function, *shapes):
 @pytest.mark.parametrize(
     "shapes",
     [
-        ((2**31, 8), (8, 8)),
+        ((2**31 - 1, 8), (8, 8)),
         ((8, 8), (8, 2**31)),
         ((8, 2**32), (2**32, 8)),
         ((2**31, 8, 8), (2**31, 8, 8)),
     ],
 )
 def test_a_size_past_32_bits_is_refused(shapes):
-    with pytest.raises(ValueError, match=r"below 2\^31"):
+    with pytest.raises(ValueError, match=r"at most 2\^31 - 2\^16"):
         kernels_of(ck.matmul, *shapes)
 
 
