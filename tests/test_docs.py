@@ -140,8 +140,15 @@ def run_extended(folder, where, *arguments):
         "import torch; torch.manual_seed(0)" + examples(EXTENDING, where)
     )
     done = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def test_the_extensions_keep_the_released_ops_and_programs(tmp_path):
+    shutil.copytree(ROOT / "tests", tmp_path / "tests")
+    chosen = "op_only_gains or exported_program"
+    report = run_extended(tmp_path, "cpu", "-m", "pytest", "tests/compat", "-k", chosen)
+    assert " passed" in report
 
 
 def test_the_extensions_compile_and_run_on_the_cpu(tmp_path):
