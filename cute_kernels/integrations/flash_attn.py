@@ -59,14 +59,14 @@ def flash_attn_varlen_func(
 ) -> Result:
     """`flash_attn_func` on (tokens, heads, dim), whose sequences lie end to end.
 
-    With `block_table`, `k` and `v` are (pages, page_size, heads, dim), and there is no gradient.
+    With `block_table`, `k` and `v` are (pages, page_size, heads, dim), and a backward raises.
     """
     options = _score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     if block_table is not None:
         refuse("with block_table it must be 0", dropout_p=dropout_p or None)
         starts = cu_seqlens_q, cu_seqlens_k
         paged = paging.attend_paged(
-            q, (k, v), starts, max_seqlen_q, page_table=block_table, **options
+            q, k, v, starts, max_seqlen_q, page_table=block_table, **options
         )
         return (*_with_lse(paged), q.new_empty(0)) if return_attn_probs else paged[0]
     options |= _training_options(dropout_p, deterministic, return_attn_probs)
@@ -103,6 +103,7 @@ def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **options
     return flash_attn_varlen_func(q, k, v, *args, **options)
 
 
+@paging.forward_only
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,

@@ -178,6 +178,62 @@ def test_packed_queries_over_a_paged_cache(device):
     assert not out[7].any() and lse[:, 7].isposinf().all()
 
 
+def cached_call(name, q, k, v):
+    table, starts = ints(q.device, [[1, 0]]), ints(q.device, [[0, 3], [0, 20]])
+    if name == "varlen":
+        options = {"block_table": table, "return_attn_probs": True}
+        return fa.flash_attn_varlen_func(q[0], k, v, *starts, 3, 20, **options)[:2]
+    options = {"block_table": table} if name == "paged" else {}
+    return (fa.flash_attn_with_kvcache(q, k, v_cache=v, cache_seqlens=9, **options),)
+
+
+@host_side
+@pytest.mark.parametrize("trained", range(3))
+@pytest.mark.parametrize("name", ["varlen", "paged", "dense"])
+def test_a_cache_runs_the_forward_and_raises_in_the_backward(device, name, trained):
+    inputs = [normal(device, 1, 3, 4, 64), *(normal(device, 2, 16, 2, 64) for _ in range(2))]
+    expected = cached_call(name, *inputs)
+    inputs[trained].requires_grad_()
+    results = cached_call(name, *inputs)
+    same(results, expected)
+    for result in results:
+        with pytest.raises(NotImplementedError, match="has no backward; to train"):
+            result.add_(1).sum().backward()
+    with torch.no_grad():
+        assert not any(x.requires_grad for x in cached_call(name, *inputs))
+
+
+@pytest.mark.parametrize("name", ["varlen", "paged"])
+def test_a_compiled_cache_call_raises_only_in_the_backward(name):
+    torch.compiler.reset()
+    q, (k, v) = normal("cpu", 1, 3, 4, 64).requires_grad_(), normal("cpu", 2, 2, 16, 2, 64)
+    with torch.no_grad():
+        expected = torch.compile(cached_call, fullgraph=True, backend="aot_eager")(name, q, k, v)
+    results = torch.compile(cached_call, backend="aot_eager")(name, q, k, v)
+    same(results, expected)
+    with pytest.raises(NotImplementedError, match="has no backward"):
+        results[0].sum().backward()
+
+
+@host_side
+def test_appending_a_trained_key_leaves_the_cache_out_of_the_graph(device):
+    q, new = normal(device, 1, 1, 2, 64), normal(device, 1, 1, 2, 64).requires_grad_()
+    k, v = (normal(device, 1, 16, 2, 64) for _ in range(2))
+    assert fa.flash_attn_with_kvcache(q, k, v, new, new, cache_seqlens=5).requires_grad
+    same(k[:, 5], new[:, 0])
+    assert not k.requires_grad and not v.requires_grad
+
+
+@host_side
+def test_lengths_past_the_block_table_are_clamped(device):
+    q, (k, v) = normal(device, 1, 3, 4, 64), normal(device, 2, 2, 16, 2, 64)
+    options = {"block_table": ints(device, [[1]]), "causal": True}
+    expected = fa.flash_attn_with_kvcache(q, k, v, cache_seqlens=16, **options)
+    same(fa.flash_attn_with_kvcache(q, k, v, cache_seqlens=ints(device, [20]), **options), expected)
+    starts = ints(device, [[0, 3], [0, 20]])
+    same(fa.flash_attn_varlen_func(q[0], k, v, *starts, 3, 20, **options), expected[0])
+
+
 X, STARTS = torch.zeros(1, 4, 2, 16), ints("cpu", [0, 4])
 
 
