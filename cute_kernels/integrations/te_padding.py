@@ -5,12 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn.functional import pad
 
 import cute_kernels as ck
+from cute_kernels.attention.arguments import check_kind, check_offsets
 from cute_kernels.integrations.conventions import refuse
 
 Hidden = Tensor | Sequence[Tensor] | None
 Starts = tuple[Tensor | None, Tensor | None]  # of the queries' sequences, and of the keys'
+Group = tuple[Tensor, dict[str, Any]]  # the indices of some sequences, and their options
 
 
 def has_diagonal(options: dict[str, Any]) -> bool:
@@ -37,9 +41,7 @@ def attend_packed(
     q: Tensor, k: Tensor, v: Tensor, starts: Starts, padded: Starts, options: dict[str, Any]
 ) -> Tensor:
     """On (tokens, heads, dim). `padded` says where the sequences start if there are gaps."""
-    (q_starts, kv_starts), (q_padded, kv_padded) = starts, padded
-    if q_starts is None or kv_starts is None:
-        raise ValueError("qkv_format 'thd' needs cu_seqlens_q and cu_seqlens_kv")
+    (q_starts, kv_starts), (q_padded, kv_padded) = _both(starts), padded
     refuse(
         "'thd' takes none, nor does a bottom-right diagonal under two padding masks",
         core_attention_bias=options.get("bias"),
@@ -48,6 +50,45 @@ def attend_packed(
     (k, _), (v, _) = _without_gaps(k, kv_starts, kv_padded), _without_gaps(v, kv_starts, kv_padded)
     out: Tensor = ck.flash_attention_varlen(q, k, v, q_starts, kv_starts, **options)
     return out if places is None else ck.unpack(out, places, 1, q.shape[0]).squeeze(0)
+
+
+def attend_groups(
+    q: Tensor, k: Tensor, v: Tensor, starts: Starts, padded: Starts, groups: Sequence[Group]
+) -> Tensor:
+    """A call for each group, to which the other groups' sequences are gaps, and so give zeros."""
+    both = _both(starts)
+    check_offsets(q, *both)
+    sequences = torch.arange(both[0].shape[0] - 1, device=q.device)
+    _check_partition(sequences, [ids for ids, _ in groups])
+    q_at, kv_at = (x if gaps is None else gaps for x, gaps in zip(both, padded, strict=True))
+    outs = []
+    for ids, options in groups:
+        chosen = (sequences[:, None] == ids).any(1)
+        q_own, kv_own = (pad((x.diff() * chosen).cumsum(0), (1, 0)) for x in both)
+        outs.append(attend_packed(q, k, v, (q_own, kv_own), (q_at, kv_at), options))
+    return sum(outs[1:], outs[0])
+
+
+def _check_partition(sequences: Tensor, parts: Sequence[Tensor]) -> None:
+    for ids in parts:
+        check_kind("sequence_ids", ids, sequences, (torch.int32, torch.int64))
+        if ids.ndim != 1:
+            raise ValueError(f"sequence_ids has shape {tuple(ids.shape)}; it must be a vector")
+    # Reading the indices waits for the device, which no graph can do.
+    if is_compiling() or (sequences.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return
+    if not torch.equal(torch.cat(list(parts)).long().sort().values, sequences):
+        raise ValueError(
+            "the sequence_ids of thd_attention_policies must name each of the "
+            f"{len(sequences)} sequences once"
+        )
+
+
+def _both(starts: Starts) -> tuple[Tensor, Tensor]:
+    q_starts, kv_starts = starts
+    if q_starts is None or kv_starts is None:
+        raise ValueError("qkv_format 'thd' needs cu_seqlens_q and cu_seqlens_kv")
+    return q_starts, kv_starts
 
 
 def _without_gaps(x: Tensor, starts: Tensor, padded: Tensor | None) -> tuple[Tensor, Tensor | None]:

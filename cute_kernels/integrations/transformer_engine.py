@@ -1,5 +1,6 @@
 """An attention module with TransformerEngine's signature and conventions."""
 
+import math
 import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
@@ -27,12 +28,15 @@ CAUSAL: dict[str, Causal] = {
 }
 BIASES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
 SOFTMAXES = ("vanilla", "off-by-one", "learnable")
+DISPATCHES = ("auto", "grouped")
+POLICY_KEYS = ("sequence_ids", "mask_type", "window_size")
 
 
 class DotProductAttention(torch.nn.Module):
     """Masks are True where hidden, and the output's heads are merged into one dimension."""
 
     softmax_offset: Tensor | None
+    softcap = 0.0  # for a module that was pickled without one
 
     def __init__(
         self,
@@ -58,6 +62,8 @@ class DotProductAttention(torch.nn.Module):
         softmax_type: str = "vanilla",
         return_max_logit: bool | None = False,
         name: str | None = None,
+        *,
+        softcap: float = 0.0,
     ) -> None:
         super().__init__()
         context = {"cp_group": cp_group, "cp_global_ranks": cp_global_ranks, "cp_stream": cp_stream}
@@ -76,6 +82,7 @@ class DotProductAttention(torch.nn.Module):
         self.window_size = _window_size(self.attn_mask_type, window_size or (-1, -1))
         self.bottom_right_diagonal = bottom_right_diagonal
         self.softmax_scale = dim**-0.5 if softmax_scale is None else softmax_scale
+        self.softcap = _softcap(softcap) or 0.0
         self.deterministic = os.environ.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == "0"
         tracker = None if sequence_parallel else get_rng_state_tracker
         self.rng_states_tracker: Any = tracker and tracker()
@@ -119,6 +126,10 @@ class DotProductAttention(torch.nn.Module):
         qkv_layer: Tensor | None = None,
         kv_layer: Tensor | None = None,
         qkv_interleave_dim: int = -3,
+        *,
+        softcap: float | None = None,
+        thd_attention_policies: Sequence[dict[str, Any]] | None = None,
+        thd_attention_policy_dispatch: str = "auto",  # a hint
     ) -> Tensor:
         """An option given here replaces the module's for this call."""
         refuse("use cute_kernels.flash_attention_kvcache", inference_params=inference_params)
@@ -130,36 +141,54 @@ class DotProductAttention(torch.nn.Module):
             score_mod_tensors=score_mod_tensors,
             score_mod_bprop_tensors=score_mod_bprop_tensors,
         )
+        _one_of("thd_attention_policy_dispatch", thd_attention_policy_dispatch, DISPATCHES)
         layout = _one_of("qkv_format", qkv_format or self.qkv_format, FORMATS)
         kind = _mask_type(attn_mask_type or self.attn_mask_type)
         layers = query_layer, key_layer, value_layer
         q, k, v = _unpacked(layers, qkv_layer, kv_layer, FORMATS[layout], qkv_interleave_dim)
         self._check_shapes(layout, query_layer=q, key_layer=k, value_layer=v)
-        options = self._options(q, kind, window_size)
+        options = self._options(q, softcap)
+        if options["softcap"] and core_attention_bias_type == "pre_scale_bias":
+            raise ValueError(
+                "softcap is not supported here with a 'pre_scale_bias', which would lie inside the "
+                "cap; a 'post_scale_bias' is added after it"
+            )
         options |= self._bias(q, core_attention_bias_type, core_attention_bias, alibi_slopes)
         if bottom_right_diagonal is None:
             bottom_right_diagonal = self.bottom_right_diagonal
-        starts = cu_seqlens_q, cu_seqlens_kv
-        if bottom_right_diagonal is False and not options["causal"]:
-            self._check_one_diagonal(q, k, options)
+        if thd_attention_policies is None:
+            window_size = window_size or self.window_size
+            options = self._masked(q, k, options, kind, window_size, bottom_right_diagonal)
+        else:
+            if layout != "thd":
+                raise ValueError(f"thd_attention_policies needs qkv_format 'thd', not {layout!r}")
+            refuse(
+                "each of thd_attention_policies has its own",
+                attn_mask_type=attn_mask_type,
+                window_size=window_size,
+                attention_mask=attention_mask,
+            )
+            groups = self._groups(q, k, options, thd_attention_policies, bottom_right_diagonal)
 
+        starts = cu_seqlens_q, cu_seqlens_kv
         forks = self.rng_states_tracker is not None and options["dropout_p"] > 0
         with self.rng_states_tracker.fork() if forks else nullcontext():
             if layout != "thd":
                 return _attend_dense(q, k, v, layout, kind, attention_mask, starts, options)
-            if "padding" not in kind:
-                raise ValueError(f"qkv_format 'thd' needs a padding attn_mask_type, not {kind!r}")
             gaps = cu_seqlens_q_padded, cu_seqlens_kv_padded
             gaps = (None, None) if pad_between_seqs is False else gaps
+            if thd_attention_policies is not None:
+                return te_padding.attend_groups(q, k, v, starts, gaps, groups).flatten(-2)
+            if "padding" not in kind:
+                raise ValueError(f"qkv_format 'thd' needs a padding attn_mask_type, not {kind!r}")
             options |= {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_kv}
             return te_padding.attend_packed(q, k, v, starts, gaps, options).flatten(-2)
 
-    def _options(self, q: Tensor, kind: str, window_size: Sequence[int] | None) -> dict[str, Any]:
+    def _options(self, q: Tensor, softcap: float | None) -> dict[str, Any]:
         off_by_one = self.softmax_type == "off-by-one"
         return {
-            "causal": CAUSAL[kind],
-            "window": as_window(_window_size(kind, window_size or self.window_size)),
             "scale": self.softmax_scale,
+            "softcap": _softcap(self.softcap if softcap is None else softcap),
             "sinks": q.new_zeros(q.shape[-2]) if off_by_one else self.softmax_offset,
             "dropout_p": self.attention_dropout if self.training else 0.0,
             "deterministic": self.deterministic,
@@ -181,6 +210,48 @@ class DotProductAttention(torch.nn.Module):
         if bias is None:
             raise ValueError(f"{advice}, which needs core_attention_bias")
         return {"bias": bias.float() * self.softmax_scale if kind == "pre_scale_bias" else bias}
+
+    def _masked(
+        self,
+        q: Tensor,
+        k: Tensor,
+        options: dict[str, Any],
+        kind: str,
+        window_size: Sequence[int],
+        bottom_right: bool | None,
+    ) -> dict[str, Any]:
+        window = as_window(_window_size(kind, window_size))
+        options = options | {"causal": CAUSAL[kind], "window": window}
+        if bottom_right is False and not options["causal"]:
+            self._check_one_diagonal(q, k, options)
+        return options
+
+    def _groups(
+        self,
+        q: Tensor,
+        k: Tensor,
+        options: dict[str, Any],
+        policies: Sequence[dict[str, Any]],
+        bottom_right: bool | None,
+    ) -> list[te_padding.Group]:
+        if not isinstance(policies, (list, tuple)) or not policies:
+            raise ValueError("thd_attention_policies must be a list of one or more dicts")
+        groups = []
+        for i, policy in enumerate(policies):
+            name = f"thd_attention_policies[{i}]"
+            keys = set(policy) if isinstance(policy, dict) else set()
+            if keys - {"bottom_right_diagonal"} != set(POLICY_KEYS):
+                raise ValueError(
+                    f"{name} must be a dict of {', '.join(POLICY_KEYS)} and, "
+                    "optionally, bottom_right_diagonal"
+                )
+            kind = _mask_type(policy["mask_type"], f"{name}'s mask_type")
+            if "padding" not in kind:
+                raise ValueError(f"{name} needs a padding mask_type, not {kind!r}")
+            window, own = policy["window_size"] or (-1, -1), policy.get("bottom_right_diagonal")
+            masked = self._masked(q, k, options, kind, window, bottom_right if own is None else own)
+            groups.append((policy["sequence_ids"], masked))
+        return groups
 
     def _check_one_diagonal(self, q: Tensor, k: Tensor, options: dict[str, Any]) -> None:
         square = self.attention_type == "self" and q.shape[:-2] == k.shape[:-2]
@@ -249,9 +320,15 @@ def _default_slopes(q: Tensor) -> Tensor:
     return 2 ** (-8 / whole * torch.where(head < whole, head + 1, head - whole + 0.5))
 
 
-def _mask_type(name: str) -> str:
-    name = name.replace(",", "_")
-    return _one_of("attn_mask_type", "padding_causal" if name == "causal_padding" else name, CAUSAL)
+def _softcap(cap: float) -> float | None:
+    if not 0 <= cap < math.inf:
+        raise ValueError(f"softcap is {cap}; it must be positive and finite, or 0 for no cap")
+    return cap or None
+
+
+def _mask_type(kind: str, name: str = "attn_mask_type") -> str:
+    kind = str(kind).replace(",", "_")
+    return _one_of(name, "padding_causal" if kind == "causal_padding" else kind, CAUSAL)
 
 
 def _window_size(kind: str, window_size: Sequence[int]) -> tuple[int, int]:

@@ -104,6 +104,64 @@ def test_alibi_follows_the_real_lengths_and_has_default_slopes():
         check(out, qkv, visible("padding"), bias=-used[:, None, None] * ahead.abs())
 
 
+def test_softcap_is_the_modules_unless_the_call_has_one(qkv):
+    attend, mask = module(qkv_format="bshd", softcap=0.5), visible("causal")
+    check(attend(*qkv), qkv, mask, softcap=0.5)
+    check(attend(*qkv, softcap=2.0), qkv, mask, softcap=2.0)
+    check(attend(*qkv, softcap=0.0), qkv, mask)
+    bias = torch.randn(1, 4, 6, 9)
+    out = attend(*qkv, core_attention_bias_type="post_scale_bias", core_attention_bias=bias)
+    check(out, qkv, mask, softcap=0.5, bias=bias)
+
+
+def policy(ids, kind="padding", left=-1, **others):
+    ids = torch.tensor(ids, dtype=torch.int32)
+    return {"sequence_ids": ids, "mask_type": kind, "window_size": (left, -1)} | others
+
+
+@pytest.mark.parametrize("how", ["auto", "grouped", "gaps", "compiled"])
+def test_each_policy_masks_its_own_sequences(qkv, how):
+    policies = [policy([0, 2], PADDING[2], 1), policy([], PADDING[1]), policy([1])]
+    mask = visible(PADDING[2], 1)
+    mask[1] = visible("padding")[1]
+    attend, options = module(qkv_format="thd", softcap=0.5), {"thd_attention_policies": policies}
+    if how == "gaps":
+        padded = [torch.arange(4, dtype=torch.int32) * length for length in (6, 9)]
+        out = attend(*[x.flatten(0, 1) for x in qkv], None, None, *STARTS, *padded, **options)
+    else:
+        if how == "compiled":
+            torch.compiler.reset()
+            attend = torch.compile(attend, fullgraph=True, backend="aot_eager")
+        else:
+            options["thd_attention_policy_dispatch"] = how
+        q, k, v = qkv
+        out = attend(q[Q_VALID], k[KV_VALID], v[KV_VALID], None, None, *STARTS, **options)
+        out = out.new_zeros(3, 6, 32).index_put((Q_VALID,), out)
+    check(out.view(3, 6, 32), qkv, mask, softcap=0.5)
+
+
+@pytest.mark.parametrize(
+    ("cause", "policies", "options"),
+    [
+        ("one or more", [], {}),
+        (r"policies\[1\] must be a dict", [policy([0]), policy([1, 2], softcap=1.0)], {}),
+        ("padding mask_type", [policy([0, 1, 2], "causal")], {}),
+        (r"\[0\]'s mask_type is 'sliding'", [policy([0, 1, 2], "sliding")], {}),
+        ("each of the 3 sequences once", [policy([0, 1])], {}),
+        ("each of the 3 sequences once", [policy([0, 1]), policy([1])], {}),
+        ("sequence_ids has shape", [policy([[0, 1, 2]])], {}),
+        ("bottom_right_diagonal", [policy([0, 1, 2], left=1, bottom_right_diagonal=False)], {}),
+        ("bottom_right_diagonal", [policy([0, 1, 2], left=1)], {"bottom_right_diagonal": False}),
+        ("window_size", [policy([0, 1, 2])], {"window_size": (1, 0)}),
+        ("attn_mask_type", [policy([0, 1, 2])], {"attn_mask_type": "padding"}),
+    ],
+)
+def test_policies_that_cannot_be_honoured_raise(qkv, cause, policies, options):
+    tokens = [x.flatten(0, 1) for x in qkv]
+    with pytest.raises(ValueError, match=cause):
+        module()(*tokens, None, "thd", *STARTS, thd_attention_policies=policies, **options)
+
+
 def test_softmax_types_and_a_transformer_engine_checkpoint(qkv):
     out = module(qkv_format="bshd", softmax_type="off-by-one")(*qkv)
     check(out, qkv, visible("causal"), sinks=torch.zeros(4))
@@ -158,6 +216,11 @@ def test_dropout_is_for_training_and_the_scale_is_used(qkv):
         ("gives shapes", {"attn_mask_type": "padding", "attention_mask": HIDDEN[1]}),
         ("one tensor", {"attn_mask_type": "arbitrary"}),
         ("inference_params", {"inference_params": object()}),
+        ("softcap is -1.0", {"softcap": -1.0}),
+        ("softcap is inf", {"softcap": torch.inf}),
+        ("softcap .* 'pre_scale", {"softcap": 1.0, "core_attention_bias_type": "pre_scale_bias"}),
+        ("thd_attention_policies needs", {"thd_attention_policies": [policy([0, 1, 2])]}),
+        ("thd_attention_policy_dispatch", {"thd_attention_policy_dispatch": "padded"}),
         ("score_mod", {"score_mod": abs}),
         ("alibi_slopes", {"alibi_slopes": torch.ones(4)}),
         ("needs core_attention_bias", {"core_attention_bias_type": "post_scale_bias"}),
