@@ -1,6 +1,6 @@
 """GEMM and fused attention for PyTorch, written in CuTe DSL."""
 
-from cute_kernels import nn, reference
+from cute_kernels import moved, nn, reference
 from cute_kernels.attention.api import flash_attention, flash_attention_varlen
 from cute_kernels.attention.block_mask.api import BlockMask, prepare_mask
 from cute_kernels.attention.kvcache.api import flash_attention_kvcache
@@ -16,6 +16,8 @@ from cute_kernels.gemm.scaled.api import scaled_matmul
 from cute_kernels.operators.api import compile
 from cute_kernels.operators.attention import AttentionConfig
 from cute_kernels.operators.gemm import GemmConfig
+
+moved.register()
 
 __version__ = "0.1.0"
 __all__ = [

@@ -12,10 +12,11 @@ from rich.table import Column, Table
 from torch.nn.functional import scaled_dot_product_attention
 
 import cute_kernels as ck
-from cute_kernels.attention.config import ForwardKernel
-from cute_kernels.attention.tiles import choose_forward_tile
-from cute_kernels.gemm.choice import choose
-from cute_kernels.gemm.config import Call, GemmKernel
+from cute_kernels.attention.heuristics import choose_forward_tile
+from cute_kernels.attention.kernels.config import ForwardKernel
+from cute_kernels.gemm.heuristics.problem import GemmProblem
+from cute_kernels.gemm.heuristics.search import choose
+from cute_kernels.gemm.kernels.config import GemmKernel
 from cute_kernels.runtime import compiler, timing
 from cute_kernels.runtime.gpu import TARGETS, Gpu
 
@@ -100,7 +101,9 @@ def _causal_sdpa(*qkv: torch.Tensor) -> torch.Tensor:
 
 def _configs(gpu: Gpu) -> tuple[GemmKernel, ForwardKernel]:
     """The kernels that `_problems` would run on `gpu`."""
-    call = Call(SIZE, SIZE, SIZE, 1, ("bfloat16",) * 2, "bfloat16", True, True, False, "rows", True)
+    call = GemmProblem(
+        SIZE, SIZE, SIZE, 1, ("bfloat16",) * 2, "bfloat16", True, True, False, "rows", True
+    )
     attention_tile = choose_forward_tile(gpu, DIM, DIM, SIZE, SIZE, BATCH * HEADS, True)
     return (
         choose(gpu, call).kernel,

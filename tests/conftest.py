@@ -7,7 +7,7 @@ import hypothesis
 import pytest
 import torch
 
-from cute_kernels.attention import tiles as attention_tiles
+from cute_kernels.attention import heuristics
 from cute_kernels.runtime import plans, toolchain
 from cute_kernels.runtime.gpu import forced_arch
 from tests import harness, mock_kernels, order
@@ -46,7 +46,7 @@ def device(request, monkeypatch):
     name = request.param
     torch.manual_seed(0)
     # Small problems then take the same backward as long ones; `deterministic` gives the other.
-    monkeypatch.setattr(attention_tiles, "SHORT_ROW", 0)
+    monkeypatch.setattr(heuristics, "SHORT_ROW", 0)
     if name == "cpu":
         yield "cpu"
     elif name == "mock":
@@ -66,9 +66,9 @@ def launches():
 
 
 @pytest.fixture
-def long_jobs(monkeypatch):
+def long_work(monkeypatch):
     """Small problems get the backward's tile for long ones."""
-    monkeypatch.setattr(attention_tiles, "LONG_JOB", 0)
+    monkeypatch.setattr(heuristics, "LONG_WORK", 0)
     plans.PLANS.clear()
     yield
     plans.PLANS.clear()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from cute_kernels.attention.block_mask.api import unpack_bits
-from cute_kernels.attention.extras import OPEN
+from cute_kernels.attention.kernels.params import OPEN
 from cute_kernels.reference import dropout
 
 

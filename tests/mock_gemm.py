@@ -2,7 +2,7 @@
 
 import torch
 
-from cute_kernels.gemm.quantization import FP8
+from cute_kernels.gemm.kernels.config import FP8
 
 HALF = ("float16", "bfloat16")
 
@@ -15,7 +15,7 @@ def check_extras(call, a, b, more):
     else:
         assert left in HALF and right in (left, "int8", *FP8)
     assert quantization.is_fused(call.dtypes) and (left in FP8 or not quantization.fast_accum)
-    assert set(more) == {*quantization.extras(call.dtypes), *["offs"] * bool(call.groups)}
+    assert set(more) == {*quantization.aux(call.dtypes), *["offs"] * bool(call.groups)}
     for name, tensor in more.items():
         assert tensor.device == a.device and not tensor.is_neg()
         assert tensor.dtype == (torch.float32 if name in quantization.given else torch.int32)
@@ -37,12 +37,16 @@ def check_extras(call, a, b, more):
 
 
 def _kinds(call, name):
-    spread = call.quantization.given[name]
-    return (spread.across, spread.along) if name[-1] == "a" else (spread.along, spread.across)
+    granularity = call.quantization.given[name]
+    return (
+        (granularity.across, granularity.along)
+        if name[-1] == "a"
+        else (granularity.along, granularity.across)
+    )
 
 
 def _factor(call, name, more, default):
-    """Read by its `Spread`, as a kernel does, and broadcastable to its operand."""
+    """Read by its `Granularity`, as a kernel does, and broadcastable to its operand."""
     if name not in more:
         return default
     factor, sizes = more[name], (call.m, call.k) if name[-1] == "a" else (call.k, call.n)
@@ -57,8 +61,8 @@ def _decoded(call, a, b, more):
     scale_a, scale_b = (_factor(call, f"scale_{side}", more, 1.0) for side in "ab")
     if a.itemsize == 1:
         return a.float() * scale_a, b.float() * scale_b, 1.0
-    centred, spread = b.float() - _factor(call, "zero_b", more, 0.0), call.quantization.scale_b
-    inside, after = (scale_b, 1.0) if spread and spread.along != "one" else (1.0, scale_b)
+    centred, granularity = b.float() - _factor(call, "zero_b", more, 0.0), call.quantization.scale_b
+    inside, after = (scale_b, 1.0) if granularity and granularity.along != "one" else (1.0, scale_b)
     return a.float(), (centred * inside).to(a.dtype).float(), after
 
 

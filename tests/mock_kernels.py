@@ -15,12 +15,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from cute_kernels.attention import backward_launch, forward_launch
 from cute_kernels.attention.block_mask.api import unpack_bits
 from cute_kernels.attention.decode import launch as decode_launch
-from cute_kernels.attention.extras import Extras, Window
-from cute_kernels.attention.kvcache.config import AppendKernel
-from cute_kernels.attention.merge.config import MergeKernel
+from cute_kernels.attention.kernels.config import AppendKernel, MergeKernel
+from cute_kernels.attention.kernels.params import Extras, Window
 from cute_kernels.gemm import launch as gemm_launch
-from cute_kernels.gemm.config import Call
-from cute_kernels.gemm.pointwise.config import ActivationKernel
+from cute_kernels.gemm.heuristics.problem import GemmProblem
+from cute_kernels.gemm.kernels.config import ActivationKernel
 from cute_kernels.reference.gemm import ACTIVATIONS
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.autograd import gradients_of
@@ -258,7 +257,7 @@ def _merge(config, outs, lses, out, lse, douts=(), dlses=()):
 
 
 _KERNELS = {
-    Call: _gemm,
+    GemmProblem: _gemm,
     ActivationKernel: _activation,
     Forward: _attention,
     Backward: _attention_backward,

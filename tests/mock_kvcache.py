@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from cute_kernels.attention.decode.config import EXTRAS, Cache
-from cute_kernels.attention.extras import Extras, Window
+from cute_kernels.attention.kernels.decode.config import EXTRAS, Cache
+from cute_kernels.attention.kernels.params import Extras, Window
 from cute_kernels.reference.quantize import LARGEST, quantize
 from cute_kernels.runtime.plans import dtype_name
 from cute_kernels.runtime.staging import layout_of
@@ -72,14 +72,16 @@ def decode(config, q, k, v, out, lse, scale, cache, added, extras):
             lse[i] = sums[0]
 
 
-def append(config, k, v, caches, fields, team):
+def append(config, k, v, caches, fields, group_threads):
     new = k, v
-    assert type(caches) is type(fields) is tuple and type(team) is int
+    assert type(caches) is type(fields) is tuple and type(group_threads) is int
     cache, dtype = Cache(**dict(zip(config.cache, fields, strict=True))), config.cache_dtype
     assert cache.names == config.cache and cache.lengths is not None
     assert set(config.written) <= set(config.cache[1:]) - {"page_table"}
     assert not config.fp8_instructions or dtype.startswith("float8")
-    assert team in (1, 2, 4, 8, 16, 32) and all(x.shape[3] <= 8 * team for x in new)
+    assert group_threads in (1, 2, 4, 8, 16, 32) and all(
+        x.shape[3] <= 8 * group_threads for x in new
+    )
     for x, raw in zip(new, caches, strict=True):
         assert dtype_name(x.dtype) == config.dtype and not x.is_neg() and not raw.is_neg()
         assert raw.dtype == (torch.uint8 if config.quantizes else x.dtype)

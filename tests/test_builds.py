@@ -11,13 +11,12 @@ from dataclasses import replace
 import pytest
 
 from cute_kernels.attention.backward_launch import kernels
-from cute_kernels.attention.config import ForwardKernel, SideKernel, padded_dim
-from cute_kernels.attention.decode.config import DecodeKernel
-from cute_kernels.attention.extras import Features
-from cute_kernels.attention.tiles import all_forward_tiles
-from cute_kernels.gemm import tiles
-from cute_kernels.gemm.config import Epilogue, GemmKernel
-from cute_kernels.gemm.quantization import Quantization, Spread
+from cute_kernels.attention.heuristics import all_forward_tiles
+from cute_kernels.attention.kernels.config import ForwardKernel, PrePostKernel, padded_dim
+from cute_kernels.attention.kernels.decode.config import DecodeKernel
+from cute_kernels.attention.kernels.params import Features
+from cute_kernels.gemm.heuristics import tiles
+from cute_kernels.gemm.kernels.config import Epilogue, GemmKernel, Granularity, Quantization
 from cute_kernels.runtime.compiler import build
 from cute_kernels.runtime.gpu import TARGETS, named_gpu
 
@@ -37,8 +36,12 @@ OPTIONS = [
 ]
 
 BF16, FP16, INT8, E4M3 = "bfloat16", "float16", "int8", "float8_e4m3fn"
-LINES, STRIPS, BLOCKS = Spread("each", "one"), Spread("each", "blocks"), Spread("blocks", "blocks")
-DEPTHS = Spread("one", "each")
+LINES, STRIPS, BLOCKS = (
+    Granularity("each", "one"),
+    Granularity("each", "blocks"),
+    Granularity("blocks", "blocks"),
+)
+DEPTHS = Granularity("one", "each")
 
 
 def gemm(dtypes, out_dtype, layout="nt", batched=False, **options):
@@ -147,8 +150,8 @@ def backward_sample(gpu, turn):
     """Each pass's tiles at the largest dims that take them, where registers are scarcest."""
     found = {}
     for dims in [(dim, dim) for dim in DIMS] + UNEQUAL_DIMS:
-        for separate_dq, long_jobs in itertools.product((False, True), repeat=2):
-            for config in kernels(gpu, DTYPES[turn % 2], *dims, separate_dq, long_jobs=long_jobs):
+        for separate_dq, long_work in itertools.product((False, True), repeat=2):
+            for config in kernels(gpu, DTYPES[turn % 2], *dims, separate_dq, long_work=long_work):
                 found[config.gradients, config.tile, dims[0] == dims[1]] = config
     return found.values()
 
@@ -241,10 +244,10 @@ def test_every_combination_fits_shared_memory(gpu):
     assert [config.name for config in configs if config.smem_bytes > gpu.smem_limit] == []
 
 
-@pytest.mark.parametrize("step", ["Prepare", "Finish", "SumGroups"])
+@pytest.mark.parametrize("step", ["Preprocess", "Postprocess", "SumGroups"])
 @pytest.mark.parametrize("gpu", TARGETS.values(), ids=lambda gpu: gpu.target)
 def test_side_passes_build(gpu, step):
-    assert build(SideKernel(step, "float16", gpu.arch), gpu.target).resources.spill_bytes == 0
+    assert build(PrePostKernel(step, "float16", gpu.arch), gpu.target).resources.spill_bytes == 0
 
 
 def test_tma_is_fenced_from_ordinary_reads_of_its_stage():

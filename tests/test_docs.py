@@ -116,17 +116,17 @@ def apply_diff(diff, root):
 COMPILE = """
 import runpy
 from unittest.mock import patch
-from cute_kernels.runtime import compiler, gpu, steering
+from cute_kernels.runtime import compiler, gpu, overrides
 
-rehearsal = steering.Rehearsal(gpu.TARGETS["sm_90"])
-steering.REHEARSAL.set(rehearsal)
+dry_run = overrides.DryRun(gpu.TARGETS["sm_90"])
+overrides.DRY_RUN.set(dry_run)
 with patch("torch.testing.assert_close"):  # no kernel runs
     runpy.run_path("examples.py")
-for kernel in rehearsal.kernels:
+for kernel in dry_run.kernels:
     if "chunks" in kernel.name or "relu2" in kernel.name:
-        compiler.build(kernel, rehearsal.gpu.target)
+        compiler.build(kernel, dry_run.gpu.target)
         print(kernel.name)
-steering.REHEARSAL.set(None)
+overrides.DRY_RUN.set(None)
 runpy.run_path("examples.py")
 """
 

@@ -9,7 +9,7 @@ from cute_kernels.attention.arguments import Given, check_offsets, to_extras
 from cute_kernels.attention.block_mask.api import BlockMask
 from cute_kernels.attention.options import MASKS, Options
 from cute_kernels.reference.attention import Causal, Sides
-from cute_kernels.runtime.checks import check_tensors
+from cute_kernels.runtime.checks import as_float, check_tensors
 from cute_kernels.runtime.dispatch import (
     SUBCLASS_RULES,
     autocast,
@@ -18,7 +18,6 @@ from cute_kernels.runtime.dispatch import (
     refuse_tangents,
     subclass_rule,
 )
-from cute_kernels.runtime.scalars import as_float
 from cute_kernels.runtime.torch_internals import is_any_autocast_enabled
 
 _DEFAULTS = {mask: Options(mask, None, False) for mask in MASKS.values()}

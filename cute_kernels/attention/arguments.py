@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cute_kernels.attention import scalars
 from cute_kernels.attention.block_mask.api import BlockMask, prepare_mask
-from cute_kernels.attention.extras import Extras
+from cute_kernels.attention.kernels.params import Extras
 from cute_kernels.reference.dropout import draw_seed
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import refuse_gradients, refuse_tangents

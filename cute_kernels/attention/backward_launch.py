@@ -6,9 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from cute_kernels.attention import tiles, walk_launch
-from cute_kernels.attention.config import STATISTICS_OVERRUN, BackwardKernel, SideKernel, padded_dim
-from cute_kernels.attention.extras import PLAIN, Extras, Features, Window
+from cute_kernels.attention import heuristics, walk_launch
+from cute_kernels.attention.kernels.config import (
+    STATISTICS_OVERRUN,
+    BackwardKernel,
+    PrePostKernel,
+    padded_dim,
+)
+from cute_kernels.attention.kernels.params import PLAIN, Extras, Features, Window
 from cute_kernels.gemm.blocks.sizes import round_up
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import Gpu
@@ -23,11 +28,13 @@ def kernels(
     separate_dq: bool,
     features: Features = PLAIN,
     wants_dbias: bool = False,
-    long_jobs: bool = False,
+    long_work: bool = False,
 ) -> list[BackwardKernel]:
     dim, v_dim = (padded_dim(d) if gpu.arch == 90 else round_up(d, 64) for d in (dim, v_dim))
     features = features.without("sinks")  # the LSE holds them
-    passes = tiles.backward_passes(gpu, dim, v_dim, separate_dq, features, wants_dbias, long_jobs)
+    passes = heuristics.backward_passes(
+        gpu, dim, v_dim, separate_dq, features, wants_dbias, long_work
+    )
     return [
         BackwardKernel(dtype, dim, v_dim, gradients, tile, features) for gradients, tile in passes
     ]
@@ -77,8 +84,8 @@ class Launch:
             ]
             if config.gradients == "b":
                 written[0] = dbias
-            picked = config.features.pick(each.complete(seen))
-            each.kernel((q, k, v, dout), statistics, tuple(written), scale, *self.numbers, picked)
+            aux = config.features.pick(each.complete(seen))
+            each.kernel((q, k, v, dout), statistics, tuple(written), scale, *self.numbers, aux)
         if self.finish:
             self.finish(sums, (dq, scale), offsets)
         if self.sum_groups:
@@ -112,14 +119,16 @@ def prepare(
     dtype, features = dtype_name(q.dtype), walk_launch.features_of(gpu, extras)
     sequences = None if extras.cu_seqlens_q is None else len(extras.cu_seqlens_q) - 1
     lengths = q_len // (sequences or 1), k_len // (sequences or 1)
-    separate_dq = deterministic or tiles.rows_are_short(gpu, dim, *lengths, window)
-    long_jobs = tiles.jobs_are_long(*lengths, window)
-    configs = kernels(gpu, dtype, dim, v_dim, separate_dq, features, wants_dbias, long_jobs)
+    separate_dq = deterministic or heuristics.rows_are_short(gpu, dim, *lengths, window)
+    long_work = heuristics.work_is_long(*lengths, window)
+    configs = kernels(gpu, dtype, dim, v_dim, separate_dq, features, wants_dbias, long_work)
     fused, group = configs[0].gradients == "qkv", heads // kv_heads
     key_tiles = batch * kv_heads * -(-k_len // configs[0].tile.held)
     # A job has one list of blocks, so it cannot go through heads with different masks.
     parts = (
-        group if walk_launch.mask_heads(extras) > 1 else tiles.group_parts(gpu, key_tiles, group)
+        group
+        if walk_launch.mask_heads(extras) > 1
+        else heuristics.group_parts(gpu, key_tiles, group)
     )
 
     def main(config: BackwardKernel) -> Pass:
@@ -128,7 +137,9 @@ def prepare(
         return Pass(config, compiler.load(config, gpu.target), complete)
 
     def side(step: str, *names: str) -> Callable[..., None]:
-        return compiler.load(SideKernel(step, dtype, gpu.arch, features.only(*names)), gpu.target)
+        return compiler.load(
+            PrePostKernel(step, dtype, gpu.arch, features.only(*names)), gpu.target
+        )
 
     def strips(gap: int) -> int:
         """As `Span.in_workspace` places them."""
@@ -142,8 +153,8 @@ def prepare(
     return Launch(
         numbers=(tuple(window), gpu.sm_count),
         passes=list(map(main, configs)),
-        begin=side("Prepare", "cu_seqlens_q", "sinks"),
-        finish=side("Finish", "cu_seqlens_q") if fused else None,
+        begin=side("Preprocess", "cu_seqlens_q", "sinks"),
+        finish=side("Postprocess", "cu_seqlens_q") if fused else None,
         sum_groups=side("SumGroups") if parts > 1 else None,
         parts=parts,
         statistics_shape=(batch, heads, 16 * strips(STATISTICS_OVERRUN), 2),

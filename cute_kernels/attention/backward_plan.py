@@ -9,10 +9,10 @@ from torch import Tensor
 
 from cute_kernels.attention import backward_launch, on_cpu
 from cute_kernels.attention.block_mask.api import transposed_bits
-from cute_kernels.attention.extras import Extras
+from cute_kernels.attention.kernels.params import Extras
 from cute_kernels.attention.options import Options, extras_key
 from cute_kernels.attention.plan import default_scale, has_no_scores
-from cute_kernels.attention.staging import kernel_extras, staged, stand_ins
+from cute_kernels.attention.repack import kernel_extras, staged, stand_ins
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.layout import Layout, dense_like
@@ -102,10 +102,10 @@ def _prepare_kernels(
         *inputs, lse, dlse, dq, dk, dv, options = arguments
         dlse = no_dlse if dlse is None else _packed(dlse)
         scale = default if options.scale is None else options.scale
-        extras, by_keys = options.extras and kernel_extras(options.extras), None
+        extras, transposed = options.extras and kernel_extras(options.extras), None
         if extras and extras.mask_bits is not None:
-            by_keys = transposed_bits(extras.mask_bits, extras.mask_cells, *lengths)
-        return kernels(*inputs, _packed(lse), dlse, dq, dk, dv, scale, extras, by_keys)
+            transposed = transposed_bits(extras.mask_bits, extras.mask_cells, *lengths)
+        return kernels(*inputs, _packed(lse), dlse, dq, dk, dv, scale, extras, transposed)
 
     return launch
 

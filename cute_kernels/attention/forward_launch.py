@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from cute_kernels.attention import tiles, walk_launch
-from cute_kernels.attention.config import ForwardKernel, padded_dim
+from cute_kernels.attention import heuristics, walk_launch
 from cute_kernels.attention.decode import launch as decode
-from cute_kernels.attention.decode.config import EXTRAS, Cache
-from cute_kernels.attention.extras import OPEN, Extras, Window
-from cute_kernels.runtime import compiler, steering
+from cute_kernels.attention.kernels.config import ForwardKernel, padded_dim
+from cute_kernels.attention.kernels.decode.config import EXTRAS, Cache
+from cute_kernels.attention.kernels.params import OPEN, Extras, Window
+from cute_kernels.runtime import compiler, overrides
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.plans import dtype_name
 
@@ -31,8 +31,10 @@ def prepare(
     if window.left < OPEN:
         k_len = min(k_len, window.left + window.right + 1)
     causal = window.right == 0 and window.left >= k_len
-    tile = tiles.choose_forward_tile(gpu, dim, v_dim, q_len, k_len, heads * batch, causal, features)
-    tile = steering.pick(tile, tiles.all_forward_tiles(gpu, dim, v_dim, features))
+    tile = heuristics.choose_forward_tile(
+        gpu, dim, v_dim, q_len, k_len, heads * batch, causal, features
+    )
+    tile = overrides.pick(tile, heuristics.all_forward_tiles(gpu, dim, v_dim, features))
     config = ForwardKernel(dtype_name(q.dtype), dim, v_dim, tile, features)
     kernel, numbers = compiler.load(config, gpu.target), (tuple(window), gpu.sm_count)
     complete = walk_launch.prepare(
@@ -48,8 +50,8 @@ def prepare(
         scale: float,
         extras: Extras | None,
     ) -> None:
-        picked = extras and features.pick(complete(extras))
-        kernel((q, k, v), out, lse, scale, *numbers, picked)
+        aux = extras and features.pick(complete(extras))
+        kernel((q, k, v), out, lse, scale, *numbers, aux)
 
     return launch
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from cute_kernels.attention.block_mask.api import unpack_bits
-from cute_kernels.attention.extras import OPEN, Extras
+from cute_kernels.attention.kernels.params import OPEN, Extras
 from cute_kernels.attention.options import Options
 from cute_kernels.reference.attention import Rule, attend, attend_packed
 from cute_kernels.runtime.autograd import gradients_of

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from cute_kernels.attention.extras import OPEN, Extras, Window
+from cute_kernels.attention.kernels.params import OPEN, Extras, Window
 
 MASKS = {False: "none", True: "bottom_right", "top_left": "top_left"}  # by the value of `causal`
 

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from cute_kernels.attention import forward_launch, on_cpu
-from cute_kernels.attention.config import MAX_DIM
-from cute_kernels.attention.extras import Extras
+from cute_kernels.attention.kernels.config import MAX_DIM
+from cute_kernels.attention.kernels.params import Extras
 from cute_kernels.attention.options import Options, extras_key
-from cute_kernels.attention.staging import kernel_extras, staged, stand_ins
+from cute_kernels.attention.repack import kernel_extras, staged, stand_ins
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.checks import check_operands
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.layout import Layout, dense, dense_like
+from cute_kernels.runtime.overrides import current_override
 from cute_kernels.runtime.plans import PLANS, remember, signature
-from cute_kernels.runtime.steering import current_picker
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,8 +38,8 @@ def run(
     """
     mask, scale, _, left, right, extras = options
     shapes = extras and extras_key(extras)
-    picker = current_picker()
-    key = "attention", picker, signature(q), signature(k), signature(v), mask, left, right, shapes
+    override = current_override()
+    key = "attention", override, signature(q), signature(k), signature(v), mask, left, right, shapes
     plan: Plan = PLANS.get(key) or remember(key, _make_plan(q, k, v, options))
     if scale is not None and not math.isfinite(scale):
         raise ValueError(f"scale is {scale}; it must be finite")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_kernels.runtime.scalars import as_float, as_number
+from cute_kernels.runtime.checks import as_float, as_number
 
 _INTEGERS: tuple[type, ...] = (int, torch.SymInt)
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_kernels.attention.config import ListKernel
-from cute_kernels.attention.extras import LISTED, Extras, Features, Window
+from cute_kernels.attention.kernels.config import ListKernel
+from cute_kernels.attention.kernels.params import LISTED, Extras, Features, Window
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.plans import dtype_name
@@ -25,7 +25,7 @@ def prepare(
     window: Window,
     extras: Extras,
     tile: tuple[int, int],
-    by_keys: bool = False,
+    transposed: bool = False,
     forward: bool = False,
 ) -> Callable[[Extras], Extras]:
     """Gives a function that adds the block lists and the counter to a call's extras."""
@@ -38,9 +38,9 @@ def prepare(
         )
 
     used = features.only(*LISTED, "counter")
-    config = ListKernel(tile, by_keys, forward, gpu.arch, used)
+    config = ListKernel(tile, transposed, forward, gpu.arch, used)
     kernel, lengths = compiler.load(config, gpu.target), (q.shape[1], k.shape[1])
-    rows, cols = lengths[::-1] if by_keys else lengths
+    rows, cols = lengths[::-1] if transposed else lengths
     sides = tuple(window)
     masks: list[Any] = [getattr(extras, name) for name in LISTED if name in features]
     batches = max(mask.shape[0] for mask in masks)

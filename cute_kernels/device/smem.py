@@ -3,7 +3,7 @@
 A matrix is stored as panels, side by side. A panel holds `span` bytes (32, 64 or 128) of every row,
 and within it the 16-byte chunks of a row are permuted by an XOR with the row's number, so that
 eight rows of one column fall into different banks. TMA writes this layout and `wgmma` reads it;
-`cp.async`, `ldmatrix` and `stmatrix` reach it through `Tile.address_of`.
+`cp.async`, `ldmatrix` and `stmatrix` reach it through `SmemTile.address_of`.
 """
 
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from cute_kernels.device.integers import Index, quotient, remainder
 
 
 @dataclass(frozen=True)
-class Tile:
+class SmemTile:
     """A view of a matrix in shared memory. Its rows are contiguous unless it is `transposed`."""
 
     address: Index  # of the panel row that holds the first element
@@ -31,7 +31,7 @@ class Tile:
         return (self.width, self.lines) if self.transposed else (self.lines, self.width)
 
     @property
-    def T(self) -> "Tile":
+    def T(self) -> "SmemTile":
         return replace(self, transposed=not self.transposed)
 
     @property
@@ -46,23 +46,23 @@ class Tile:
     def nbytes(self) -> int:
         return self.panels * self.panel_bytes
 
-    def stage(self, index: Index) -> "Tile":
+    def stage(self, index: Index) -> "SmemTile":
         """The `index`-th of the equal tiles that were allocated together."""
         return replace(self, address=self.address + index * self.nbytes)
 
-    def rows(self, first: Index, count: int) -> "Tile":
+    def rows(self, first: Index, count: int) -> "SmemTile":
         return self._along(first, count) if self.transposed else self._across(first, count)
 
-    def cols(self, first: Index, count: int) -> "Tile":
+    def cols(self, first: Index, count: int) -> "SmemTile":
         return self.T.rows(first, count).T
 
-    def _across(self, first: Index, count: int) -> "Tile":
+    def _across(self, first: Index, count: int) -> "SmemTile":
         """`first` is a multiple of 8, the swizzle's period."""
         if count == self.lines:
             return self
         return replace(self, address=self.address + first * self.span, lines=count)
 
-    def _along(self, first: Index, count: int) -> "Tile":
+    def _along(self, first: Index, count: int) -> "SmemTile":
         """The part starts with a panel, or lies within one."""
         if count == self.width:
             return self
@@ -117,8 +117,10 @@ class SharedMemory:
 
     def tile(
         self, lines: int, width: int, stages: int = 1, *, itemsize: int = 2, span: int = 128
-    ) -> Tile:
-        tile = Tile(self.base + self.bottom, lines, width, itemsize, span, panel_bytes=lines * span)
+    ) -> SmemTile:
+        tile = SmemTile(
+            self.base + self.bottom, lines, width, itemsize, span, panel_bytes=lines * span
+        )
         self.bottom += stages * tile.nbytes
         assert self.bottom <= self.top, "the config undercounts this kernel's shared memory"
         assert self.bottom % 1024 == 0, "the next tile would not start with a swizzle pattern"

@@ -15,7 +15,7 @@ from cute_kernels.gemm.validation import (
     check_linear,
     result_dtype,
 )
-from cute_kernels.runtime.checks import check_tensors
+from cute_kernels.runtime.checks import as_float, check_tensors
 from cute_kernels.runtime.dispatch import (
     SUBCLASS_RULES,
     autocast,
@@ -25,7 +25,6 @@ from cute_kernels.runtime.dispatch import (
     refuse_tangents,
     subclass_rule,
 )
-from cute_kernels.runtime.scalars import as_float
 
 
 def matmul(

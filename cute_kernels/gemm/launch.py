@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_kernels.gemm import choice as choices
-from cute_kernels.gemm.config import COUNTER_BYTES, Call
-from cute_kernels.runtime import compiler, steering
+from cute_kernels.gemm.heuristics import search
+from cute_kernels.gemm.heuristics.problem import GemmProblem
+from cute_kernels.gemm.kernels.config import COUNTER_BYTES
+from cute_kernels.runtime import compiler, overrides
 from cute_kernels.runtime.gpu import Gpu
 
 
-def prepare(gpu: Gpu, call: Call) -> Callable[..., None]:
+def prepare(gpu: Gpu, call: GemmProblem) -> Callable[..., None]:
     """Gives `launch(a, b, out, alpha, beta, c, bias, **more)`.
 
     The operands and `out` are matrices or, if `batched`, have two equal batch dimensions in front.
@@ -26,13 +27,13 @@ def prepare(gpu: Gpu, call: Call) -> Callable[..., None]:
 
     An int4 `b` is its packed words, and not batched.
     """
-    choice = steering.pick(choices.choose(gpu, call), choices.ranked(gpu, call))
-    config, tile, cut = choice.kernel, choice.kernel.tile, choice.cut
-    kernel, names = compiler.load(config, gpu.target), config.extras
-    piece_bytes = tile.warps * COUNTER_BYTES + choice.parts * tile.m * tile.n * 4
-    workspace_bytes = choice.tails * cut.down * cut.across * piece_bytes
-    numbers = [tuple(cut)] * (tile.arch == 90)
-    split = {"whole": choice.whole, "parts": choice.parts, "lead": choice.lead}
+    candidate = overrides.pick(search.choose(gpu, call), search.ranked(gpu, call))
+    config, tile, launch_shape = candidate.kernel, candidate.kernel.tile, candidate.launch_shape
+    kernel, names = compiler.load(config, gpu.target), config.aux
+    piece_bytes = tile.warps * COUNTER_BYTES + candidate.parts * tile.m * tile.n * 4
+    workspace_bytes = candidate.tails * launch_shape.down * launch_shape.across * piece_bytes
+    numbers = [tuple(launch_shape)] * (tile.arch == 90)
+    split = {"whole": candidate.whole, "parts": candidate.parts, "lead": candidate.lead}
     if config.swapped:
         names = tuple(_other_side(name) for name in names)
 

@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from cute_kernels.gemm import writers
-from cute_kernels.gemm.config import Epilogue
+from cute_kernels.gemm.kernels.config import Epilogue
 from cute_kernels.gemm.validation import check_linear, check_writable, validate
 from cute_kernels.runtime.layout import dense
+from cute_kernels.runtime.overrides import current_override
 from cute_kernels.runtime.plans import PLANS, dtype_name, remember, signature
 from cute_kernels.runtime.staging import layout_of
-from cute_kernels.runtime.steering import current_picker
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +56,7 @@ def run(
     """Without `out`, the result is new: contiguous, or with `strides`."""
     key = (
         "matmul",
-        current_picker(),
+        current_override(),
         signature(a),
         signature(b),
         c is not None and (signature(c), beta == 0.0),
@@ -88,7 +88,7 @@ def run(
 def run_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
     key = (
         "linear",
-        current_picker(),
+        current_override(),
         signature(x),
         signature(weight),
         bias is not None and signature(bias),

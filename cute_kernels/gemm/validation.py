@@ -6,7 +6,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from cute_kernels.gemm.config import GATES
+from cute_kernels.gemm.kernels.config import GATES
 from cute_kernels.runtime.checks import check_operands
 from cute_kernels.runtime.layout import Layout
 

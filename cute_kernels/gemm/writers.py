@@ -12,8 +12,9 @@ from torch import Tensor
 
 from cute_kernels import reference
 from cute_kernels.gemm import launch
-from cute_kernels.gemm.config import Call, Epilogue
-from cute_kernels.gemm.fitting import OUT, A, B, Operand, fit, operands_of
+from cute_kernels.gemm.heuristics.problem import GemmProblem
+from cute_kernels.gemm.kernels.config import Epilogue
+from cute_kernels.gemm.views import OUT, A, B, Operand, operands_of, to_views
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.layout import Layout
@@ -63,7 +64,7 @@ def _prepare_kernel(
     bias: Tensor | None,
     epilogue: Epilogue,
 ) -> Write:
-    operands, views = fit(operands_of(a, b, out, c), epilogue.gated)
+    operands, views = to_views(operands_of(a, b, out, c), epilogue.gated)
     call = describe(a, b, out, operands, views, epilogue)
     write = staged(launch.prepare(gpu, call), operands, views)
     return write if bias is None else _with_flat_bias(write, bias, views[B].shape[-1])
@@ -76,11 +77,11 @@ def describe(
     operands: list[Operand],
     views: list[Layout],
     epilogue: Epilogue,
-) -> Call:
+) -> GemmProblem:
     """The product of these tensors, once they are fitted."""
     *batch, m, n = views[OUT].shape
     order, aligned = _store_order(views[OUT], out.itemsize)
-    return Call(
+    return GemmProblem(
         m=m,
         n=n,
         k=a.shape[-1],

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.backends import cuda, mha
 
-from cute_kernels.attention.config import MAX_DIM
+from cute_kernels.attention.kernels.config import MAX_DIM
 from cute_kernels.attention.sdpa import scaled_dot_product_attention
 from cute_kernels.runtime.checks import DTYPES
 from cute_kernels.runtime.torch_internals import (

@@ -13,7 +13,7 @@ from torch.nn.attention import register_flash_attention_impl
 
 from cute_kernels.attention import backward_plan, plan
 from cute_kernels.attention.arguments import check_offsets
-from cute_kernels.attention.extras import Extras
+from cute_kernels.attention.kernels.params import Extras
 from cute_kernels.attention.options import MASKS, Options
 from cute_kernels.attention.scalars import dropout_p as as_probability
 from cute_kernels.integrations.conventions import as_window, refuse

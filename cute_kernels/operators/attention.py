@@ -12,13 +12,13 @@ from cute_kernels.attention import plan, scalars
 from cute_kernels.attention.api import flash_attention, flash_attention_varlen
 from cute_kernels.attention.arguments import Given, check_offsets, to_extras
 from cute_kernels.attention.block_mask.api import BlockMask
-from cute_kernels.attention.config import MAX_DIM
+from cute_kernels.attention.kernels.config import MAX_DIM
 from cute_kernels.attention.options import MASKS, Options
-from cute_kernels.attention.staging import DIM_STEP
+from cute_kernels.attention.repack import DIM_STEP
 from cute_kernels.operators import fields, placement
 from cute_kernels.operators.base import Operator, without_autocast
 from cute_kernels.reference.attention import Causal
-from cute_kernels.runtime import steering
+from cute_kernels.runtime import overrides
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import autocast, is_observed, refuse_gradients
 from cute_kernels.runtime.torch_internals import is_any_autocast_enabled
@@ -200,10 +200,10 @@ class AttentionOperator(Operator[AttentionConfig]):
     def _describe(self, choice: Any) -> dict[str, Any]:
         return {"tile": asdict(choice)}
 
-    def _rehearse(self, rehearsal: steering.Rehearsal) -> None:
+    def _probe(self, dry_run: overrides.DryRun) -> None:
         for inputs in _probes(self.config):
             for tile in self._candidates(inputs):  # a tile brings its own list of blocks
-                steering.steered(_always(tile), self._run, None, *inputs)
+                overrides.overridden(_always(tile), self._run, None, *inputs)
             if self.config.backward:
                 self._differentiate(inputs)
 
@@ -218,11 +218,11 @@ class AttentionOperator(Operator[AttentionConfig]):
             torch.autograd.grad(result, leaves, torch.empty_like(result))
 
 
-def _always(choice: Any) -> steering.Picker:
-    def picker(rule: Any, candidates: Iterable[Any]) -> Any:
+def _always(choice: Any) -> overrides.TileOverride:
+    def override(rule: Any, candidates: Iterable[Any]) -> Any:
         return choice
 
-    return picker
+    return override
 
 
 def _probes(config: AttentionConfig) -> Iterator[tuple[Any, ...]]:

@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from cute_kernels.gemm.validation import check_devices
 from cute_kernels.operators import fields, placement, tuning, tuning_file
-from cute_kernels.runtime import compiler, plans, steering
+from cute_kernels.runtime import compiler, overrides, plans
 from cute_kernels.runtime.compiler import Build, KernelConfig
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.resources import Resources
@@ -43,14 +43,21 @@ class Operator(ABC, Generic[Config]):
 
     def __init__(self, config: Config, gpu: Gpu, tune: bool = False) -> None:
         self.config, self.tune, self._gpu = config, tune, gpu
-        self._pickers: dict[Any, steering.Picker | None] = {}
+        self._overrides: dict[Any, overrides.TileOverride | None] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what it has found out, whose classes are private."""
+        return {name: vars(self)[name] for name in ("config", "_gpu", "tune")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Operator.__init__(self, state["config"], state["_gpu"], state["tune"])
 
     @abstractmethod
     def _run(self, out: Tensor | None, *inputs: Any) -> Any:
         """The call itself, on checked inputs."""
 
     @abstractmethod
-    def _rehearse(self, rehearsal: steering.Rehearsal) -> None:
+    def _probe(self, dry_run: overrides.DryRun) -> None:
         """Makes calls on meta tensors that, between them, ask for every kernel."""
 
     @abstractmethod
@@ -67,16 +74,16 @@ class Operator(ABC, Generic[Config]):
     @functools.cached_property
     def kernels(self) -> tuple[KernelConfig, ...]:
         """All that a call can launch, at any sizes and on a card with any number of SMs."""
-        rehearsal = steering.Rehearsal(self._gpu)
+        dry_run = overrides.DryRun(self._gpu)
 
-        def rehearse() -> None:
-            steering.REHEARSAL.set(rehearsal)
-            self._rehearse(rehearsal)
+        def probe() -> None:
+            overrides.DRY_RUN.set(dry_run)
+            self._probe(dry_run)
 
         plans.PLANS.clear()  # the plan of an earlier call on meta tensors would hide its kernels
         with ThreadPoolExecutor(1) as thread:  # which has none of the caller's modes
-            thread.submit(rehearse).result()
-        return tuple(rehearsal.kernels)
+            thread.submit(probe).result()
+        return tuple(dry_run.kernels)
 
     @property
     def ptx(self) -> Mapping[str, str]:
@@ -109,7 +116,7 @@ class Operator(ABC, Generic[Config]):
         self._check_gpu(gpu, device)
         if not self.tune:
             return self._run(out, *inputs)
-        return steering.steered(self._picker(inputs), self._run, out, *inputs)
+        return overrides.overridden(self._override(inputs), self._run, out, *inputs)
 
     def _check_gpu(self, gpu: Gpu, device: torch.device) -> None:
         own = self._gpu
@@ -126,14 +133,14 @@ class Operator(ABC, Generic[Config]):
         if not is_traced(out):
             placement.check_distinct_elements(out)
 
-    def _picker(self, inputs: tuple[Any, ...]) -> steering.Picker | None:
+    def _override(self, inputs: tuple[Any, ...]) -> overrides.TileOverride | None:
         sizes = {name: tuning.size_class(size) for name, size in self._sizes(*inputs).items()}
         key = inputs[0].device, *sizes.values()
-        if key not in self._pickers:
+        if key not in self._overrides:
             with torch.cuda.device_of(inputs[0]):
                 choice = self._tuned(sizes, inputs)
-            self._pickers[key] = None if choice is None else self._preferring(choice)
-        return self._pickers[key]
+            self._overrides[key] = None if choice is None else self._preferring(choice)
+        return self._overrides[key]
 
     def _tuned(self, sizes: dict[str, int], inputs: tuple[Any, ...]) -> Any:
         """The stored choice, timed first if there is none. None if there is nothing to choose."""
@@ -167,22 +174,22 @@ class Operator(ABC, Generic[Config]):
 
         gpu = plans.gpu_for(inputs[0].device)
         assert gpu is not None
-        token = steering.REHEARSAL.set(steering.REHEARSAL.get() or steering.Rehearsal(gpu))
+        token = overrides.DRY_RUN.set(overrides.DRY_RUN.get() or overrides.DryRun(gpu))
         try:
-            steering.steered(note, self._run, None, *inputs)
+            overrides.overridden(note, self._run, None, *inputs)
         finally:
-            steering.REHEARSAL.reset(token)
+            overrides.DRY_RUN.reset(token)
         return found
 
     def _stored_form(self, choice: Any) -> dict[str, Any]:
         return json.loads(json.dumps(self._describe(choice)))
 
-    def _preferring(self, stored: Any) -> steering.Picker:
-        def picker(rule: Any, candidates: Iterable[Any]) -> Any:
+    def _preferring(self, stored: Any) -> overrides.TileOverride:
+        def override(rule: Any, candidates: Iterable[Any]) -> Any:
             for choice in chain([rule], candidates):
                 if tuning.matches(stored, self._stored_form(choice)):
                     return choice
             log.info("the tuned choice %s is not on offer; the rule chooses", stored)
             return rule
 
-        return picker
+        return override

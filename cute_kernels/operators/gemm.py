@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from cute_kernels.gemm.api import linear, matmul
-from cute_kernels.gemm.choice import Choice
-from cute_kernels.gemm.config import GATES
+from cute_kernels.gemm.heuristics.search import Candidate
+from cute_kernels.gemm.kernels.config import GATES
 from cute_kernels.gemm.validation import LINEAR_ACTIVATIONS, activated_shape
 from cute_kernels.operators import fields, placement
 from cute_kernels.operators.base import Operator, is_traced, without_autocast
-from cute_kernels.runtime import steering
+from cute_kernels.runtime import overrides
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import autocast, refuse_gradients
 from cute_kernels.runtime.torch_internals import is_any_autocast_enabled
@@ -133,30 +133,30 @@ class GemmOperator(Operator[GemmConfig]):
         (*batch, m, k), n = inputs[0].shape, inputs[1].shape[-1]
         return {"batch": prod(batch), "m": m, "n": n, "k": k}
 
-    def _describe(self, choice: Choice) -> dict[str, Any]:
-        kernel, cut = choice.kernel, choice.cut
+    def _describe(self, candidate: Candidate) -> dict[str, Any]:
+        kernel, launch_shape = candidate.kernel, candidate.launch_shape
         return {
             "tile": asdict(kernel.tile),
             "swapped": kernel.swapped,
             "split": kernel.split,
-            "width": cut.width,
-            "cluster": (cut.down, cut.across),
+            "width": launch_shape.width,
+            "cluster": (launch_shape.down, launch_shape.across),
         }
 
-    def _rehearse(self, rehearsal: steering.Rehearsal) -> None:
-        def note_all(rule: Choice, candidates: Iterable[Choice]) -> Choice:
-            rehearsal.kernels.update(dict.fromkeys(choice.kernel for choice in candidates))
+    def _probe(self, dry_run: overrides.DryRun) -> None:
+        def note_all(rule: Candidate, candidates: Iterable[Candidate]) -> Candidate:
+            dry_run.kernels.update(dict.fromkeys(candidate.kernel for candidate in candidates))
             return rule
 
-        rehearsal.gpu = replace(rehearsal.gpu, sm_count=SPARE_SMS)
+        dry_run.gpu = replace(dry_run.gpu, sm_count=SPARE_SMS)
         for inputs in _probes(self.config):
-            steering.steered(note_all, self._run, None, *inputs)
+            overrides.overridden(note_all, self._run, None, *inputs)
             if self.config.backward:
-                steering.steered(note_all, self._differentiate, inputs)
+                overrides.overridden(note_all, self._differentiate, inputs)
             if not self.config.aligned:
                 result = self._run(None, *inputs)
                 columns = result.new_empty(result.mT.shape).mT
-                steering.steered(note_all, self._run, columns, *inputs)
+                overrides.overridden(note_all, self._run, columns, *inputs)
 
     def _differentiate(self, inputs: tuple[Any, ...]) -> None:
         """Gradients that are computed together share a padded copy of an unaligned one."""

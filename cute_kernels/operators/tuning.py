@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_kernels.runtime import steering, timing
+from cute_kernels.runtime import overrides, timing
 from cute_kernels.runtime.gpu import ARCH_VARIABLE
 
 MAX_CANDIDATES = 24
@@ -57,7 +57,7 @@ def aside(beside: Tensor) -> Iterator[None]:
 
 
 def times(
-    run: Callable[..., Any], pickers: Sequence[steering.Picker], inputs: tuple[Any, ...]
+    run: Callable[..., Any], choosers: Sequence[overrides.TileOverride], inputs: tuple[Any, ...]
 ) -> list[float]:
     """The microseconds that `run(out, *inputs)` takes under each picker."""
     # A copy's storage is its own size, where a view's may be that of a whole cache.
@@ -67,8 +67,8 @@ def times(
     result = run(None, *inputs)
     out = result[0] if isinstance(result, tuple) else result  # or each graph would keep its own
 
-    def call(picker: steering.Picker, *operands: Tensor) -> None:
-        steering.steered(picker, run, out, *operands, *inputs[2:])
+    def call(override: overrides.TileOverride, *operands: Tensor) -> None:
+        overrides.overridden(override, run, out, *operands, *inputs[2:])
 
-    contenders = {str(i): partial(call, picker) for i, picker in enumerate(pickers)}
+    contenders = {str(i): partial(call, override) for i, override in enumerate(choosers)}
     return list(timing.gpu_times(contenders, sets).values())

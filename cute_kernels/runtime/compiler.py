@@ -23,17 +23,15 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile, TemporaryDirectory
 from typing import Any, Protocol
 
-from cute_kernels.runtime import cache, steering, toolchain
+from cute_kernels.runtime import cache, overrides, toolchain
 from cute_kernels.runtime.resources import Resources, read_resources
 
 log = logging.getLogger(__name__)
 
 _SYMBOL = "launch"
 _PACKAGE = Path(__file__).parents[1]
-# Modules that no kernel imports. Editing any other one compiles everything anew.
-_HOST_ONLY = {"api", "cli", "demo", "integrations", "launch", "nn", "ops", "plan", "reference"}
-_HOST_ONLY |= {"backward_plan", "backward_launch", "forward_launch", "walk_launch", "staging"}
-_HOST_ONLY |= {"doctor", "operators", "steering"}
+# What every kernel may import beside its own `kernels` folder. `lint-imports` holds them to that.
+_SHARED = ("device", "gemm/blocks", "runtime/compiler.py")
 # The LLVM processor and features that every machine of a type has.
 _BASELINES = {"x86_64": ("x86-64", "+sse2"), "aarch64": ("generic", "+neon")}
 
@@ -67,8 +65,8 @@ class Build:
 
 def load(config: KernelConfig, target: str) -> Callable[..., None]:
     """The kernel's launcher, which runs on its tensors' device and torch's current stream."""
-    if rehearsal := steering.REHEARSAL.get():
-        return rehearsal.load(config)
+    if dry_run := overrides.DRY_RUN.get():
+        return dry_run.load(config)
     return _dsl_thread(os.getpid()).submit(_load, config, target).result()
 
 
@@ -157,24 +155,26 @@ def _make_portable(module: Any) -> None:
 
 def _cache_key(config: KernelConfig, target: str) -> str:
     """That of a usable entry, or else the one to compile."""
-    inputs = toolchain.identity(), _package_digest(), _program_digest(config.program), config
+    inputs = toolchain.identity(), _program_digests(config.program), config
     stem = f"{config.name}-{target}-{_digest(repr(inputs).encode())}"
     keys = [f"{stem}-cu{major}" for major in toolchain.usable_cudas()]
     return next(filter(cache.holds, keys), keys[0])
 
 
+def _program_digests(program: str) -> list[str]:
+    """Of the sources that can change it. One from outside the package may import any kernel."""
+    package, family, *_ = program.split(".")
+    if package == _PACKAGE.name:
+        return [_source_digest(_PACKAGE / name) for name in (*_SHARED, f"{family}/kernels")]
+    paths = *(_PACKAGE / name for name in _SHARED), *sorted(_PACKAGE.glob("*/kernels"))
+    return list(map(_source_digest, (*paths, Path(inspect.getfile(pkgutil.resolve_name(program))))))
+
+
 # Sources are read once, like the modules made from them: a later edit is not in this process.
 @functools.cache
-def _package_digest() -> str:
-    paths = sorted(path.relative_to(_PACKAGE) for path in _PACKAGE.rglob("[!.]*.py"))
-    traced = [path for path in paths if _HOST_ONLY.isdisjoint(path.with_suffix("").parts)]
-    return _digest(b"\0".join(bytes(path) + (_PACKAGE / path).read_bytes() for path in traced))
-
-
-@functools.cache
-def _program_digest(program: str) -> str:
-    """Covers a program defined outside the package."""
-    return _digest(Path(inspect.getfile(pkgutil.resolve_name(program))).read_bytes())
+def _source_digest(path: Path) -> str:
+    files = sorted(path.rglob("[!.]*.py")) if path.is_dir() else [path]
+    return _digest(b"\0".join(bytes(x.relative_to(path)) + x.read_bytes() for x in files))
 
 
 def _digest(data: bytes) -> str:

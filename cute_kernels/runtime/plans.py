@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cute_kernels.runtime.gpu import Gpu, current_gpu, plan_cache
 from cute_kernels.runtime.layout import ALIGNMENT
-from cute_kernels.runtime.steering import REHEARSAL
+from cute_kernels.runtime.overrides import DRY_RUN
 
 MAX_PLANS = 4096
 PLANS: dict[Hashable, Any] = plan_cache()
@@ -25,7 +25,7 @@ def signature(t: Tensor) -> Hashable:
 
 
 def remember(key: Hashable, plan: Plan) -> Plan:
-    if REHEARSAL.get():  # its kernels do nothing
+    if DRY_RUN.get():  # its kernels do nothing
         return plan
     # Starting over costs no compile, and spares every hit the bookkeeping of an LRU.
     if len(PLANS) >= MAX_PLANS:
@@ -36,14 +36,14 @@ def remember(key: Hashable, plan: Plan) -> Plan:
 
 def gpu_for(device: torch.device) -> Gpu | None:
     """The GPU to plan for, or None where the reference runs."""
-    if rehearsal := REHEARSAL.get():
-        return rehearsal.gpu
+    if dry_run := DRY_RUN.get():
+        return dry_run.gpu
     return current_gpu(device.index) if device.type == "cuda" else None
 
 
 def is_placeholder(tensor: Tensor) -> bool:
     """A meta tensor needs no kernel, unless a rehearsal is asking which it would get."""
-    return tensor.is_meta and not REHEARSAL.get()
+    return tensor.is_meta and not DRY_RUN.get()
 
 
 def dtype_name(dtype: torch.dtype) -> Any:

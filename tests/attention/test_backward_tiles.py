@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cute_kernels.attention import tiles
+from cute_kernels.attention import heuristics
 from cute_kernels.gemm.blocks.sizes import round_up
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.gpu import TARGETS
@@ -38,7 +38,9 @@ SAMPLE = [
 
 def passes(gpu, dim, v_dim, deterministic):
     step = 16 if gpu.arch == 90 else 64
-    return tiles.backward_passes(gpu, round_up(dim, step), round_up(v_dim, step), deterministic)
+    return heuristics.backward_passes(
+        gpu, round_up(dim, step), round_up(v_dim, step), deterministic
+    )
 
 
 def covering_sample(gpu):
@@ -88,22 +90,22 @@ def test_gradients(device, case):
 @on("native")
 @pytest.mark.parametrize("dim, v_dim, dtype", [(128, 128, BF16), (72, 96, FP16)])
 @pytest.mark.slow
-def test_wide_steps(device, long_jobs, dim, v_dim, dtype):
+def test_wide_steps(device, long_work, dim, v_dim, dtype):
     case = AttentionCase(0, 0, dim, v_dim, dtype=dtype)
-    check_passes(device, case, [("qkv", tiles.WIDE_STEPS_SM90)])
+    check_passes(device, case, [("qkv", heuristics.WIDE_STEPS_SM90)])
 
 
 @on("native")
 @pytest.mark.slow
-def test_wide_steps_without_dq(device, long_jobs):
-    chosen = tiles.backward_passes(TARGETS["sm_90"], 128, 128, True, long_jobs=True)
+def test_wide_steps_without_dq(device, long_work):
+    chosen = heuristics.backward_passes(TARGETS["sm_90"], 128, 128, True, long_work=True)
     assert chosen[0][1].passing == 80
     check_passes(device, AttentionCase(0, 0, 128, deterministic=True), chosen[:1])
 
 
 @pytest.mark.memcheck
 @on("native")
-def test_wide_steps_that_end_with_their_allocation(device, long_jobs):
+def test_wide_steps_that_end_with_their_allocation(device, long_work):
     for q_len, causal in (161, True), (77, False), (1, False):
         check_gradients(AttentionCase(q_len, 203, 120, causal=causal, guard=0), device)
 

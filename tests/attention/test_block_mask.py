@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 import cute_kernels as ck
 from cute_kernels.attention.block_mask import plan
 from cute_kernels.attention.block_mask.api import transposed_bits, unpack_bits
-from cute_kernels.attention.block_mask.config import PackKernel, TransposeKernel
+from cute_kernels.attention.kernels.config import PackKernel, TransposeKernel
 from cute_kernels.reference.block_mask import classify_cells, pack_bits
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cute_kernels as ck
-from cute_kernels.attention.decode.streams import span_of
+from cute_kernels.attention.kernels.decode.split_kv import span_of
 from cute_kernels.device.integers import Divisor
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
@@ -17,17 +17,17 @@ from tests.option_harness import Case, check_cases, padding
 from tests.signatures import checking_load
 
 
-@given(sizes=st.lists(st.integers(1, 50), min_size=1, max_size=40), streams=st.integers(1, 200))
-def test_streams_cover_every_block_once_and_parts_have_their_own_slots(sizes, streams):
+@given(sizes=st.lists(st.integers(1, 50), min_size=1, max_size=40), splits=st.integers(1, 200))
+def test_streams_cover_every_block_once_and_parts_have_their_own_slots(sizes, splits):
     sequence_of = [sequence for sequence, size in enumerate(sizes) for _ in range(size)]
     spans = [
-        range(*span_of(stream, Divisor.of(streams), len(sequence_of))) for stream in range(streams)
+        range(*span_of(split, Divisor.of(splits), len(sequence_of))) for split in range(splits)
     ]
     assert [block for span in spans for block in span] == list(range(len(sequence_of)))
     assert sorted(map(bool, spans), reverse=True) == list(map(bool, spans))
-    parts = {(stream, sequence_of[block]) for stream, span in enumerate(spans) for block in span}
-    slots = {stream + sequence for stream, sequence in parts}
-    assert len(slots) == len(parts) and max(slots) < streams + len(sizes)
+    partials = {(split, sequence_of[block]) for split, span in enumerate(spans) for block in span}
+    slots = {split + sequence for split, sequence in partials}
+    assert len(slots) == len(partials) and max(slots) < splits + len(sizes)
 
 
 @pytest.mark.parametrize("target", ["sm_90", "sm_86"])

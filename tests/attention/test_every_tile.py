@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cute_kernels.attention import tiles
-from cute_kernels.attention.config import padded_dim
+from cute_kernels.attention import heuristics
+from cute_kernels.attention.kernels.config import padded_dim
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.gpu import TARGETS
 from tests.harness import BUDGETS, AttentionCase, check_attention, param
@@ -20,13 +20,13 @@ DIMS = dict.fromkeys([64, 128, 256, *map(padded_dim, range(256, 0, -8))])
 def first_dims(gpu):
     found = {}
     for dim in DIMS:
-        for tile in tiles.all_forward_tiles(gpu, dim, dim):
+        for tile in heuristics.all_forward_tiles(gpu, dim, dim):
             found.setdefault(tile, dim)
     return found
 
 
 def every_tile():
-    yield param("mock", tiles.all_forward_tiles(TARGETS["sm_90"], 64, 64)[0], 64, id="mock")
+    yield param("mock", heuristics.all_forward_tiles(TARGETS["sm_90"], 64, 64)[0], 64, id="mock")
     for budget, target in BUDGETS.items():
         for i, (tile, dim) in enumerate(first_dims(TARGETS[target]).items()):
             yield param(budget, tile, dim, id=f"{budget}-{i}-d{dim}-{tile.queries}x{tile.keys}")
@@ -35,9 +35,9 @@ def every_tile():
 @pytest.mark.parametrize("device, tile, dim", list(every_tile()), indirect=["device"])
 def test_tile(device, tile, dim, monkeypatch):
     gpu = plans.gpu_for(torch.device(device, 0))
-    if tile not in tiles.all_forward_tiles(gpu, dim, dim):
+    if tile not in heuristics.all_forward_tiles(gpu, dim, dim):
         pytest.skip("this GPU never chooses the tile")
-    monkeypatch.setattr(tiles, "choose_forward_tile", lambda *problem: tile)
+    monkeypatch.setattr(heuristics, "choose_forward_tile", lambda *problem: tile)
     m, n = tile.queries, tile.keys
     for q_len, k_len in [
         (1, 1),

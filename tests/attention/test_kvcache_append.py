@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from cute_kernels.attention.kvcache.config import AppendKernel
+from cute_kernels.attention.kernels.config import AppendKernel
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import TARGETS
 from tests import mock_kernels

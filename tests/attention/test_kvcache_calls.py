@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cute_kernels as ck
-from cute_kernels.attention.kvcache.config import AppendKernel
+from cute_kernels.attention.kernels.config import AppendKernel
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
 from examples import generate

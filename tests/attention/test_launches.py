@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from cute_kernels.attention import tiles
+from cute_kernels.attention import heuristics
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
 from tests.signatures import checking_load
@@ -15,7 +15,7 @@ def launched(request, monkeypatch):
     configs = []
     monkeypatch.setattr(plans, "gpu_for", lambda device: TARGETS[request.param])
     monkeypatch.setattr(compiler, "load", checking_load(configs))
-    monkeypatch.setattr(tiles, "SHORT_ROW", 0)
+    monkeypatch.setattr(heuristics, "SHORT_ROW", 0)
     plans.PLANS.clear()
     yield configs
     plans.PLANS.clear()
@@ -33,8 +33,8 @@ def steps(launched):
 def test_plain(launched, deterministic):
     q, kv = leaf(2, 40, 4, 64), leaf(2, 50, 2, 64)
     ck.flash_attention(q, kv, kv, causal=True, deterministic=deterministic).sum().backward()
-    passes = {"kv", "q"} if deterministic else {"qkv", "Finish"}
-    assert steps(launched) == {"Forward", "Prepare", "SumGroups", *passes}
+    passes = {"kv", "q"} if deterministic else {"qkv", "Postprocess"}
+    assert steps(launched) == {"Forward", "Preprocess", "SumGroups", *passes}
 
 
 def test_every_option(launched):
@@ -56,4 +56,4 @@ def test_every_option(launched):
 def test_varlen(launched):
     q, offsets = leaf(40, 4, 64), torch.tensor([0, 10, 40])
     ck.flash_attention_varlen(q, q, q, offsets, offsets, sinks=leaf(4), scale=1).sum().backward()
-    assert steps(launched) == {"Forward", "Prepare", "qkv", "Finish"}
+    assert steps(launched) == {"Forward", "Preprocess", "qkv", "Postprocess"}

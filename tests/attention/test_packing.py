@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from cute_kernels.attention.packing.config import MoveKernel, ScanKernel
+from cute_kernels.attention.kernels.config import MoveKernel, ScanKernel
 from cute_kernels.runtime.compiler import build
 from tests.harness import VIEWS, check_equal, normal, on, poison_free_memory
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from cute_kernels.attention import backward_launch, tiles
-from cute_kernels.attention.config import ForwardKernel
+from cute_kernels.attention import backward_launch, heuristics
+from cute_kernels.attention.kernels.config import ForwardKernel
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import TARGETS, current_gpu
 from tests.attention.tile_products import Product
@@ -12,14 +12,14 @@ from tests.harness import BUDGETS, MatmulCase, check_matmul, param
 
 
 def forward_products(gpu, dim):
-    config = ForwardKernel("bfloat16", dim, dim, tiles.all_forward_tiles(gpu, dim, dim)[0])
+    config = ForwardKernel("bfloat16", dim, dim, heuristics.all_forward_tiles(gpu, dim, dim)[0])
     yield "qk", Product(config, 0, dim, "nt")
     yield "pv", Product(config, 1, config.tile.keys, "nn", from_registers=True)
 
 
 def backward_products(gpu, dim):
     (config,) = backward_launch.kernels(
-        gpu, "bfloat16", dim, dim, separate_dq=False, long_jobs=True
+        gpu, "bfloat16", dim, dim, separate_dq=False, long_work=True
     )
     tile = config.tile
     yield "s_dp", Product(config, 0, config.dim, "nt")

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cute_kernels.attention.extras import OPEN, Window
-from cute_kernels.attention.mask import Band, thread_cols_before
-from cute_kernels.attention.schedule import Schedule, in_step
-from cute_kernels.attention.sequences import first_slot
-from cute_kernels.attention.walk import band_of
+from cute_kernels.attention.kernels.block_info import band_of
+from cute_kernels.attention.kernels.mask import Band, thread_cols_before
+from cute_kernels.attention.kernels.params import OPEN, Window
+from cute_kernels.attention.kernels.scheduler import TileScheduler, in_step
+from cute_kernels.attention.kernels.seqlen import first_slot
 
 problems = given(
     batch=st.integers(1, 9),
@@ -21,30 +21,30 @@ problems = given(
 )
 
 
-def jobs_of(schedule, cta):
-    rounds = (schedule.work(cta, round) for round in count())
+def jobs_of(scheduler, cta):
+    rounds = (scheduler.in_round(cta, round) for round in count())
     return [(w.batch, w.head, w.tile) for w in takewhile(lambda w: w.valid, rounds)]
 
 
 @problems
 def test_persistent_ctas_take_every_tile_once(batch, heads, tiles, sm_count, uneven):
-    schedule = Schedule.of(batch, heads, tiles, sm_count, uneven)
-    jobs = [jobs_of(schedule, cta) for cta in range(schedule.ctas)]
-    assert all(jobs)
-    assert sorted(chain(*jobs)) == list(product(range(batch), range(heads), range(tiles)))
+    scheduler = TileScheduler.of(batch, heads, tiles, sm_count, uneven)
+    queue = [jobs_of(scheduler, cta) for cta in range(scheduler.ctas)]
+    assert all(queue)
+    assert sorted(chain(*queue)) == list(product(range(batch), range(heads), range(tiles)))
 
 
 @problems
 def test_one_cta_per_tile_takes_every_tile_once(batch, heads, tiles, sm_count, uneven):
-    schedule = Schedule.of(batch, heads, tiles, sm_count, uneven)
-    jobs = [(w.batch, w.head, w.tile) for w in map(schedule.nth, range(schedule.count))]
-    assert sorted(jobs) == list(product(range(batch), range(heads), range(tiles)))
+    scheduler = TileScheduler.of(batch, heads, tiles, sm_count, uneven)
+    queue = [(w.batch, w.head, w.tile) for w in map(scheduler.nth, range(scheduler.count))]
+    assert sorted(queue) == list(product(range(batch), range(heads), range(tiles)))
 
 
 @pytest.mark.parametrize("heads, tiles", [(256, 8), (64, 32), (16, 128), (8, 128), (35, 47)])
 def test_causal_work_is_balanced(heads, tiles):
-    schedule = Schedule.of(1, heads, tiles, 132, True)
-    loads = [sum(tile + 1 for *_, tile in jobs_of(schedule, cta)) for cta in range(132)]
+    scheduler = TileScheduler.of(1, heads, tiles, 132, True)
+    loads = [sum(tile + 1 for *_, tile in jobs_of(scheduler, cta)) for cta in range(132)]
     assert max(loads) <= 1.025 * sum(loads) / 132
 
 
@@ -55,10 +55,10 @@ def test_a_job_takes_each_block_once_in_either_direction(round, blocks):
 
 @pytest.mark.parametrize("heads", [2, 8])
 def test_long_causal_jobs_are_on_the_same_block_at_the_same_time(heads):
-    schedule = Schedule.of(1, heads, 1024, 132, True)
+    scheduler = TileScheduler.of(1, heads, 1024, 132, True)
 
     def distances_from_the_end(cta):
-        for round, (*_, tile) in enumerate(jobs_of(schedule, cta)[: schedule.paired_rounds]):
+        for round, (*_, tile) in enumerate(jobs_of(scheduler, cta)[: scheduler.paired_rounds]):
             yield from (tile - in_step(round, tile + 1, i) for i in range(tile + 1))
 
     moments = zip(*map(distances_from_the_end, range(132)), strict=True)
@@ -109,7 +109,10 @@ def test_packed_sequences_have_slots_of_their_own(lengths, size):
 )
 def test_a_window_is_the_same_by_queries_and_by_keys(lengths, window):
     (q_len, k_len), shift = lengths, window.bottom_right * (lengths[1] - lengths[0])
-    by_queries, by_keys = band_of(window, q_len, k_len, False), band_of(window, k_len, q_len, True)
+    by_queries, transposed = (
+        band_of(window, q_len, k_len, False),
+        band_of(window, k_len, q_len, True),
+    )
     for i, j in product(range(q_len), range(k_len)):
         visible = -window.left <= j - (i + shift) <= window.right
-        assert by_queries.covers(i, 1, j, 1) == by_keys.covers(j, 1, i, 1) == visible
+        assert by_queries.covers(i, 1, j, 1) == transposed.covers(j, 1, i, 1) == visible

@@ -4,9 +4,9 @@ from itertools import product
 
 import pytest
 
-from cute_kernels.attention import tiles
+from cute_kernels.attention import heuristics
 from cute_kernels.attention.backward_launch import kernels
-from cute_kernels.attention.extras import OPEN, Features, Window
+from cute_kernels.attention.kernels.params import OPEN, Features, Window
 from cute_kernels.runtime.gpu import TARGETS
 
 HOPPER = TARGETS["sm_90"]
@@ -18,7 +18,7 @@ CAUSAL = Window(OPEN, 0)
 def test_every_head_dim_has_tiles_that_fit_with_options(gpu, names):
     features = Features.of(gpu.arch, names)
     for dim, v_dim, separate_dq in product(range(16, 257, 16), range(16, 257, 16), (False, True)):
-        forward = tiles.choose_forward_tile(gpu, dim, v_dim, 1000, 1000, 8, True, features)
+        forward = heuristics.choose_forward_tile(gpu, dim, v_dim, 1000, 1000, 8, True, features)
         assert forward.smem_bytes(dim, v_dim) <= gpu.smem_limit
         passes = kernels(gpu, "float16", dim, v_dim, separate_dq, features, "bias" in names)
         assert max(config.smem_bytes for config in passes) <= gpu.smem_limit
@@ -27,29 +27,29 @@ def test_every_head_dim_has_tiles_that_fit_with_options(gpu, names):
 
 
 def test_only_short_rows_take_a_pass_of_their_own_for_dq():
-    assert tiles.rows_are_short(HOPPER, 128, 1024, 1024, CAUSAL)
-    assert tiles.rows_are_short(HOPPER, 128, 65536, 65536, Window(255, 0))
-    assert tiles.rows_are_short(HOPPER, 64, 4096, 77, Window())
-    assert not tiles.rows_are_short(HOPPER, 128, 1024, 1024, Window())
-    assert not tiles.rows_are_short(HOPPER, 128, 128, 8192, CAUSAL)
-    assert not tiles.rows_are_short(TARGETS["sm_80"], 128, 64, 64, CAUSAL)
+    assert heuristics.rows_are_short(HOPPER, 128, 1024, 1024, CAUSAL)
+    assert heuristics.rows_are_short(HOPPER, 128, 65536, 65536, Window(255, 0))
+    assert heuristics.rows_are_short(HOPPER, 64, 4096, 77, Window())
+    assert not heuristics.rows_are_short(HOPPER, 128, 1024, 1024, Window())
+    assert not heuristics.rows_are_short(HOPPER, 128, 128, 8192, CAUSAL)
+    assert not heuristics.rows_are_short(TARGETS["sm_80"], 128, 64, 64, CAUSAL)
 
 
 def test_only_long_jobs_of_a_known_length_take_wide_steps():
-    assert tiles.jobs_are_long(16384, 16384, CAUSAL)
-    assert not tiles.jobs_are_long(8192, 8192, CAUSAL)
-    assert tiles.jobs_are_long(8192, 77, Window())
-    assert not tiles.jobs_are_long(128, 8192, Window())
-    assert not tiles.jobs_are_long(65536, 65536, Window(255, 0))
+    assert heuristics.work_is_long(16384, 16384, CAUSAL)
+    assert not heuristics.work_is_long(8192, 8192, CAUSAL)
+    assert heuristics.work_is_long(8192, 77, Window())
+    assert not heuristics.work_is_long(128, 8192, Window())
+    assert not heuristics.work_is_long(65536, 65536, Window(255, 0))
     for dim, names, passing in (128, [], 80), (96, ["sinks"], 80), (128, ["segment_ids"], 64):
         features = Features.of(90, names)
-        (config,) = kernels(HOPPER, "float16", dim, dim, False, features, long_jobs=True)
+        (config,) = kernels(HOPPER, "float16", dim, dim, False, features, long_work=True)
         assert config.tile.passing == passing
         assert config.smem_bytes <= HOPPER.smem_limit
 
 
 def test_a_group_is_split_only_to_fill_the_gpu():
-    assert tiles.group_parts(HOPPER, key_tiles=1024, group=8) == 1
-    assert tiles.group_parts(HOPPER, key_tiles=256, group=8) == 2
-    assert tiles.group_parts(HOPPER, key_tiles=256, group=7) == 7
-    assert tiles.group_parts(HOPPER, key_tiles=4, group=8) == 8
+    assert heuristics.group_parts(HOPPER, key_tiles=1024, group=8) == 1
+    assert heuristics.group_parts(HOPPER, key_tiles=256, group=8) == 2
+    assert heuristics.group_parts(HOPPER, key_tiles=256, group=7) == 7
+    assert heuristics.group_parts(HOPPER, key_tiles=4, group=8) == 8

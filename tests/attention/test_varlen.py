@@ -39,7 +39,7 @@ def test_unequal_queries_and_keys(device, kit):
 
 
 @kits("varlen128", "plain128", hosts=(), gpus=("native",))
-def test_wide_steps_under_windows_and_packing(device, kit, long_jobs):
+def test_wide_steps_under_windows_and_packing(device, kit, long_work):
     case = Case(kit, 430, 290, heads=2, kv_heads=1, margins=(5, 200), **UNEQUAL)
     many = replace(case, batch=40, q_lens=(170, 0, 81, 9) * 20, k_lens=(130, 5, 300, 9) * 20)
     check_cases(device, case, replace(case, causal=True), replace(case, window=(64, 20)), many)

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, const_expr, cute
 
-from cute_kernels.device import barriers, gmem, ptx, tma
+from cute_kernels.device import gmem, ptx, tma
+from cute_kernels.device.pipeline import publish_barriers
 from cute_kernels.device.smem import SharedMemory
-from cute_kernels.gemm.blocks.operand import AsyncOperand, Stream, TmaOperand, wait_for_copies
+from cute_kernels.gemm.blocks.operand import AsyncOperand, TmaOperand, TmaPipeline, wait_for_copies
 from cute_kernels.gemm.blocks.sizes import round_up
 from cute_kernels.gemm.blocks.store import DirectStore
-from cute_kernels.gemm.problem import as_matrices, in_order
+from cute_kernels.gemm.kernels.common import as_matrices, in_order
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Program:
     def kernel(self, operands: tuple, a: cute.Tensor, out: DirectStore):
         mma, smem = self.config.mma(ptx.warp()), SharedMemory(self.config.smem_bytes)
         if const_expr(self.tile.arch == 90):
-            tiles = self.load_by_tma(*[Stream.allocate(smem, x, 1, 1) for x in operands])
+            tiles = self.load_by_tma(*[TmaPipeline.allocate(smem, x, 1, 1) for x in operands])
         else:
             tiles = self.load_async(operands, smem)
         self.multiply(mma, tiles, a, out)
@@ -87,7 +88,7 @@ class Program:
         if ptx.warp() == 0:
             left.initialize()
             right.initialize()
-        barriers.publish_barriers()
+        publish_barriers()
         if ptx.warp() == 0:
             left.load(Int32(0), (0, 0))
             right.load(Int32(0), (0, 0))
@@ -106,8 +107,8 @@ class Program:
         )
         if self.config.from_registers:  # by way of an accumulator, as P and dS come
             left = mma.fragment(self.config.depth)
-            source = type(mma.accumulator()).empty(left.share)
-            source.update(lambda _, r, c: Float32(a[left.share.row(r), left.share.col(c)]))
+            source = type(mma.accumulator()).empty(left.warp_tile)
+            source.update(lambda _, r, c: Float32(a[left.warp_tile.row(r), left.warp_tile.col(c)]))
             left.convert(source)
         acc = mma.accumulator()
         mma.issue(acc, left, right)

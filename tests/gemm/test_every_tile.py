@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from cute_kernels.gemm import choice, tiles
-from cute_kernels.gemm.config import WIDTH_RANGE, WIDTH_STEP
+from cute_kernels.gemm.heuristics import search, tiles
+from cute_kernels.gemm.kernels.config import WIDTH_RANGE, WIDTH_STEP
 from cute_kernels.runtime import plans
 from tests.harness import (
     MatmulCase,
@@ -51,16 +51,16 @@ def force(monkeypatch, device, tile):
 
     for table in "SIXTEEN_BITS", "EIGHT_BITS", "DECODED":
         monkeypatch.setattr(tiles, table, (tile,))
-    monkeypatch.setattr(choice, "_unsplit_ways", choice._unsplit_ways.__wrapped__)
+    monkeypatch.setattr(search, "_unsplit_ways", search._unsplit_ways.__wrapped__)
 
     def set_key(key, **changes):
         chosen = []
 
         def choose(gpu, call):
-            chosen.append(replace(min(choice.ranked(gpu, call), key=key), **changes))
+            chosen.append(replace(min(search.ranked(gpu, call), key=key), **changes))
             return chosen[-1]
 
-        monkeypatch.setattr(choice, "choose", choose)
+        monkeypatch.setattr(search, "choose", choose)
         plans.PLANS.clear()
         return chosen
 
@@ -69,15 +69,15 @@ def force(monkeypatch, device, tile):
 
 def cuts(tile):
     widths = range(tile.n, max(tile.n - WIDTH_RANGE, 0), -WIDTH_STEP)
-    return product(widths if tile.arch == 90 else [tile.n], choice.CLUSTERS[tile.arch])
+    return product(widths if tile.arch == 90 else [tile.n], search.CLUSTERS[tile.arch])
 
 
 def way(width, cluster=(1, 1), swapped=False, split=False):
     return lambda x: (
         x.kernel.swapped != swapped,
         -x.parts if split else x.parts,
-        x.cut.width != width,
-        (x.cut.down, x.cut.across) != cluster,
+        x.launch_shape.width != width,
+        (x.launch_shape.down, x.launch_shape.across) != cluster,
     )
 
 
@@ -147,8 +147,8 @@ def tapers(tile):
 def tapered(cluster, swapped=False):
     return lambda x: (
         x.kernel.swapped != swapped,
-        (x.cut.down, x.cut.across) != cluster,
-        -x.cut.trim,
+        (x.launch_shape.down, x.launch_shape.across) != cluster,
+        -x.launch_shape.trim,
     )
 
 
@@ -157,7 +157,7 @@ def tapered(cluster, swapped=False):
 def test_tapered_tile_with_an_epilogue(device, tile, variant, force):
     """A little over two waves, in each shape of cluster."""
     layout, swapped = variant
-    for cluster, extra in zip(choice.CLUSTERS[90], cycle((8, 72, 120)), strict=False):
+    for cluster, extra in zip(search.CLUSTERS[90], cycle((8, 72, 120)), strict=False):
         chosen = force(tapered(cluster, swapped))
         m, n = (8 * tile.m - 8, 35 * tile.n + extra)[:: -1 if swapped else 1]
         a = (
@@ -174,7 +174,7 @@ def test_tapered_tile_with_an_epilogue(device, tile, variant, force):
         ck.matmul(a, b, bias=bias, activation="relu", out=out)
         check_equal(out, (a.double() @ b.double() + bias).relu().to(out.dtype))
         check_guards(out)
-        assert chosen[-1].cut.trim
+        assert chosen[-1].launch_shape.trim
 
 
 @pytest.mark.memcheck
@@ -203,7 +203,7 @@ def test_wide_tile_under_a_gate(device, tile, variant, force):
         gate, up = torch.nn.functional.linear(*(t.to(dtype) for t in (x, weight, bias))).chunk(2, 1)
         return torch.nn.functional.silu(gate) * up
 
-    for cluster in choice.CLUSTERS[tile.arch]:
+    for cluster in search.CLUSTERS[tile.arch]:
         force(way(tile.n, cluster))
         actual = ck.linear(x, weight, bias, activation="swiglu")
         check_error(actual, swiglu(torch.float64), swiglu(x.dtype))
@@ -258,7 +258,7 @@ def test_eight_bit_tile(device, tile, variant, force, dtypes):
 def test_tapered_int8_tile(device, tile, variant, force):
     chosen = force(tapered((2, 1)))
     check_scaled(device, (INT8, INT8), 8 * tile.m - 3, 35 * tile.n + 40, 400, False, zeros=True)
-    assert chosen[-1].cut.trim
+    assert chosen[-1].launch_shape.trim
 
 
 @each(
@@ -267,7 +267,7 @@ def test_tapered_int8_tile(device, tile, variant, force):
     keep=lambda tile: tile.warps < 16,
 )
 def test_tile_that_decodes_bytes(device, tile, variant, force):
-    for i, cluster in enumerate(choice.CLUSTERS[tile.arch]):
+    for i, cluster in enumerate(search.CLUSTERS[tile.arch]):
         force(way(tile.n, cluster, swapped=True))
         size = 2 * tile.n + 9 * i + 1, 2 * tile.m + 13 * i + 1, 144 + 384 * i
         check_scaled(device, variant, *size, in_blocks=True, zeros=variant[1] == INT8)
@@ -276,7 +276,7 @@ def test_tile_that_decodes_bytes(device, tile, variant, force):
 @each(tiles.DECODED, [(torch.bfloat16, 128), (torch.float16, 32), (torch.bfloat16, 64)])
 def test_tile_that_decodes_int4(device, tile, variant, force):
     dtype, group_size = variant
-    for i, cluster in enumerate(choice.CLUSTERS[tile.arch]):
+    for i, cluster in enumerate(search.CLUSTERS[tile.arch]):
         force(way(tile.n, cluster, swapped=True, split=True))
         m, n, k = 2 * tile.n + 9 * i + 1, 2 * tile.m + 24 * i + 8, 264 + 384 * i
         codes, zero = (torch.randint(6, 10, (n, size)) for size in (k, -(-k // group_size)))

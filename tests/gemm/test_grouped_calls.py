@@ -7,7 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 import cute_kernels as ck
-from cute_kernels.gemm import choice
+from cute_kernels.gemm.heuristics import search
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
 from tests.gemm.test_grouped import BF16, EXPERTS, FORMS, UNALIGNED, ends, placed, shapes
@@ -45,7 +45,7 @@ def test_it_agrees_with_torch(form):
 def test_the_kernels_of_a_hundred_lengths_are_few(launches):
     for tokens in range(100):
         ck.grouped_matmul(*inputs("rows", "cpu", [tokens] * (1 + tokens % 3)))
-    assert len({choice.choose(TARGETS["sm_90"], x.config).kernel for x in launches}) <= 4
+    assert len({search.choose(TARGETS["sm_90"], x.config).kernel for x in launches}) <= 4
 
 
 @pytest.mark.parametrize("target", ["sm_90", "sm_86"])

@@ -9,26 +9,26 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import cute_kernels as ck
-from cute_kernels.gemm import choice, cost
-from cute_kernels.gemm.config import Call
-from cute_kernels.gemm.order import TileOrder
-from cute_kernels.gemm.split import Split
+from cute_kernels.gemm.heuristics import cost, search
+from cute_kernels.gemm.heuristics.problem import GemmProblem
+from cute_kernels.gemm.kernels.scheduler import TileScheduler
+from cute_kernels.gemm.kernels.split_k import SplitK
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
 from tests.signatures import checking_load
 
 
 def call(m, n, k):
-    return Call(m, n, k, 1, ("bfloat16",) * 2, "bfloat16", True, True, False, "rows", True)
+    return GemmProblem(m, n, k, 1, ("bfloat16",) * 2, "bfloat16", True, True, False, "rows", True)
 
 
 @example(sizes=(700, 900, 3000), target="sm_90")  # deep enough for a lead
 @given(sizes=st.tuples(*[st.integers(1, 1500)] * 3), target=st.sampled_from(["sm_90", "sm_86"]))
 def test_the_parts_of_any_choice_cover_every_step_once(sizes, target):
-    for way in islice(choice.ranked(TARGETS[target], call(*sizes)), 0, None, 23):
+    for way in islice(search.ranked(TARGETS[target], call(*sizes)), 0, None, 23):
         if way.tails and way.whole < 140:
             count, steps = way.whole + way.tails, cost.ceil_div(sizes[2], way.kernel.tile.k)
-            split = Split.of(count, steps, way.whole, way.parts, way.lead, None)
+            split = SplitK.of(count, steps, way.whole, way.parts, way.lead, None)
             ends = dict.fromkeys(range(count), 0)
             for part in map(split.part, range(split.count)):
                 assert part.steps > 0 and part.first_step == ends[part.tile]
@@ -39,10 +39,10 @@ def test_the_parts_of_any_choice_cover_every_step_once(sizes, target):
 @pytest.mark.parametrize("target", TARGETS)
 def test_few_rows_get_a_small_tile_and_few_tiles_are_split(target):
     gpu = TARGETS[target]
-    few = choice.choose(gpu, call(4, 8192, 8192))
-    assert (few.cut.width if few.kernel.swapped else few.kernel.tile.m) <= 64
-    assert choice.choose(gpu, call(256, 256, 65536)).parts > 1
-    assert choice.choose(gpu, call(8192, 8192, 8192)).kernel.tile.m >= 128
+    few = search.choose(gpu, call(4, 8192, 8192))
+    assert (few.launch_shape.width if few.kernel.swapped else few.kernel.tile.m) <= 64
+    assert search.choose(gpu, call(256, 256, 65536)).parts > 1
+    assert search.choose(gpu, call(8192, 8192, 8192)).kernel.tile.m >= 128
 
 
 @given(
@@ -52,17 +52,27 @@ def test_few_rows_get_a_small_tile_and_few_tiles_are_split(target):
 )
 def test_a_choice_fits_the_gpu_and_counts_its_tiles(sizes, dtypes, target):
     gpu = TARGETS[target]
-    way = choice.choose(gpu, replace(call(*sizes), dtypes=dtypes))
-    kernel, cut = way.kernel, way.cut
-    assert kernel.smem_bytes <= gpu.smem_limit and cut.width in kernel.widths
-    assert cut.clusters * cut.down * cut.across <= gpu.sm_count
+    way = search.choose(gpu, replace(call(*sizes), dtypes=dtypes))
+    kernel, launch_shape = way.kernel, way.launch_shape
+    assert kernel.smem_bytes <= gpu.smem_limit and launch_shape.width in kernel.widths
+    assert launch_shape.clusters * launch_shape.down * launch_shape.across <= gpu.sm_count
     shape = sizes[1::-1] if kernel.swapped else sizes[:2]
-    plain = shape, sizes[2], (kernel.tile.m * cut.down, cut.width * cut.across)
-    count = TileOrder.of(*plain).count
+    plain = (
+        shape,
+        sizes[2],
+        (kernel.tile.m * launch_shape.down, launch_shape.width * launch_shape.across),
+    )
+    count = TileScheduler.of(*plain).count
     assert way.whole + way.tails == count and kernel.split == (way.parts > 1)
-    tapered = TileOrder.of(*plain, cut.wide, cut.trim * cut.across).count
-    assert cost.ceil_div(tapered, cut.clusters) == cost.ceil_div(count, cut.clusters)
-    assert cut.width - cut.trim in kernel.widths and (kernel.tapers or not cut.trim)
+    tapered = TileScheduler.of(
+        *plain, launch_shape.wide, launch_shape.trim * launch_shape.across
+    ).count
+    assert cost.ceil_div(tapered, launch_shape.clusters) == cost.ceil_div(
+        count, launch_shape.clusters
+    )
+    assert launch_shape.width - launch_shape.trim in kernel.widths and (
+        kernel.tapers or not launch_shape.trim
+    )
 
 
 @pytest.mark.parametrize("target", ["sm_90", "sm_80"])

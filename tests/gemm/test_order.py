@@ -6,9 +6,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from cute_kernels.device.integers import Divisor
-from cute_kernels.gemm.groups import band_order
-from cute_kernels.gemm.order import TileOrder
-from cute_kernels.gemm.taper import taper
+from cute_kernels.gemm.heuristics.search import taper
+from cute_kernels.gemm.kernels.scheduler import TileScheduler, band_order
 
 
 @given(dividend=st.integers(0, 2**31 - 1), divisor=st.integers(1, 2**31 - 1))
@@ -27,7 +26,7 @@ def test_divisor(dividend, divisor):
     tile=st.sampled_from([(64, 64), (128, 192), (256, 256), (192, 128)]),
 )
 def test_every_tile_comes_once(rows, cols, batch, depth, tile):
-    order = TileOrder.of((rows, cols, *batch), depth, tile)
+    order = TileScheduler.of((rows, cols, *batch), depth, tile)
     expected = product(range(0, rows, tile[0]), range(0, cols, tile[1]), *map(range, batch))
     assert sorted(map(order.origin, range(order.count))) == list(expected)
 
@@ -43,8 +42,10 @@ def widths(order):
     clusters=st.integers(1, 132),
 )
 def test_a_taper_covers_each_column_once_and_lightens_the_busiest(shape, depth, tile, clusters):
-    plain = TileOrder.of(shape, depth, tile)
-    order = TileOrder.of(shape, depth, tile, *taper(shape, depth, tile, clusters, range(0, 49, 16)))
+    plain = TileScheduler.of(shape, depth, tile)
+    order = TileScheduler.of(
+        shape, depth, tile, *taper(shape, depth, tile, clusters, range(0, 49, 16))
+    )
     ends = dict.fromkeys(range(0, shape[0], tile[0]), 0)
     for (row, col), width in sorted(
         zip(map(order.origin, range(order.count)), widths(order), strict=True)
@@ -61,11 +62,11 @@ def test_a_taper_covers_each_column_once_and_lightens_the_busiest(shape, depth, 
 def test_a_taper_gives_the_spare_sms_work():
     """512 tiles would leave 2 of 66 clusters idle throughout."""
     assert taper((8192, 4096), 4096, (256, 256), 66, range(0, 49, 16)) == (9, 48)
-    assert TileOrder.of((8192, 4096), 4096, (256, 256), 9, 48).count == 8 * 66
+    assert TileScheduler.of((8192, 4096), 4096, (256, 256), 9, 48).count == 8 * 66
 
 
 def test_tiles_in_flight_form_a_compact_patch():
-    order = TileOrder.of((16384, 16384), 4096, (128, 128))
+    order = TileScheduler.of((16384, 16384), 4096, (128, 128))
     for first in range(0, order.count - 132, 132):
         rows, cols = zip(*map(order.origin, range(first, first + 132)), strict=True)
         assert len(set(rows)) + len(set(cols)) <= 33

@@ -10,10 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cute_kernels as ck
-from cute_kernels.gemm.quantize import config, passes, plan
-from cute_kernels.gemm.quantize.config import DequantizeKernel, QuantizeKernel, RowSumsKernel
-from cute_kernels.gemm.quantize.kernels import Walk
-from cute_kernels.gemm.quantize.teams import Teams
+from cute_kernels.gemm.blocks.quantize import config
+from cute_kernels.gemm.blocks.quantize.config import QuantizeKernel
+from cute_kernels.gemm.blocks.quantize.kernels import Footprint
+from cute_kernels.gemm.blocks.quantize.thread_groups import ThreadGroups
+from cute_kernels.gemm.kernels.config import DequantizeKernel, RowSumsKernel
+from cute_kernels.gemm.quantize import passes, plan
 from cute_kernels.gemm.quantize.tiling import result_layouts, tiling
 from cute_kernels.reference.quantize import LARGEST, dequantized
 from cute_kernels.runtime import compiler, plans
@@ -238,18 +240,24 @@ def visits(views):
     """(x, values, scale) offsets of each element that a thread takes, and the scales' writers."""
     kernel = QuantizeKernel("", "", True, views.tile, views.pieces, False, False)
     *grid, across = views.scale.shape
-    teams = Teams.of(views.team, (*grid, -(-across // 128) if views.tile == "columns" else across))
+    groups = ThreadGroups.of(
+        views.group_threads, (*grid, -(-across // 128) if views.tile == "columns" else across)
+    )
     elements, writers = [], Counter()
-    for block in range(teams.blocks):
-        members = [teams.member(block, thread) for thread in range(teams.threads)]
-        walks = [Walk.of(kernel, member, views.team, views.x.shape) for member in members]
-        writers.update(offset(views.scale, walk.scale) for walk in walks if walk.writes_scale)
-        for walk in walks:
-            *batch, row, column = walk.first
-            for i, room in enumerate(walk.rooms):
+    for block in range(groups.blocks):
+        members = [groups.member(block, thread) for thread in range(groups.threads)]
+        walks = [
+            Footprint.of(kernel, member, views.group_threads, views.x.shape) for member in members
+        ]
+        writers.update(
+            offset(views.scale, footprint.scale) for footprint in walks if footprint.writes_scale
+        )
+        for footprint in walks:
+            *batch, row, column = footprint.first
+            for i, room in enumerate(footprint.rooms):
                 for j in range(column, column + min(room, config.PIECE)):
-                    at = *batch, row + i * walk.step[0], j + i * walk.step[1]
-                    holder = walks[j % 128] if views.tile == "columns" else walk
+                    at = *batch, row + i * footprint.step[0], j + i * footprint.step[1]
+                    holder = walks[j % 128] if views.tile == "columns" else footprint
                     assert holder.has_scale
                     scale = offset(views.scale, holder.scale)
                     elements.append((offset(views.x, at), offset(views.values, at), scale))

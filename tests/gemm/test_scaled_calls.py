@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import cute_kernels as ck
-from cute_kernels.gemm import choice
-from cute_kernels.gemm.quantization import Quantization, Spread
+from cute_kernels.gemm.heuristics import search
+from cute_kernels.gemm.kernels.config import Granularity, Quantization
 from cute_kernels.gemm.scaled import plan
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
@@ -69,7 +69,7 @@ def test_a_scale_for_each_batch_of_a_shared_weight(launches):
 def test_broadcast_scales_are_not_expanded(launches):
     a, b = operands((40, 32), (32, 24))
     scaled_matmul(a._replace(scale=a.scale.half().expand(40, 32)), b._replace(scale=None))
-    assert launches[0].config.quantization == Quantization(Spread("each", "one"))
+    assert launches[0].config.quantization == Quantization(Granularity("each", "one"))
 
 
 def test_blocks_of_batches(launches):
@@ -135,7 +135,7 @@ def test_the_kernels_of_a_hundred_lengths_and_scales_are_few(launches):
     for m in range(2, 102):
         a, b = operands((m, 256), (256, 128))
         ck.scaled_matmul(a.values, b.values, a.scale, 1 / m)
-    assert len({choice.choose(TARGETS["sm_90"], x.config).kernel for x in launches}) <= 6
+    assert len({search.choose(TARGETS["sm_90"], x.config).kernel for x in launches}) <= 6
 
 
 @pytest.mark.parametrize("target", ["sm_90", "sm_86"])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from cute_kernels.runtime import steering
+from cute_kernels.runtime import overrides
 from cute_kernels.runtime.gpu import TARGETS
 from tests.harness import check_exact_product, integers, on
 
@@ -115,13 +115,13 @@ def test_the_cpu_also_takes_full_precision(dtype):
 
 def kernels_of(function, *shapes):
     """Planned for a GPU, on tensors without memory."""
-    rehearsal = steering.Rehearsal(TARGETS["sm_90"])
-    token = steering.REHEARSAL.set(rehearsal)
+    dry_run = overrides.DryRun(TARGETS["sm_90"])
+    token = overrides.DRY_RUN.set(dry_run)
     try:
         function(*(t(*shape, device="meta") for shape in shapes))
     finally:
-        steering.REHEARSAL.reset(token)
-    return list(rehearsal.kernels)
+        overrides.DRY_RUN.reset(token)
+    return list(dry_run.kernels)
 
 
 @pytest.mark.parametrize(

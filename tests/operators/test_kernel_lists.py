@@ -9,7 +9,7 @@ import torch
 
 import cute_kernels as ck
 from cute_kernels.operators.api import operator_for
-from cute_kernels.runtime import steering
+from cute_kernels.runtime import overrides
 from cute_kernels.runtime.gpu import TARGETS
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -108,10 +108,10 @@ def call(rng, op, inputs):
 
 
 def asked_for(gpu, function, *arguments):
-    rehearsal, context = steering.Rehearsal(gpu), contextvars.copy_context()
-    context.run(steering.REHEARSAL.set, rehearsal)
+    dry_run, context = overrides.DryRun(gpu), contextvars.copy_context()
+    context.run(overrides.DRY_RUN.set, dry_run)
     context.run(function, *arguments)
-    return set(rehearsal.kernels)
+    return set(dry_run.kernels)
 
 
 @pytest.mark.parametrize(("target", "config"), GEMMS + ATTENTIONS)

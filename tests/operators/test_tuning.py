@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from cute_kernels.attention.tiles import all_forward_tiles
-from cute_kernels.gemm import choice
-from cute_kernels.gemm.config import Call
+from cute_kernels.attention.heuristics import all_forward_tiles
+from cute_kernels.gemm.heuristics import search
+from cute_kernels.gemm.heuristics.problem import GemmProblem
 from cute_kernels.operators import tuning, tuning_file
 from cute_kernels.operators.api import operator_for
 from cute_kernels.runtime import cache, compiler, plans, timing
@@ -104,9 +104,11 @@ def test_another_card_is_tuned_anew(card, monkeypatch):
 
 
 def test_a_gemm_is_tuned_among_its_compiled_kernels(card):
-    call = Call(512, 512, 512, 1, ("bfloat16",) * 2, "bfloat16", True, False, False, "rows", True)
-    rule = choice.choose(GPU, call).kernel
-    other = next(way.kernel for way in choice.ranked(GPU, call) if way.kernel != rule)
+    call = GemmProblem(
+        512, 512, 512, 1, ("bfloat16",) * 2, "bfloat16", True, False, False, "rows", True
+    )
+    rule = search.choose(GPU, call).kernel
+    other = next(way.kernel for way in search.ranked(GPU, call) if way.kernel != rule)
     card.is_fast = other.__eq__
     op, a = operator_for(ck.GemmConfig(), GPU, tune=True), torch.zeros(512, 512).bfloat16()
     timed = card.launched(op, a, a)

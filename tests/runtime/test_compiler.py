@@ -16,6 +16,8 @@ import torch
 import tvm_ffi
 
 import cute_kernels as ck
+from cute_kernels.attention.kernels.config import TransposeKernel
+from cute_kernels.gemm.kernels.config import RowSumsKernel
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.compiler import build, load
 from cute_kernels.runtime.gpu import current_gpu
@@ -25,7 +27,7 @@ from tests.runtime.toy import ScaleKernel
 
 def forget():
     """Leave the compiler as a new process finds it."""
-    for function in compiler._load, compiler._package_digest, compiler._program_digest:
+    for function in compiler._load, compiler._source_digest:
         function.cache_clear()
 
 
@@ -188,17 +190,33 @@ def test_every_launch_names_its_kernel():
 
 
 @pytest.mark.parametrize(
-    ("module", "matters"),
-    [("gemm/sm90.py", True), ("device/new.py", True), ("gemm/api.py", False), ("cli.py", False)],
+    ("module", "recompiles"),
+    [
+        ("device/staging.py", {"gemm", "attention"}),
+        ("gemm/blocks/quantize/codes.py", {"gemm", "attention"}),
+        ("runtime/compiler.py", {"gemm", "attention"}),
+        ("gemm/kernels/sm90.py", {"gemm"}),
+        ("attention/kernels/forward/new.py", {"attention"}),
+        ("gemm/heuristics/cost.py", set()),
+        ("attention/forward.py", set()),
+        ("cli.py", set()),
+    ],
 )
-def test_the_key_holds_sources_that_can_change_a_kernel(tmp_path, monkeypatch, module, matters):
-    monkeypatch.setattr(compiler, "_PACKAGE", tmp_path)
-    source = tmp_path / module
-    source.parent.mkdir(exist_ok=True)
-    source.write_text("STAGES = 2")
-    before = key()
-    source.write_text("STAGES = 3")
-    assert (key() != before) == matters
+def test_an_edit_recompiles_the_kernels_that_can_import_it(
+    tmp_path, monkeypatch, module, recompiles
+):
+    def keys():
+        forget()
+        configs = {"gemm": RowSumsKernel(), "attention": TransposeKernel(80)}
+        return {(name, compiler._cache_key(config, "sm_80")) for name, config in configs.items()}
+
+    package = shutil.copytree(
+        compiler._PACKAGE, tmp_path / "cute_kernels", ignore=lambda *_: ["__pycache__"]
+    )
+    monkeypatch.setattr(compiler, "_PACKAGE", package)
+    before = keys()
+    (package / module).write_text("STAGES = 3")
+    assert {name for name, _ in keys() - before} == recompiles
 
 
 def launch(x, out, factor):

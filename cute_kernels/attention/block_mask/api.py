@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.attention.block_mask import ops, plan
-from cute_kernels.attention.block_mask.config import CELL, GROUP
+from cute_kernels.attention.kernels.config import CELL, GROUP
 from cute_kernels.reference import block_mask as reference
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import SUBCLASS_RULES, exports_onnx, is_observed, subclass_rule

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from cute_kernels.attention.block_mask.config import CELL, GROUP, PackKernel, TransposeKernel
+from cute_kernels.attention.kernels.config import CELL, GROUP, PackKernel, TransposeKernel
 from cute_kernels.reference import block_mask as reference
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.plans import (

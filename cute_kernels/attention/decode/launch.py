@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from cute_kernels.attention.decode.config import STATE, Cache, DecodeKernel, GatherKernel
-from cute_kernels.attention.extras import OPEN, Extras, Features, Window
+from cute_kernels.attention.kernels.decode.config import STATE, Cache, CombineKernel, DecodeKernel
+from cute_kernels.attention.kernels.params import OPEN, Extras, Features, Window
 from cute_kernels.gemm.blocks.sizes import round_up
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import Gpu
@@ -43,16 +43,16 @@ def prepare(
         gpu.fp8_cores,
     ).fitted(gpu.smem_limit)
     decode = compiler.load(config, gpu.target)
-    gather = compiler.load(GatherKernel(dtype, gpu.arch, extras.sinks is not None), gpu.target)
+    combine = compiler.load(CombineKernel(dtype, gpu.arch, extras.sinks is not None), gpu.target)
 
     keys = page_size * (1 if cache.page_table is None else cache.page_table.shape[1])
     if window.left < OPEN:
         keys = min(keys, window.left + q_len)
     tiles = kv_heads * -(-rows // (16 * config.warps))
-    streams = _streams(batch, min(gpu.sm_count * config.teams // tiles, batch * keys // MIN_KEYS))
-    shape = streams + batch, heads, q_len, dims[1] + STATE
+    splits = _splits(batch, min(gpu.sm_count * config.workers // tiles, batch * keys // MIN_KEYS))
+    shape = splits + batch, heads, q_len, dims[1] + STATE
     # The more parts a row has, the fewer columns of it one warp merges.
-    lanes = 32 if streams <= 4 * batch else 8 if streams <= 32 * batch else 2
+    lanes = 32 if splits <= 4 * batch else 8 if splits <= 32 * batch else 2
     sides = tuple(window)
 
     def launch(
@@ -66,17 +66,17 @@ def prepare(
         added: int,
         extras: Extras | None,
     ) -> None:
-        parts = q.new_empty(shape, dtype=torch.float32)
+        partials = q.new_empty(shape, dtype=torch.float32)
         owners = q.new_empty((batch, 2), dtype=torch.int32)
         given = tuple([x for x in cache if x is not None]) or None
-        picked = extras and config.features.pick(extras)
-        decode((q, k, v), parts, owners, scale, sides, added, given, picked)
-        gather(parts, owners, out, lse, lanes, extras and extras.sinks)
+        aux = extras and config.features.pick(extras)
+        decode((q, k, v), partials, owners, scale, sides, added, given, aux)
+        combine(partials, owners, out, lse, lanes, extras and extras.sinks)
 
     return launch
 
 
-def _streams(batch: int, most: int) -> int:
+def _splits(batch: int, most: int) -> int:
     """If it idles few teams, so many that sequences of equal length start with a stream."""
     fitting = (n for n in range(most, int(0.9 * most), -1) if n % batch == 0 or batch % n == 0)
     return next(fitting, max(most, 1))

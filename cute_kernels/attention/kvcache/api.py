@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cute_kernels.attention.api import _options
 from cute_kernels.attention.arguments import Given, to_extras
-from cute_kernels.attention.decode.config import Cache
+from cute_kernels.attention.kernels.decode.config import Cache
 from cute_kernels.attention.kvcache import ops, plan
 from cute_kernels.attention.kvcache.validation import Operands, check_shapes, validate
 from cute_kernels.reference.attention import Causal, Sides

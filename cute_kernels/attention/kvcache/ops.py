@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_kernels.attention.decode.config import Cache
+from cute_kernels.attention.kernels.decode.config import Cache
 from cute_kernels.attention.kvcache import plan
 from cute_kernels.attention.kvcache.validation import FACTORS, Operands, validate, written_factors
 from cute_kernels.attention.options import SCHEMA, Options

@@ -12,9 +12,9 @@ from torch.autograd.graph import increment_version
 from cute_kernels import reference
 from cute_kernels.attention.arguments import with_rank
 from cute_kernels.attention.decode import launch as decode
-from cute_kernels.attention.decode.config import OPTIONS, Cache
-from cute_kernels.attention.extras import Extras
-from cute_kernels.attention.kvcache.config import AppendKernel, team_for
+from cute_kernels.attention.kernels.config import AppendKernel, threads_for
+from cute_kernels.attention.kernels.decode.config import OPTIONS, Cache
+from cute_kernels.attention.kernels.params import Extras
 from cute_kernels.attention.kvcache.validation import (
     Operands,
     check_writable,
@@ -23,9 +23,9 @@ from cute_kernels.attention.kvcache.validation import (
 )
 from cute_kernels.attention.options import MASKS, Options, extras_key
 from cute_kernels.attention.plan import default_scale, result_layouts
-from cute_kernels.attention.staging import has_aligned_rows, kernel_extras, widened
+from cute_kernels.attention.repack import has_aligned_rows, kernel_extras, widened
+from cute_kernels.gemm.blocks.quantize.config import PIECE
 from cute_kernels.gemm.blocks.sizes import round_up
-from cute_kernels.gemm.quantize.config import PIECE
 from cute_kernels.reference.kvcache import capacity_of
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import Gpu
@@ -127,7 +127,7 @@ def _prepare_append(
         fp8_instructions=gpu.fp8_cores and k_cache.dtype not in (q.dtype, torch.int8),
     )
     kernel, quantizes = compiler.load(config, gpu.target), config.quantizes
-    team = team_for(max(k_cache.shape[3], v_cache.shape[3]))
+    group_threads = threads_for(max(k_cache.shape[3], v_cache.shape[3]))
     negated = any(x.is_neg() for x in tensors)
 
     def append(operands: Operands, cache: Cache) -> None:
@@ -136,7 +136,7 @@ def _prepare_append(
         if negated:
             new = tuple([x.resolve_neg() for x in new])
         raw = tuple([x.view(torch.uint8) for x in caches]) if quantizes else caches
-        kernel(*new, raw, tuple([x for x in cache if x is not None]), team)
+        kernel(*new, raw, tuple([x for x in cache if x is not None]), group_threads)
         increment_version([*caches, *[getattr(cache, name) for name in written]])
 
     return append

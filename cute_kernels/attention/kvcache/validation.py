@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from cute_kernels.attention.arguments import check_broadcast, check_kind
-from cute_kernels.attention.config import MAX_DIM
-from cute_kernels.attention.decode.config import Cache
-from cute_kernels.attention.extras import OPEN
-from cute_kernels.attention.kvcache.config import MAX_ROWS
+from cute_kernels.attention.kernels.config import MAX_DIM, MAX_ROWS
+from cute_kernels.attention.kernels.decode.config import Cache
+from cute_kernels.attention.kernels.params import OPEN
 from cute_kernels.reference.kvcache import capacity_of, is_per_token
 from cute_kernels.reference.quantize import LARGEST
 from cute_kernels.runtime.checks import check_operands

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels import reference
-from cute_kernels.attention.merge.config import MergeKernel
+from cute_kernels.attention.kernels.config import MergeKernel
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.autograd import gradients_of
 from cute_kernels.runtime.layout import ALIGNMENT, Layout, dense, dense_like

@@ -5,8 +5,8 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
+from cute_kernels.attention.kernels.config import MAX_TOKENS
 from cute_kernels.attention.packing import ops, plan
-from cute_kernels.attention.packing.config import MAX_TOKENS
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import is_observed, refuse_tangents
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.attention.block_mask.plan import as_flags
-from cute_kernels.attention.packing.config import MAX_CHUNKS, PIECES, MoveKernel, ScanKernel
+from cute_kernels.attention.kernels.config import MAX_CHUNKS, ROW_PIECES, MoveKernel, ScanKernel
 from cute_kernels.reference import packing as reference
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import Gpu
@@ -68,7 +68,7 @@ def _move(gpu: Gpu, padded: Tensor, packed: Tensor, indices: Tensor, scatter: bo
     size = packed.shape[1]
     starts = (x for t in (padded, packed) for x in (t.data_ptr(), *layout_of(t).steps[:-1]))
     piece_bytes = math.gcd(ALIGNMENT, size, *starts)
-    shift = (math.ceil(size / (piece_bytes * PIECES)) - 1).bit_length()
+    shift = (math.ceil(size / (piece_bytes * ROW_PIECES)) - 1).bit_length()
     kernel = _load(MoveKernel(scatter, piece_bytes, dtype_name(indices.dtype)), gpu)
     kernel(padded, packed, indices.resolve_neg(), shift)
 

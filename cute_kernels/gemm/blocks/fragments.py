@@ -15,11 +15,11 @@ from cutlass import Constexpr, Float32, Int32, cute
 from cute_kernels.device import ptx
 from cute_kernels.device.integers import Index
 from cute_kernels.device.registers import Registers
-from cute_kernels.device.smem import Tile
+from cute_kernels.device.smem import SmemTile
 
 
 @dataclass(frozen=True)
-class Share:
+class WarpTile:
     """The part of a tile that one warp holds."""
 
     first_row: Index
@@ -59,20 +59,26 @@ class Accumulator:
     """A warp's share of a tile of sums. `acc[r, c]` is a thread's `r`-th row and `c`-th column."""
 
     values: Constexpr[Registers]  # in the instructions' order
-    share: Constexpr[Share]
+    warp_tile: Constexpr[WarpTile]
     strip_size: int  # registers from one strip to the next
 
     @staticmethod
-    def empty(share: Share, kind: Any = Float32) -> "Accumulator":
-        size = share.cols // 2
-        return Accumulator(Registers.empty(share.strips * size, kind), share, size)
+    def empty(warp_tile: WarpTile, kind: Any = Float32) -> "Accumulator":
+        size = warp_tile.cols // 2
+        return Accumulator(Registers.empty(warp_tile.strips * size, kind), warp_tile, size)
 
     def piece(self, row: int, rows: int, col: int, cols: int) -> "Accumulator":
         """The same registers, for some rows of the team's and some columns."""
-        share, first, strips = self.share, row // self.share.pitch, rows // self.share.pitch
-        share = Share(share.first_row + row, share.first_col + col, strips, share.pitch, cols)
+        warp_tile, first, strips = (
+            self.warp_tile,
+            row // self.warp_tile.pitch,
+            rows // self.warp_tile.pitch,
+        )
+        warp_tile = WarpTile(
+            warp_tile.first_row + row, warp_tile.first_col + col, strips, warp_tile.pitch, cols
+        )
         values = self.values.after(first * self.strip_size + col // 2)
-        return Accumulator(values, share, self.strip_size)
+        return Accumulator(values, warp_tile, self.strip_size)
 
     def __getitem__(self, at: tuple[int, int]) -> Float32:
         return self.values[self._index(*at)]
@@ -84,24 +90,24 @@ class Accumulator:
         return r // 2 * self.strip_size + c // 2 * 4 + r % 2 * 2 + c % 2
 
     def row(self, r: int) -> list[Float32]:
-        return [self[r, c] for c in self.share.thread_cols]
+        return [self[r, c] for c in self.warp_tile.thread_cols]
 
     def update(self, function: Callable[[Float32, int, int], Float32]) -> None:
         """Sets every element to `function(element, r, c)`."""
-        for r in self.share.thread_rows:
-            for c in self.share.thread_cols:
+        for r in self.warp_tile.thread_rows:
+            for c in self.warp_tile.thread_cols:
                 self[r, c] = function(self[r, c], r, c)
 
     def pin(self) -> None:
         """Keeps the compiler from moving what computes or reads these values past this point."""
-        for strip in range(self.share.strips):
-            positions = self.positions(strip, 0, self.share.cols)
+        for strip in range(self.warp_tile.strips):
+            positions = self.positions(strip, 0, self.warp_tile.cols)
             values = ptx.asm("", updates=[self[at] for at in positions])
             for at, value in zip(positions, values, strict=True):
                 self[at] = value
 
     def clear(self, zero: float = 0) -> None:
-        for r, c in product(self.share.thread_rows, self.share.thread_cols):
+        for r, c in product(self.warp_tile.thread_rows, self.warp_tile.thread_cols):
             self[r, c] = self.values.kind(zero)
 
     @staticmethod
@@ -122,12 +128,12 @@ class Fragment:
 
     words: cute.Tensor  # (4, cols / 16, strips)
     dtype: Any
-    share: Share
+    warp_tile: WarpTile
 
     @staticmethod
-    def empty(dtype: Any, share: Share) -> "Fragment":
-        words = cute.make_rmem_tensor((4, share.cols // 16, share.strips), Int32)
-        return Fragment(words, dtype, share)
+    def empty(dtype: Any, warp_tile: WarpTile) -> "Fragment":
+        words = cute.make_rmem_tensor((4, warp_tile.cols // 16, warp_tile.strips), Int32)
+        return Fragment(words, dtype, warp_tile)
 
     def square(self, strip: int, col: int) -> list[Int32]:
         return [self.words[i, col // 16, strip] for i in range(4)]
@@ -138,24 +144,26 @@ class Fragment:
 
     def convert(self, source: Accumulator) -> None:
         """Makes one product's result the next one's operand. No value changes lanes."""
-        for strip, col in self.share.squares():
+        for strip, col in self.warp_tile.squares():
             self.set_square(strip, col, source.square(self.dtype, strip, col))
 
-    def load(self, tile: Tile) -> None:
+    def load(self, tile: SmemTile) -> None:
         """Reads this warp's rows of a whole tile."""
-        rows = tile.rows(self.share.first_row, self.share.height)
-        for strip, col in self.share.squares():
-            self.set_square(strip, col, load_square(rows, strip * self.share.pitch, col))
+        rows = tile.rows(self.warp_tile.first_row, self.warp_tile.height)
+        for strip, col in self.warp_tile.squares():
+            self.set_square(strip, col, load_square(rows, strip * self.warp_tile.pitch, col))
 
-    def store(self, tile: Tile, stmatrix: bool) -> None:
+    def store(self, tile: SmemTile, stmatrix: bool) -> None:
         """Writes this warp's share of a whole tile. Only Hopper has `stmatrix`.
 
         A transposed tile needs it.
         """
-        share, lane = self.share, ptx.lane()
-        part = tile.rows(share.first_row, share.height).cols(share.first_col, share.cols)
-        for strip, col in share.squares():
-            row, words = strip * share.pitch, self.square(strip, col)
+        warp_tile, lane = self.warp_tile, ptx.lane()
+        part = tile.rows(warp_tile.first_row, warp_tile.height).cols(
+            warp_tile.first_col, warp_tile.cols
+        )
+        for strip, col in warp_tile.squares():
+            row, words = strip * warp_tile.pitch, self.square(strip, col)
             if stmatrix:
                 ptx.store_matrices(_square_address(part, row, col), words, part.transposed)
                 continue
@@ -164,7 +172,7 @@ class Fragment:
                 ptx.store(part.address_of(lane >> 2, (lane & 3) * 2, step), [word])
 
 
-def load_square(tile: Tile, row: int, col: int, right: bool = False) -> list[Int32]:
+def load_square(tile: SmemTile, row: int, col: int, right: bool = False) -> list[Int32]:
     """The 16 x 16 square at `(row, col)`: its top left, bottom left, top right, bottom right.
 
     A word holds two neighbours in a row, or for the `right` operand of a product in a column. Of an
@@ -173,7 +181,7 @@ def load_square(tile: Tile, row: int, col: int, right: bool = False) -> list[Int
     return ptx.load_matrices(_square_address(tile, row, col), transposed=tile.transposed != right)
 
 
-def _square_address(tile: Tile, row: int, col: int) -> Index:
+def _square_address(tile: SmemTile, row: int, col: int) -> Index:
     """Of the 16 bytes that this lane names to `ldmatrix` or `stmatrix`."""
     lane, chunk = ptx.lane(), 16 // tile.itemsize
     if tile.transposed:

@@ -1,6 +1,6 @@
 """One tile product on the tensor cores: `acc (+)= a @ b`, with fp32 sums, or int32 of int8.
 
-`a` is a `Tile` in shared memory or a `Fragment` in registers, and `b` is a `Tile`. Either tile may
+`a` is a `SmemTile` in shared memory or a `Fragment` in registers, and `b` is a `SmemTile`. Either tile may
 be transposed. The result is split into a grid of equal parts, one for each team: a warpgroup for
 `Wgmma`, a warp for `WarpMma`. Callers pass whole tiles, and each team picks out its own part.
 """
@@ -13,8 +13,8 @@ from cutlass.cute.nvgpu import warpgroup
 
 from cute_kernels.device import narrow, ptx
 from cute_kernels.device.integers import Flag, Index, quotient, remainder
-from cute_kernels.device.smem import Tile
-from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment, Share, load_square
+from cute_kernels.device.smem import SmemTile
+from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment, WarpTile, load_square
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Mma:
     b_dtype: Any = None  # if it is not `dtype`: the other kind of fp8
     fp8_cores: bool = True
 
-    team_warps: ClassVar[int]
+    unit_warps: ClassVar[int]
 
     @property
     def depth(self) -> int:
@@ -57,41 +57,43 @@ class Mma:
     @property
     def origin(self) -> tuple[Index, Index]:
         """Where this team's part starts."""
-        team = quotient(self.warp, self.team_warps)
-        row = remainder(team, self.grid[0]) * self.rows if self.grid[0] > 1 else 0
-        col = quotient(team, self.grid[0]) * self.cols if self.grid[1] > 1 else 0
+        unit = quotient(self.warp, self.unit_warps)
+        row = remainder(unit, self.grid[0]) * self.rows if self.grid[0] > 1 else 0
+        col = quotient(unit, self.grid[0]) * self.cols if self.grid[1] > 1 else 0
         return row, col
 
     @property
-    def share(self) -> Share:
+    def warp_tile(self) -> WarpTile:
         row, col = self.origin
-        pitch = 16 * self.team_warps
-        first_row = row + 16 * remainder(self.warp, self.team_warps)
-        return Share(first_row, col, self.rows // pitch, pitch, self.cols)
+        pitch = 16 * self.unit_warps
+        first_row = row + 16 * remainder(self.warp, self.unit_warps)
+        return WarpTile(first_row, col, self.rows // pitch, pitch, self.cols)
 
     def accumulator(self, of_floats: bool = False) -> Accumulator:
-        return Accumulator.empty(self.share, Float32 if of_floats else self.sums)
+        return Accumulator.empty(self.warp_tile, Float32 if of_floats else self.sums)
 
     def fragment(self, depth: int) -> Fragment:
         """Registers for this product's `a`."""
-        return Fragment.empty(self.dtype, replace(self.share, first_col=0, cols=depth))
+        return Fragment.empty(self.dtype, replace(self.warp_tile, first_col=0, cols=depth))
 
 
 class Wgmma(Mma):
     """Hopper's asynchronous product: `issue` starts it, and `wait` ends it."""
 
-    team_warps = 4
+    unit_warps = 4
 
     def narrowed(self, cols: int) -> "Wgmma":
         return replace(self, shape=(self.shape[0], cols))
 
-    def issue(self, acc: Accumulator, a: Tile | Fragment, b: Tile, add: Flag = False) -> None:
+    def issue(
+        self, acc: Accumulator, a: SmemTile | Fragment, b: SmemTile, add: Flag = False
+    ) -> None:
         """Starts one group of instructions. With `add`, the product is added to `acc`."""
         row, col = self.origin
         b = b.cols(col, self.cols)
         warpgroup.fence()
         for strip in range(self.rows // 64):
-            if isinstance(a, Tile):
+            if isinstance(a, SmemTile):
                 self._issue_strip(acc, strip, a.rows(row + 64 * strip, 64), b, add)
             else:
                 self._issue_strip(acc, strip, a, b, add)
@@ -105,17 +107,17 @@ class Wgmma(Mma):
             acc.pin()  # the compiler takes a result to be there once its instruction is issued
 
     def _issue_strip(
-        self, acc: Accumulator, strip: int, a: Tile | Fragment, b: Tile, add: Flag
+        self, acc: Accumulator, strip: int, a: SmemTile | Fragment, b: SmemTile, add: Flag
     ) -> None:
         positions = acc.positions(strip, 0, self.cols)
         count = len(positions)
         opcode = f"wgmma.mma_async.sync.aligned.m64n{self.cols}k{self.depth}.{self._types}"
         inputs = [Int32(add), _descriptor_start(b)]
-        inputs += [_descriptor_start(a)] if isinstance(a, Tile) else []
+        inputs += [_descriptor_start(a)] if isinstance(a, SmemTile) else []
         text = f"{{ .reg .pred add; .reg .b32 low; .reg .b64 a, b; setp.ne.b32 add, ${count}, 0;\n"
         for k in range(0, b.shape[0], self.depth):
             text += _descriptor("b", f"${count + 1}", b.T, k)
-            if isinstance(a, Tile):
+            if isinstance(a, SmemTile):
                 text += _descriptor("a", f"${count + 2}", a, k)
                 left, transposes = "a", f"{a.transposed:d}, {not b.transposed:d}"
             else:
@@ -133,12 +135,12 @@ class Wgmma(Mma):
             acc[at] = value
 
 
-def _descriptor_start(tile: Tile) -> Int32:
+def _descriptor_start(tile: SmemTile) -> Int32:
     """The address field of a matrix descriptor: within this CTA, in units of 16 bytes."""
     return ((tile.address + tile.skew) & 0x3FFFF) >> 4
 
 
-def _descriptor(name: str, start: str, tile: Tile, k: int) -> str:
+def _descriptor(name: str, start: str, tile: SmemTile, k: int) -> str:
     """PTX that describes 32 bytes of the rows of `tile` from column `k` on.
 
     Beside the address, a descriptor holds the bytes from one panel to the next (bit 16) and from
@@ -153,9 +155,11 @@ def _descriptor(name: str, start: str, tile: Tile, k: int) -> str:
 class WarpMma(Mma):
     """Ampere's product: `ldmatrix` brings operands to registers, and `mma.sync` multiplies them."""
 
-    team_warps = 1
+    unit_warps = 1
 
-    def issue(self, acc: Accumulator, a: Tile | Fragment, b: Tile, add: bool = False) -> None:
+    def issue(
+        self, acc: Accumulator, a: SmemTile | Fragment, b: SmemTile, add: bool = False
+    ) -> None:
         """Computes the whole product. With `add`, it is added to `acc`."""
         if not add:
             acc.clear()
@@ -168,14 +172,14 @@ class WarpMma(Mma):
     def wait(*finished: Accumulator) -> None:
         """Nothing is left to wait for."""
 
-    def left_slice(self, a: Tile | Fragment, k: int) -> list[list[Int32]]:
+    def left_slice(self, a: SmemTile | Fragment, k: int) -> list[list[Int32]]:
         """This warp's squares of `a` at depth `k`."""
         if isinstance(a, Fragment):
             return [a.square(strip, k) for strip in range(self.rows // 16)]
         rows = a.rows(self.origin[0], self.rows)
         return [load_square(rows, row, k) for row in range(0, self.rows, 16)]
 
-    def right_slice(self, b: Tile, k: int) -> list[list[Int32]]:
+    def right_slice(self, b: SmemTile, k: int) -> list[list[Int32]]:
         """This warp's squares of `b` at depth `k`."""
         return [self._right_square(b, k, col) for col in range(0, self.cols, 16)]
 
@@ -184,7 +188,7 @@ class WarpMma(Mma):
         for i, square in enumerate(right):
             self._multiply_square(acc, left, square, 16 * i)
 
-    def _right_square(self, b: Tile, k: int, col: int) -> list[Int32]:
+    def _right_square(self, b: SmemTile, k: int, col: int) -> list[Int32]:
         return load_square(b.cols(self.origin[1], self.cols), k, col, right=True)
 
     def _multiply_square(

@@ -13,9 +13,9 @@ import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, const_expr, cute
 
 from cute_kernels.device import gmem, ptx, tma
-from cute_kernels.device.barriers import Ring
 from cute_kernels.device.integers import Flag, Index, quotient, remainder
-from cute_kernels.device.smem import SharedMemory, Tile
+from cute_kernels.device.pipeline import Pipeline
+from cute_kernels.device.smem import SharedMemory, SmemTile
 from cute_kernels.device.tma import TensorMap
 from cute_kernels.gemm.blocks.sizes import round_up
 
@@ -34,10 +34,10 @@ class TmaOperand:
     def of(matrices: cute.Tensor, lines: int, width: int) -> "TmaOperand":
         return TmaOperand(TensorMap.of(matrices, lines, 128), lines, width)
 
-    def allocate(self, smem: SharedMemory, stages: int) -> Tile:
+    def allocate(self, smem: SharedMemory, stages: int) -> SmemTile:
         return smem.tile(self.lines, self.width, stages)
 
-    def load(self, tile: Tile, origin: Sequence[Index], barrier: Int32) -> None:
+    def load(self, tile: SmemTile, origin: Sequence[Index], barrier: Int32) -> None:
         line, offset, *batch = origin
         with cute.arch.elect_one():
             for panel in range(tile.panels):
@@ -46,7 +46,7 @@ class TmaOperand:
 
 
 @dataclass(frozen=True)
-class Gaps:
+class ZeroFill:
     """Lines of a tile that must arrive as zeros although the matrix has them.
 
     They may hold NaN, which a weight of 0 would not cancel.
@@ -57,68 +57,76 @@ class Gaps:
 
 
 @dataclass(frozen=True)
-class Stream:
+class TmaPipeline:
     """A `TmaOperand` with stages and barriers of its own."""
 
     operand: TmaOperand
-    tiles: Tile
-    ring: Ring
-    landing: Ring | None  # where a tile with gaps arrives, to be cleaned before the readers see it
+    tiles: SmemTile
+    pipeline: Pipeline
+    landing: (
+        Pipeline | None
+    )  # where a tile with gaps arrives, to be cleaned before the readers see it
     landed: cute.Tensor  # how many have, in a register
 
     @staticmethod
     def allocate(
-        smem: SharedMemory, operand: TmaOperand, stages: int, readers: int, gaps: bool = False
-    ) -> "Stream":
-        tiles, ring = operand.allocate(smem, stages), Ring.allocate(smem, stages, readers)
+        smem: SharedMemory, operand: TmaOperand, stages: int, readers: int, zero_fill: bool = False
+    ) -> "TmaPipeline":
+        tiles, pipeline = operand.allocate(smem, stages), Pipeline.allocate(smem, stages, readers)
         landed = cute.make_rmem_tensor(1, Int32)
         landed.fill(0)
-        return Stream(operand, tiles, ring, Ring.allocate(smem, 1, 1) if gaps else None, landed)
+        return TmaPipeline(
+            operand, tiles, pipeline, Pipeline.allocate(smem, 1, 1) if zero_fill else None, landed
+        )
 
     def initialize(self) -> None:
         self.operand.map.prefetch()
-        for ring in filter(None, (self.ring, self.landing)):
-            ring.initialize()
+        for pipeline in filter(None, (self.pipeline, self.landing)):
+            pipeline.initialize()
 
-    def __getitem__(self, step: Index) -> Tile:
-        return self.tiles.stage(self.ring.stage(step))
+    def __getitem__(self, step: Index) -> SmemTile:
+        return self.tiles.stage(self.pipeline.stage(step))
 
     @cute.jit
     def load(
-        self, step: Index, origin: Sequence[Index], gaps: Gaps | None = None, extra_bytes: int = 0
+        self,
+        step: Index,
+        origin: Sequence[Index],
+        zero_fill: ZeroFill | None = None,
+        extra_bytes: int = 0,
     ) -> Int32:
         """Returns the stage's barrier, to which the caller sends the `extra_bytes`."""
-        self.ring.reserve(step)
-        if const_expr(gaps is None):
+        self.pipeline.reserve(step)
+        if const_expr(zero_fill is None):
             self._load_whole(step, origin, extra_bytes)
-        elif self._has(gaps):
-            self._load_and_clean(step, origin, gaps)
-            self.ring.expect(step, extra_bytes)
+        elif self._has(zero_fill):
+            self._load_and_clean(step, origin, zero_fill)
+            self.pipeline.expect(step, extra_bytes)
         else:
             self._load_whole(step, origin, extra_bytes)
-        return self.ring.full(step)
+        return self.pipeline.full(step)
 
     def _load_whole(self, step: Index, origin: Sequence[Index], extra_bytes: int) -> None:
         self.operand.load(
-            self[step], origin, self.ring.expect(step, self.tiles.nbytes + extra_bytes)
+            self[step], origin, self.pipeline.expect(step, self.tiles.nbytes + extra_bytes)
         )
 
     @cute.jit
-    def _has(self, gaps: Gaps) -> Flag:
+    def _has(self, zero_fill: ZeroFill) -> Flag:
         found = Boolean(False)
-        if gaps.possible:
+        if zero_fill.possible:
             for line in cutlass.range(ptx.lane(), self.tiles.lines, 32, unroll_full=True):
-                found |= gaps.at(line)
+                found |= zero_fill.at(line)
         return cute.arch.vote_any_sync(found)
 
     @cute.jit
-    def _load_and_clean(self, step: Index, origin: Sequence[Index], gaps: Any) -> None:
-        tile, landing, lane = self[step], cast(Ring, self.landing), ptx.lane()
+    def _load_and_clean(self, step: Index, origin: Sequence[Index], zero_fill: Any) -> None:
+        tile, landing, lane = self[step], cast(Pipeline, self.landing), ptx.lane()
         self.operand.load(tile, origin, landing.expect(0, tile.nbytes))
         landing.wait(self.landed[0])
         self._count_landing()
         for line in cutlass.range(lane, tile.lines, 32, unroll=1):
-            if gaps.at(line):
+            if zero_fill.at(line):
                 for i in cutlass.range(8 * tile.panels, unroll=4):
                     chunk = (i + lane) & 7  # the lanes are in different banks
                     start = tile.address + (i >> 3) * tile.panel_bytes + line * tile.span
@@ -129,12 +137,12 @@ class Stream:
     def _count_landing(self) -> None:
         self.landed[0] += 1
 
-    def wait(self, step: Index) -> Tile:
-        self.ring.wait(step)
+    def wait(self, step: Index) -> SmemTile:
+        self.pipeline.wait(step)
         return self[step]
 
     def release(self, step: Index) -> None:
-        self.ring.release(step)
+        self.pipeline.release(step)
 
 
 @dataclass(frozen=True)
@@ -157,15 +165,15 @@ class AsyncOperand:
         size = round_up(self.width * gmem.itemsize(self.matrices), 64)
         return 128 if size in (128, 256, 512) else 64
 
-    def allocate(self, smem: SharedMemory, stages: int = 1, pieces: int = 1) -> Tile:
+    def allocate(self, smem: SharedMemory, stages: int = 1, pieces: int = 1) -> SmemTile:
         itemsize = gmem.itemsize(self.matrices)
         return smem.tile(self.lines * pieces, self.width, stages, itemsize=itemsize, span=self.span)
 
     def load(
         self,
-        tile: Tile,
+        tile: SmemTile,
         origin: Sequence[Index],
-        gaps: Gaps | None = None,
+        zero_fill: ZeroFill | None = None,
         *,
         inside: bool = False,
         part: slice = EVERY,
@@ -183,8 +191,8 @@ class AsyncOperand:
         lines_left, width_left = (self.matrices.shape[i] - corner[i] for i in (0, 1))
         per_pass = self.threads // chunks
         steps = product(range(0, tile.lines, per_pass), range(0, tile.width, tile.panel_width))
-        if gaps is not None:
-            present = {i: gaps.at(line + i) ^ True for i in range(0, tile.lines, per_pass)}
+        if zero_fill is not None:
+            present = {i: zero_fill.at(line + i) ^ True for i in range(0, tile.lines, per_pass)}
         checks_tails = not (inside or self.whole_vectors)
         for across, along in list(steps)[part]:
             wanted = across + per_pass <= tile.lines or line < tile.lines - across
@@ -194,14 +202,14 @@ class AsyncOperand:
             ptx.copy_async(
                 tile.address_of(line, offset, (across, along)),
                 source + across * pitch + along * tile.itemsize,
-                exists=exists if gaps is None else exists & present[across],
+                exists=exists if zero_fill is None else exists & present[across],
                 when=wanted,
             )
         if checks_tails and not part.start:
             self._load_tails(tile, origin)
 
     @cute.jit
-    def _load_tails(self, tile: Tile, origin: Sequence[Index]) -> None:
+    def _load_tails(self, tile: SmemTile, origin: Sequence[Index]) -> None:
         """A line's last elements go one by one: 16 bytes might leave the tensor."""
         (height, width), vector = self.matrices.shape[:2], 16 // tile.itemsize
         tail, bits = width & -vector, 8 * tile.itemsize

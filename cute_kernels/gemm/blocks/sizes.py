@@ -9,3 +9,6 @@ STORE_SLOT_BYTES = 16 * 128  # one buffer of one warp, at most
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+BLOCK = 128

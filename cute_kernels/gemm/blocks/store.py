@@ -14,7 +14,7 @@ from cutlass import Constexpr, Float32, Int16, Int32, Int64, const_expr, cute
 
 from cute_kernels.device import gmem, ptx, tma
 from cute_kernels.device.integers import Flag, Index, minimum, select
-from cute_kernels.device.smem import SharedMemory, Tile
+from cute_kernels.device.smem import SharedMemory, SmemTile
 from cute_kernels.device.tma import TensorMap
 from cute_kernels.gemm.blocks.fragments import Accumulator
 
@@ -45,14 +45,14 @@ class TmaStore:
         """Drops the columns from `right` on, a multiple of 16 within a share's last 64."""
         return replace(self, edge=self.edge.left_of(right), right=right)
 
-    def allocate(self, smem: SharedMemory, warps: int, warp: Index) -> Tile:
+    def allocate(self, smem: SharedMemory, warps: int, warp: Index) -> SmemTile:
         """This warp's buffers."""
         return _buffers(
             smem, self.edge.matrices, self.map.span, warps * self.slots, warp * self.slots
         )
 
     @cute.jit
-    def write(self, acc: Accumulator, origin: Sequence[Index], buffers: Tile) -> None:
+    def write(self, acc: Accumulator, origin: Sequence[Index], buffers: SmemTile) -> None:
         if const_expr(self.edge.end is not None):
             if self.edge.holds_rows(acc, origin) & (self.edge.splits_vector(acc, origin) ^ True):
                 self._send(acc, origin, buffers)
@@ -65,28 +65,31 @@ class TmaStore:
         else:
             self._send(acc, origin, buffers)
 
-    def _send(self, acc: Accumulator, origin: Sequence[Index], buffers: Tile) -> None:
-        share = acc.share
+    def _send(self, acc: Accumulator, origin: Sequence[Index], buffers: SmemTile) -> None:
+        warp_tile = acc.warp_tile
         row, col, *batch = origin
-        cols = range(0, share.cols, buffers.width)
-        pieces = [(strip, start) for strip in range(share.strips) for start in cols]
+        cols = range(0, warp_tile.cols, buffers.width)
+        pieces = [(strip, start) for strip in range(warp_tile.strips) for start in cols]
         for i, (strip, start) in enumerate(pieces):
             buffer = buffers.stage(i % self.slots)
             if i == 0 or i >= self.slots:
                 cute.arch.cp_async_bulk_wait_group(self.slots - 1 if i else 0, read=True)
                 cute.arch.sync_warp()
             _fill(self.edge.matrices.element_type, buffer, acc, strip, start)
-            corner = (row + share.first_row + strip * share.pitch, col + share.first_col + start)
+            corner = (
+                row + warp_tile.first_row + strip * warp_tile.pitch,
+                col + warp_tile.first_col + start,
+            )
             is_whole = (
                 self.right is None
-                or start < share.cols - 64
+                or start < warp_tile.cols - 64
                 or corner[1] + buffer.width <= self.right
             )
             self.send_buffer(buffer, (*corner, *batch), is_whole)
         if self.right is not None:
             self._write_last_columns(acc, origin, buffers.width)
 
-    def send_buffer(self, buffer: Tile, corner: Sequence[Index], when: Flag = True) -> None:
+    def send_buffer(self, buffer: SmemTile, corner: Sequence[Index], when: Flag = True) -> None:
         """Once this warp has filled it."""
         cute.arch.fence_view_async_shared()
         cute.arch.sync_warp()
@@ -96,9 +99,9 @@ class TmaStore:
 
     @cute.jit
     def _write_last_columns(self, acc: Accumulator, origin: Sequence[Index], piece: int) -> None:
-        share = acc.share
+        warp_tile = acc.warp_tile
         if (self.right - origin[1]) & (piece - 1) != 0:
-            last = acc.piece(0, share.strips * share.pitch, share.cols - 64, 64)
+            last = acc.piece(0, warp_tile.strips * warp_tile.pitch, warp_tile.cols - 64, 64)
             self.edge.write_vectors(last, origin)
 
     def finish(self) -> None:
@@ -108,14 +111,14 @@ class TmaStore:
 
 def _buffers(
     smem: SharedMemory, matrices: cute.Tensor, span: int, count: int, first: Index
-) -> Tile:
+) -> SmemTile:
     itemsize = gmem.itemsize(matrices)
     return smem.tile(16, span // itemsize, count, itemsize=itemsize, span=span).stage(first)
 
 
-def _fill(dtype: Any, buffer: Tile, acc: Accumulator, strip: int, start: int) -> None:
+def _fill(dtype: Any, buffer: SmemTile, acc: Accumulator, strip: int, start: int) -> None:
     lane = ptx.lane()
-    width = min(buffer.width, acc.share.cols - start)
+    width = min(buffer.width, acc.warp_tile.cols - start)
     if dtype is Float32:
         for r, c in acc.positions(strip, start, width)[::2]:
             step = (r % 2 * 8, c * 4 - start)
@@ -142,18 +145,18 @@ class ColumnStore:
     def left_of(self, right: Index) -> "ColumnStore":
         return replace(self, right=right)
 
-    def allocate(self, smem: SharedMemory, warps: int, warp: Index) -> Tile:
+    def allocate(self, smem: SharedMemory, warps: int, warp: Index) -> SmemTile:
         return _buffers(smem, self.matrices, 32, 4 * warps, 4 * warp)
 
     def finish(self) -> None:
         cute.arch.cp_async_bulk_wait_group(0, read=True)
 
-    def write(self, acc: Accumulator, origin: Sequence[Index], buffers: Tile) -> None:
-        share, (row, col, *batch), lane = acc.share, origin, ptx.lane()
-        for strip, start in product(range(share.strips), range(0, share.cols, 64)):
+    def write(self, acc: Accumulator, origin: Sequence[Index], buffers: SmemTile) -> None:
+        warp_tile, (row, col, *batch), lane = acc.warp_tile, origin, ptx.lane()
+        for strip, start in product(range(warp_tile.strips), range(0, warp_tile.cols, 64)):
             squares = [
                 (buffers.stage(i), start + 16 * i)
-                for i in range(min(4, (share.cols - start) // 16))
+                for i in range(min(4, (warp_tile.cols - start) // 16))
             ]
             self.finish()
             cute.arch.sync_warp()
@@ -165,8 +168,8 @@ class ColumnStore:
             cute.arch.sync_warp()
             with cute.arch.elect_one():
                 for buffer, first in squares:
-                    line = col + share.first_col + first
-                    corner = (line, row + share.first_row + strip * share.pitch, *batch)
+                    line = col + warp_tile.first_col + first
+                    corner = (line, row + warp_tile.first_row + strip * warp_tile.pitch, *batch)
                     wanted = self.right is None or line < self.right
                     tma.store(self.map.address, corner, buffer.address, wanted)
             cute.arch.cp_async_bulk_commit_group()
@@ -191,24 +194,29 @@ class RowStore:
     def left_of(self, right: Index) -> "RowStore":
         return RowStore(self.plain.left_of(right))
 
-    def allocate(self, smem: SharedMemory, warps: int, warp: Index) -> Tile:
+    def allocate(self, smem: SharedMemory, warps: int, warp: Index) -> SmemTile:
         return _buffers(smem, self.matrices, 128, warps, warp)
 
     def finish(self) -> None:
         pass
 
-    def write(self, acc: Accumulator, origin: Sequence[Index], buffer: Tile) -> None:
-        share, (row, col, *batch) = acc.share, origin
-        for strip, start in product(range(share.strips), range(0, share.cols, buffer.width)):
+    def write(self, acc: Accumulator, origin: Sequence[Index], buffer: SmemTile) -> None:
+        warp_tile, (row, col, *batch) = acc.warp_tile, origin
+        for strip, start in product(
+            range(warp_tile.strips), range(0, warp_tile.cols, buffer.width)
+        ):
             cute.arch.sync_warp()
             _fill(self.matrices.element_type, buffer, acc, strip, start)
             cute.arch.sync_warp()
-            corner = (row + share.first_row + strip * share.pitch, col + share.first_col + start)
-            for offset in range(0, min(buffer.width, share.cols - start), 32):
+            corner = (
+                row + warp_tile.first_row + strip * warp_tile.pitch,
+                col + warp_tile.first_col + start,
+            )
+            for offset in range(0, min(buffer.width, warp_tile.cols - start), 32):
                 self._copy(buffer, offset, (corner[0], corner[1] + offset + ptx.lane(), *batch))
 
     @cute.jit
-    def _copy(self, buffer: Tile, offset: int, corner: Sequence[Index]) -> None:
+    def _copy(self, buffer: SmemTile, offset: int, corner: Sequence[Index]) -> None:
         kind = Int16 if const_expr(buffer.itemsize == 2) else Int32
         address, pitch = (
             gmem.address_of(self.matrices, corner),
@@ -222,7 +230,7 @@ class RowStore:
                 address += pitch
 
 
-def _read_column(buffer: Tile, first: Index, col: Index, kind: Any) -> list[Any]:
+def _read_column(buffer: SmemTile, first: Index, col: Index, kind: Any) -> list[Any]:
     rows = buffer.rows(first, 8)
     return [ptx.load(rows.address_of(i, col), kind)[0] for i in range(8)]
 
@@ -250,7 +258,7 @@ class DirectStore:
         return replace(self, matrices=cute.make_tensor(self.matrices.iterator, layout))
 
     def holds_rows(self, acc: Accumulator, origin: Sequence[Index]) -> Flag:
-        return origin[0] + acc.share.first_row + acc.share.height <= self.height
+        return origin[0] + acc.warp_tile.first_row + acc.warp_tile.height <= self.height
 
     @property
     def height(self) -> Index:
@@ -278,7 +286,7 @@ class DirectStore:
         if self.whole_vectors:
             return False
         width = self.matrices.shape[1]
-        return (width & 7 != 0) & (origin[1] + acc.share.first_col + acc.share.cols > width)
+        return (width & 7 != 0) & (origin[1] + acc.warp_tile.first_col + acc.warp_tile.cols > width)
 
     @cute.jit
     def clear(self, origin: Sequence[Index], rows: int) -> None:
@@ -297,10 +305,10 @@ class DirectStore:
         if self.matrices.element_type is Float32:
             self.write_runs(acc, origin, 2)
             return
-        share, dtype, quad = acc.share, self.matrices.element_type, ptx.lane() & 3
-        for r in share.thread_rows:
-            row = origin[0] + share.row(r)
-            col = origin[1] + share.first_col + 8 * quad
+        warp_tile, dtype, quad = acc.warp_tile, self.matrices.element_type, ptx.lane() & 3
+        for r in warp_tile.thread_rows:
+            row = origin[0] + warp_tile.row(r)
+            col = origin[1] + warp_tile.first_col + 8 * quad
             address = gmem.address_of(self.matrices, (row, col, *origin[2:]))
             room = select(row < self.height, self.matrices.shape[1] - col, 0)
             values = acc.row(r)
@@ -312,12 +320,12 @@ class DirectStore:
 
     def write_runs(self, acc: Accumulator, origin: Sequence[Index], run: int) -> None:
         """Each thread stores its own elements, `run` neighbours at a time."""
-        share, dtype = acc.share, self.matrices.element_type
-        for r in share.thread_rows:
-            row, col = origin[0] + share.row(r), origin[1] + share.col(0)
+        warp_tile, dtype = acc.warp_tile, self.matrices.element_type
+        for r in warp_tile.thread_rows:
+            row, col = origin[0] + warp_tile.row(r), origin[1] + warp_tile.col(0)
             address: Int64 = gmem.address_of(self.matrices, (row, col, *origin[2:]))
             room = select(row < self.height, self.matrices.shape[1] - col, 0)
-            for c in share.thread_cols[::run]:
+            for c in warp_tile.thread_cols[::run]:
                 offset = c // 2 * 8 + c % 2
                 values = [_round(dtype, acc[r, c + i]) for i in range(run)]
                 ptx.store(

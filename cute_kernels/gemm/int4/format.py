@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cute_kernels.gemm.quantization import BLOCK, int4_strip_bytes
+from cute_kernels.gemm.blocks.sizes import BLOCK
+from cute_kernels.gemm.kernels.config import int4_strip_bytes
 from cute_kernels.reference.int4 import ZERO_BITS, spread
 
 VERSION = 1

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from cute_kernels.gemm import launch
 from cute_kernels.gemm import plan as dense_plan
-from cute_kernels.gemm.config import GATES, Call, Epilogue
+from cute_kernels.gemm.blocks.sizes import BLOCK
+from cute_kernels.gemm.heuristics.problem import GemmProblem
 from cute_kernels.gemm.int4.weight import check_words, dequantize
+from cute_kernels.gemm.kernels.config import GATES, Epilogue, Quantization
 from cute_kernels.gemm.pointwise import plan as pointwise
-from cute_kernels.gemm.quantization import BLOCK, Quantization
 from cute_kernels.gemm.validation import check_linear, validate
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.gpu import Gpu
@@ -69,7 +70,7 @@ def _prepare_kernel(
 ) -> Plan:
     *batch, k = x.shape
     m, dtype = prod(batch), dtype_name(x.dtype)
-    call = Call(
+    call = GemmProblem(
         m=m,
         n=n,
         k=k,

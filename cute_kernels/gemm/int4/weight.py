@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cute_kernels.gemm.blocks.sizes import BLOCK
 from cute_kernels.gemm.int4 import format
-from cute_kernels.gemm.quantization import BLOCK
 from cute_kernels.reference import int4 as reference
 from cute_kernels.runtime.checks import check_tensors
 

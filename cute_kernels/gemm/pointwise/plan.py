@@ -5,8 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from cute_kernels.gemm.config import GATES
-from cute_kernels.gemm.pointwise.config import ActivationKernel
+from cute_kernels.gemm.kernels.config import GATES, ActivationKernel
 from cute_kernels.gemm.validation import activated_shape
 from cute_kernels.reference.gemm import ACTIVATIONS
 from cute_kernels.runtime import compiler, plans

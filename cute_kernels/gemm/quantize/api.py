@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cute_kernels.gemm.quantization import BLOCK
+from cute_kernels.gemm.blocks.sizes import BLOCK
 from cute_kernels.gemm.quantize import ops, plan
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import is_observed, refuse_gradients

@@ -5,13 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from cute_kernels.gemm.quantize.config import (
-    MAX_TEAM,
-    SUM_BYTES,
-    DequantizeKernel,
-    RowSumsKernel,
-    team_size,
-)
+from cute_kernels.gemm.blocks.quantize.config import MAX_GROUP, thread_group_size
+from cute_kernels.gemm.kernels.config import SUM_BYTES, DequantizeKernel, RowSumsKernel
 from cute_kernels.reference.quantize import dequantized
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.plans import PLANS, dtype_name, gpu_for, remember
@@ -23,8 +18,8 @@ def row_sums(x: Tensor) -> Tensor:
     if kernel is None:
         return x.sum(-1, keepdim=True, dtype=torch.int32)
     sums = x.new_empty((*x.shape[:-1], 1), dtype=torch.int32)
-    team = min(team_size(-(-x.shape[-1] // SUM_BYTES)), MAX_TEAM)
-    kernel(_batched(x), _batched(sums), team)
+    group_threads = min(thread_group_size(-(-x.shape[-1] // SUM_BYTES)), MAX_GROUP)
+    kernel(_batched(x), _batched(sums), group_threads)
     return sums
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels import reference
-from cute_kernels.gemm.quantize.config import ALONE, APPLY, MAX_SIZE, MEASURE, QuantizeKernel
+from cute_kernels.gemm.blocks.quantize.config import ALONE, APPLY, MAX_SIZE, MEASURE, QuantizeKernel
 from cute_kernels.gemm.quantize.tiling import Block, result_layouts, tiling
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.plans import PLANS, dtype_name, gpu_for, remember, signature
@@ -63,10 +63,10 @@ def _writer(x: Tensor, dtype: torch.dtype, block: Block, symmetric: bool) -> Wri
         zeros = None if zero is None else zero.as_strided(*views.scale)
         tensors = x, values.view(torch.uint8), scales, zeros
         if views.alone:
-            return kernel(*tensors, scales, views.team, ALONE)
+            return kernel(*tensors, scales, views.group_threads, ALONE)
         bounds = scale.new_zeros(config.bounds * scale.numel()).as_strided(*views.scale)
         for step in MEASURE, APPLY:
-            kernel(*tensors, bounds, views.team, step)
+            kernel(*tensors, bounds, views.group_threads, step)
 
     return write
 

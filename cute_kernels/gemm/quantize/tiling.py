@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from cute_kernels.gemm.quantization import BLOCK
-from cute_kernels.gemm.quantize import config
-from cute_kernels.gemm.quantize.config import MAX_SIZE, PIECE, team_size
+from cute_kernels.gemm.blocks.quantize import config
+from cute_kernels.gemm.blocks.quantize.config import MAX_SIZE, PIECE, thread_group_size
+from cute_kernels.gemm.blocks.sizes import BLOCK
 from cute_kernels.runtime.layout import ALIGNMENT, Layout, dense
 
 Block = Sequence[int | None]
@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
     scale: Layout
     tile: str
     pieces: int
-    team: int
+    group_threads: int
     alone: bool  # no block has more than one tile
 
     def has_vectors(self, itemsize: int) -> bool:
@@ -66,11 +66,11 @@ def tiling(x: Layout, block: Block) -> Tiling | None:
     if len(dims) > 4:
         return None
     dims = [_UNIT] * (4 - len(dims)) + dims
-    pieces, team = config.LONG_PIECES, config.SQUARE_TEAM
+    pieces, group_threads = config.LONG_PIECES, config.SQUARE_GROUP
     spans = BLOCK, BLOCK if tile == "square" else 1
     if tile == "row":
-        pieces, team = _row_team(dims[3].extent or dims[3].size)
-        spans = 1, team * pieces * PIECE
+        pieces, group_threads = _row_group(dims[3].extent or dims[3].size)
+        spans = 1, group_threads * pieces * PIECE
     shape = tuple(dim.size for dim in dims)
     counts = tuple(map(_count, shape, (1, 1, *spans)))
     if prod(counts[:3]) * _count(counts[3], BLOCK if tile == "columns" else 1) > MAX_SIZE:
@@ -78,14 +78,14 @@ def tiling(x: Layout, block: Block) -> Tiling | None:
     alone = all(dim.extent or count == 1 for dim, count in zip(dims, counts, strict=True))
     strides = zip(*(dim.strides for dim in dims), strict=True)
     x, values, scale = map(Layout, (shape, shape, counts), strides)
-    return Tiling(x, values, scale, tile, pieces, team, alone)
+    return Tiling(x, values, scale, tile, pieces, group_threads, alone)
 
 
-def _row_team(length: int) -> tuple[int, int]:
+def _row_group(length: int) -> tuple[int, int]:
     """The pieces that each thread holds, and the threads."""
     length = length if length <= config.LONG_ROW else config.ROW_PART
     pieces = config.SHORT_PIECES if length <= config.SHORT_ROW else config.LONG_PIECES
-    return pieces, team_size(_count(length, pieces * PIECE))
+    return pieces, thread_group_size(_count(length, pieces * PIECE))
 
 
 def _merged(x: Layout, block: Block) -> list[Dim]:

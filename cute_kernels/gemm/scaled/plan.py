@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from cute_kernels.gemm.quantization import FACTORS
+from cute_kernels.gemm.kernels.config import FACTORS
 from cute_kernels.gemm.scaled import writers
 from cute_kernels.gemm.scaled.validation import validate
 from cute_kernels.gemm.validation import check_writable

@@ -5,7 +5,8 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from cute_kernels.gemm.quantization import BLOCK, FACTORS
+from cute_kernels.gemm.blocks.sizes import BLOCK
+from cute_kernels.gemm.kernels.config import FACTORS
 from cute_kernels.gemm.validation import check_devices, result_shape
 from cute_kernels.runtime.checks import check_operands
 

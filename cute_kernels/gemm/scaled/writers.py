@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from cute_kernels.gemm import launch, writers
-from cute_kernels.gemm.config import Epilogue
-from cute_kernels.gemm.fitting import A, B, factor_of, fit, operands_of
-from cute_kernels.gemm.quantization import BLOCK, FACTORS, Quantization, Spread
+from cute_kernels.gemm.blocks.sizes import BLOCK
+from cute_kernels.gemm.kernels.config import FACTORS, Epilogue, Granularity, Quantization
 from cute_kernels.gemm.quantize.passes import dequantize, row_sums
+from cute_kernels.gemm.views import A, B, factor_of, operands_of, to_views
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.layout import Layout
 from cute_kernels.runtime.plans import dtype_name
@@ -28,7 +28,7 @@ class Product(NamedTuple):
     gpu: Gpu
     activation: str = ""
     fast_accum: bool = False
-    groups: str = ""  # as `Call` has them
+    groups: str = ""  # as `GemmProblem` has them
 
 
 def prepare(product: Product, tensors: Tensors) -> Write:
@@ -38,14 +38,16 @@ def prepare(product: Product, tensors: Tensors) -> Write:
         return after(_with_depth, product)
     if changed := [name for name in tensors if _needs_conversion(name, tensors)]:
         return after(lambda xs: xs | {name: _converted(name, xs) for name in changed}, product)
-    spreads: dict[str, Any] = {
-        name: _spread(name, layout_of(tensors[name]), tuple(tensors[name[-1]].shape))
+    granularities: dict[str, Any] = {
+        name: _granularity(name, layout_of(tensors[name]), tuple(tensors[name[-1]].shape))
         for name in FACTORS
         if name in tensors
     }
     dtypes = dtype_name(a.dtype), dtype_name(b.dtype)
     decodes = a.itemsize > b.itemsize and not product.groups  # that swaps the operands
-    if not ((decodes or a.itemsize == b.itemsize) and Quantization(**spreads).is_fused(dtypes)):
+    if not (
+        (decodes or a.itemsize == b.itemsize) and Quantization(**granularities).is_fused(dtypes)
+    ):
         return after(_dequantized, product)
     return _prepare_kernel(product, tensors)
 
@@ -110,12 +112,12 @@ def _converted(name: str, tensors: Tensors) -> Tensor:
     return x
 
 
-def _spread(name: str, factor: Layout, operand: tuple[int, ...]) -> Spread:
+def _granularity(name: str, factor: Layout, operand: tuple[int, ...]) -> Granularity:
     rows, columns = (
         "one" if own == 1 else "each" if own == size else "blocks"
         for own, size in zip((1, 1, *factor.unexpanded.shape)[-2:], operand[-2:], strict=True)
     )
-    return Spread(rows, columns) if name[-1] == "a" else Spread(columns, rows)
+    return Granularity(rows, columns) if name[-1] == "a" else Granularity(columns, rows)
 
 
 def _dequantized(tensors: Tensors) -> Tensors:
@@ -148,11 +150,11 @@ def _prepare_kernel(product: Product, tensors: Tensors) -> Write:
         main[A] = main[A]._replace(k_major=True)
     sides = {name: A if name[-1] == "a" else B for name in FACTORS if name in tensors}
     factors = [factor_of(tensors[name], main[side]) for name, side in sides.items()]
-    operands, views = fit(main + factors, grouped=bool(batch))
+    operands, views = to_views(main + factors, grouped=bool(batch))
 
-    count, spreads, repacks, more_views = len(main), dict[str, Any](), {}, {}
+    count, granularities, repacks, more_views = len(main), dict[str, Any](), {}, {}
     for name, operand, view in zip(sides, operands[count:], views[count:], strict=True):
-        spreads[name] = _spread(name, view, views[sides[name]].shape)
+        granularities[name] = _granularity(name, view, views[sides[name]].shape)
         if operand.repack:
             repacks[name] = operand.repack
         if not view.unexpanded.same_as(operand.memory):
@@ -165,10 +167,10 @@ def _prepare_kernel(product: Product, tensors: Tensors) -> Write:
     c_dtype, bias_dtype = ("" if x is None else dtype_name(x.dtype) for x in (c, bias))
     epilogue = Epilogue(c=c_dtype, bias=bias_dtype, activation=product.activation)
     fast = product.fast_accum and a.is_floating_point() and a.itemsize == 1
-    quantization = Quantization(**spreads, fast_accum=fast)
+    quantization = Quantization(**granularities, fast_accum=fast)
     call = writers.describe(a, b, out, operands, views, epilogue)
     call = replace(call, quantization=quantization, groups=product.groups)
-    kernel = _with_sums(launch.prepare(product.gpu, call), quantization.extras(call.dtypes), views)
+    kernel = _with_sums(launch.prepare(product.gpu, call), quantization.aux(call.dtypes), views)
     inner = writers.staged(kernel, operands[:count], views[:count])
     names = [name for name in (*sides, "bias", "offs") if name in tensors]
 
@@ -183,15 +185,13 @@ def _prepare_kernel(product: Product, tensors: Tensors) -> Write:
     return write
 
 
-def _with_sums(
-    kernel: Callable[..., None], extras: list[str], views: list[Layout]
-) -> writers.Write:
+def _with_sums(kernel: Callable[..., None], aux: list[str], views: list[Layout]) -> writers.Write:
     """Takes the bias and the rest as one last argument. A broadcast matrix is summed once."""
     a_lines, b_lines = (
         Layout((*view.unexpanded.shape[:-2], *view.shape[-2:]), view.strides)
         for view in (views[A], views[B].transposed)
     )
-    sums_a, sums_b = "sums_a" in extras, "sums_b" in extras
+    sums_a, sums_b = "sums_a" in aux, "sums_b" in aux
 
     def write(a: Any, b: Any, out: Any, alpha: float, beta: float, c: Any, more: Tensors) -> None:
         if sums_a:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.gemm import ops
-from cute_kernels.gemm.config import GATES
+from cute_kernels.gemm.kernels.config import GATES
 from cute_kernels.gemm.pointwise.ops import activate
 from cute_kernels.gemm.validation import activated_shape, validate
 from cute_kernels.integrations.distributed.split import (

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.attention import ops
-from cute_kernels.attention.extras import Extras
+from cute_kernels.attention.kernels.params import Extras
 from cute_kernels.attention.options import MASKS, Options
 from cute_kernels.integrations.distributed.merging import Merger
 from cute_kernels.integrations.distributed.schedule import ALL, Block, Schedule

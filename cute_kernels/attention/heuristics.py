@@ -1,0 +1,183 @@
+"""Which tiles an attention call gets. Lists run from best to worst; the first that fits wins."""
+
+from collections.abc import Iterator
+
+from cute_kernels.attention.kernels.config import BackwardTile, ForwardTile
+from cute_kernels.attention.kernels.params import PLAIN, Features, Window
+from cute_kernels.runtime.gpu import Gpu
+
+# In narrow heads the exponentials take about as long as the products, and more warpgroups hide them
+# better. By the widest head dim, the tiles with their speed on long rows, which a taller one may
+# lose again to padding. 192 rows with 128 keys spill beyond head dim 64.
+NARROW_SM90 = {
+    64: {
+        ForwardTile(90, 192, 128, 12, 3, q_stages=2, store_slots=1): 1.0,
+        ForwardTile(90, 256, 64, 16, 4, q_stages=2, store_slots=1): 0.89,
+        ForwardTile(90, 128, 128, 8, 3, q_stages=2, store_slots=1): 0.76,
+    },
+    96: {
+        ForwardTile(90, 192, 96, 12, 2, q_stages=2, store_slots=1): 1.0,
+        ForwardTile(90, 128, 128, 8, 2, q_stages=2, store_slots=2): 0.9,
+    },
+}
+# Wider products read less of shared memory, but these leave no room for the next job's keys.
+WIDE_STEPS_SM90 = BackwardTile(90, 128, 80, 8, 2, held_stages=1, store_slots=2)
+HUNGRY = ("bias", "seed")  # extras that need many registers in every block
+SHORT_ROW = 6  # keys, for each element of the head dim
+LONG_WORK = 5000  # queries that see a key
+
+
+def all_forward_tiles(
+    gpu: Gpu, dim: int, v_dim: int, features: Features = PLAIN
+) -> tuple[ForwardTile, ...]:
+    if narrow := _narrow_tiles(gpu, dim, v_dim):
+        hungry = features.has_any(*HUNGRY, "alibi_slopes", "segment_ids")
+        warps = 8 if hungry else 12 if "block_lists" in features else 16  # registers run short
+        if features.names and max(dim, v_dim) > 64:
+            warps = 8  # the taller tile is tested without extras only
+        return tuple(tile for tile in narrow if tile.warps <= warps)
+    candidates = (_forward_sm90 if gpu.arch == 90 else _forward_sm80)(dim, v_dim, features)
+    return (next(tile for tile in candidates if tile.smem_bytes(dim, v_dim) <= gpu.smem_limit),)
+
+
+def _narrow_tiles(gpu: Gpu, dim: int, v_dim: int) -> dict[ForwardTile, float]:
+    fitting = (tiles for widest, tiles in NARROW_SM90.items() if max(dim, v_dim) <= widest)
+    return next(fitting, {}) if gpu.arch == 90 else {}
+
+
+def choose_forward_tile(
+    gpu: Gpu,
+    dim: int,
+    v_dim: int,
+    q_len: int,
+    k_len: int,
+    heads: int,
+    causal: bool,
+    features: Features = PLAIN,
+) -> ForwardTile:
+    """`heads` counts those of all batches. Packed sequences give their mean lengths."""
+    speeds = _narrow_tiles(gpu, dim, v_dim)
+
+    def cost(tile: ForwardTile) -> float:
+        uncertain = features.has_any("cu_seqlens_q", "block_lists")  # these lose half a tile
+        count = q_len / tile.queries + 0.5 if uncertain else -(-q_len // tile.queries)
+        keys = float(-(-k_len // tile.keys) * tile.keys)
+        rounds: float = -(-count * heads // gpu.sm_count)
+        if causal and rounds > 1:  # tiles of unequal cost fill the last round
+            keys -= (min(count * tile.queries, keys) - tile.queries) / 2
+            rounds = count * heads / gpu.sm_count
+        return rounds * tile.queries * (keys + tile.keys) / speeds.get(tile, 1.0)
+
+    return min(all_forward_tiles(gpu, dim, v_dim, features), key=cost)
+
+
+def _forward_sm90(dim: int, v_dim: int, features: Features) -> Iterator[ForwardTile]:
+    # Wider blocks paid for with the output's buffers or the second Q are slower.
+    for keys in (128, 96, 64):
+        if 3 * keys // 4 + v_dim // 2 <= 192:  # registers for the scores, weights and output
+            for q_stages, store_slots in ((2, 2), (1, 2), (1, 1)):
+                yield ForwardTile(90, 128, keys, 8, 2, q_stages, store_slots)
+
+
+def _forward_sm80(dim: int, v_dim: int, features: Features) -> Iterator[ForwardTile]:
+    # 32 queries to a warp halve the reads of K and V. The blocks are as wide as goes without
+    # spills.
+    if dim == v_dim == 64 and not features.names:
+        yield ForwardTile(80, 128, 128, 4, 1)
+    if v_dim <= (64 if features.names else 128):
+        yield ForwardTile(80, 128, 64 if v_dim <= 96 else 48, 4, 1)
+    elif v_dim <= 128:
+        yield ForwardTile(80, 128, 32, 4, 1)
+    yield ForwardTile(80, 128, 64, 8, 1)  # an A100 has room for one such CTA, and wants 8 warps
+    yield ForwardTile(80, 64, 64, 4, 1)
+
+
+def rows_are_short(gpu: Gpu, dim: int, q_len: int, k_len: int, window: Window) -> bool:
+    """Whether clearing and rounding the sums of dQ would cost more than two more products."""
+    return gpu.arch == 90 and _mean_keys(q_len, k_len, window) < SHORT_ROW * dim
+
+
+def work_is_long(q_len: int, k_len: int, window: Window) -> bool:
+    """Whether a tile of keys takes so many steps that their speed outweighs a pause after it."""
+    mirrored = window._replace(left=window.right, right=window.left)
+    return _mean_keys(k_len, q_len, mirrored) >= LONG_WORK
+
+
+def _mean_keys(q_len: int, k_len: int, window: Window) -> float:
+    """That a query sees."""
+    middle = q_len / 2 + window.bottom_right * (k_len - q_len)
+    return max(min(middle + window.right, k_len) - max(middle - window.left, 0), 0)
+
+
+def backward_passes(
+    gpu: Gpu,
+    dim: int,
+    v_dim: int,
+    separate_dq: bool,
+    features: Features = PLAIN,
+    wants_dbias: bool = False,
+    long_work: bool = False,
+) -> tuple[tuple[str, BackwardTile], ...]:
+    """The gradients that each pass computes, and its tile. One that holds keys comes first."""
+    if not separate_dq and (gpu.arch == 80 or max(dim, v_dim) <= 128):
+        names = ["qkv"]
+    elif gpu.arch == 80 or dim + v_dim <= 320:
+        names = ["kv", "q"]
+    else:  # a warpgroup has no registers for both
+        names = ["k", "v", "q"]
+
+    # Under a mask that reads a tensor, a job's length is not known here.
+    is_plain = features == features.only("cu_seqlens_q", "cu_seqlens_k", "counter")
+    long_work = long_work and is_plain
+
+    def first_to_fit(gradients: str) -> BackwardTile:
+        if gpu.arch == 90:
+            listed = _backward_sm90(dim, v_dim, gradients, features, long_work)
+        else:
+            listed = _backward_sm80(dim, v_dim, gradients, features)
+        return next(t for t in listed if t.smem_bytes(dim, v_dim, gradients) <= gpu.smem_limit)
+
+    return tuple((gradients, first_to_fit(gradients)) for gradients in names + ["b"] * wants_dbias)
+
+
+def _backward_sm90(
+    dim: int, v_dim: int, gradients: str, features: Features, long_work: bool
+) -> Iterator[BackwardTile]:
+    hungry = features.has_any(*HUNGRY)
+    if gradients == "qkv":
+        if long_work and min(dim, v_dim) > 64:
+            yield WIDE_STEPS_SM90
+        # dQ comes in parts of 64 x 64 at most, and needs the last job's K. A warpgroup of its own
+        # would leave the others too few registers, and atomic adds from registers are slower.
+        yield BackwardTile(90, 128, 128 if max(dim, v_dim) <= 64 and not hungry else 64, 8, 2, 2, 2)
+        return
+    held = (dim * (gradients != "v") + v_dim * ("v" in gradients)) // 2
+    registers = 176 if hungry else 192 if features.names else 208
+    wide = [80] * (long_work and gradients == "kv")  # it pads common lengths
+    for passing in (128, 96, *wide, 64, 48, 32, 16):
+        if held + (passing * 3 // 4 if gradients == "v" else passing) <= registers:
+            for held_stages, store_slots in ((2, 2), (1, 2), (1, 1), (1, 0)):
+                yield BackwardTile(90, 128, passing, 8, 2, held_stages, store_slots)
+
+
+def _backward_sm80(
+    dim: int, v_dim: int, gradients: str, features: Features
+) -> Iterator[BackwardTile]:
+    registers = 160 if features.has_any(*HUNGRY) else 192  # for the gradients, the scores and dP
+    for held, passing, warps in (
+        (128, 128, 8),
+        (128, 64, 8),
+        (64, 64, 8),
+        (64, 32, 4),
+        (32, 32, 4),
+    ):
+        widths = dim + v_dim * (gradients != "q") + 2 * passing
+        if held * widths // (32 * warps) <= registers:
+            for stages in (2, 1):
+                yield BackwardTile(80, held, passing, warps, stages)
+
+
+def group_parts(gpu: Gpu, key_tiles: int, group: int) -> int:
+    """Among how many CTAs a group of query heads is split, so that no SM stays idle."""
+    divisors = [parts for parts in range(1, group + 1) if group % parts == 0]
+    return next((parts for parts in divisors if key_tiles * parts >= 3 * gpu.sm_count), group)

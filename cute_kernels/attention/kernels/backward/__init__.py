@@ -1,0 +1,1 @@
+"""Attention's backward, on Ampere and on Hopper."""

@@ -1,0 +1,189 @@
+"""How a kernel walks over the scores: tiles of rows, each through the blocks of columns it sees.
+
+Rows are queries, or keys in the backward passes that hold keys.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from cutlass import Constexpr, Int32, cute
+
+from cute_kernels.attention.kernels.mask import Band, Corner, Padding, hide, masks_of
+from cute_kernels.attention.kernels.params import Extras, Window
+from cute_kernels.attention.kernels.scheduler import TileIndex, TileScheduler
+from cute_kernels.attention.kernels.seqlen import SeqlenInfo, Sequence
+from cute_kernels.device import gmem, ptx
+from cute_kernels.device.integers import Flag, Index, minimum, select
+from cute_kernels.gemm.blocks.fragments import Accumulator
+from cute_kernels.gemm.blocks.operand import ZeroFill
+
+
+class WorkTile(NamedTuple):
+    """One tile of rows. It is all integers, so that one warp can pass it to the others."""
+
+    batch: Index
+    head: Index
+    first_row: Index
+    first_block: Index  # with lists, the place of the first entry among all
+    blocks: Index
+    extents: tuple[Index, ...] = ()  # if packed: start and length of the rows, then of the columns
+
+    def here(self) -> "WorkTile":
+        """See `ptx.here`."""
+        return WorkTile._make((*map(ptx.here, self[:-1]), self.extents))
+
+
+class Block(NamedTuple):
+    first_col: Index
+    partial: Flag = False  # under the masks that read tensors
+
+
+def diagonal(window: Window, q_len: Index, k_len: Index) -> Index:
+    """The key that the first query's window is measured from."""
+    return window.bottom_right * (k_len - q_len)
+
+
+def band_of(window: Window, rows: Index, cols: Index, transposed: bool) -> Band:
+    if transposed:
+        return band_of(window, cols, rows, False).T
+    shift = diagonal(window, rows, cols)
+    return Band(rows, cols, shift - window.left, shift + window.right)
+
+
+@dataclass(frozen=True)
+class BlockInfo:
+    rows: SeqlenInfo
+    cols: SeqlenInfo
+    window: Window
+    masks: tuple[Any, ...]
+    lists: cute.Tensor | None  # for each tile a count, then `first_col + partial` of each block
+    counter: cute.Tensor | None
+    scheduler: TileScheduler
+    tile: Constexpr[tuple[int, int]]
+    transposed: Constexpr[bool]
+
+    @staticmethod
+    def of(
+        shape: tuple[Index, ...],
+        window: Window,
+        extras: Extras,
+        ctas: Index,
+        tile: tuple[int, int],
+        transposed: bool = False,
+        forward: bool = False,
+    ) -> "BlockInfo":
+        """`shape` is (batch, heads, q_len, k_len)."""
+        batch, heads, q_len, k_len = shape
+        sides = SeqlenInfo(q_len, extras.cu_seqlens_q), SeqlenInfo(k_len, extras.cu_seqlens_k)
+        rows, cols = sides[::-1] if transposed else sides
+        triangle = (window.right < q_len - 1) & (2 * window.left > k_len)
+        uneven = triangle | (extras.cu_seqlens_q is not None)
+        scheduler = TileScheduler.of(batch, heads, rows.slots(tile[0]), ctas, uneven)
+        masks, lists = masks_of(extras, transposed, forward), extras.block_lists
+        return BlockInfo(
+            rows, cols, window, masks, lists, extras.counter, scheduler, tile, transposed
+        )
+
+    @property
+    def is_packed(self) -> bool:
+        return self.rows.offsets is not None
+
+    def work_tile(self, tile_index: TileIndex) -> WorkTile:
+        # Under a causal mask the last queries cost the most, but the first keys.
+        slot = (
+            self.scheduler.tiles.value - 1 - tile_index.tile if self.transposed else tile_index.tile
+        )
+        rows, first_row = self.rows.locate(tile_index.batch, slot, self.tile[0])
+        work = WorkTile(rows.batch, tile_index.head, first_row, 0, 0)
+        if self.is_packed:
+            cols = self.cols.sequence(rows.batch)
+            paired = (rows.batch >= 0) & (rows.batch < self.rows.count)
+            extents = rows.start, rows.length, cols.start, select(paired, cols.length, 0)
+            work = work._replace(extents=extents)
+        if self.lists is None:
+            first_block, blocks = self.band(work).blocks(first_row, self.tile)
+        else:
+            batches, heads, tiles, entries = self.lists.shape
+            head = minimum(work.batch, batches - 1) * heads + minimum(work.head, heads - 1)
+            place = (head * tiles + slot) * entries
+            first_block, blocks = place + 1, self._entry(place)
+        return work._replace(first_block=first_block, blocks=blocks)
+
+    def sequences(self, work: WorkTile) -> tuple[Sequence, Sequence]:
+        """The sequences of the job's rows and of its columns."""
+        if work.extents:
+            return Sequence(work.batch, *work.extents[:2]), Sequence(work.batch, *work.extents[2:])
+        return self.rows.sequence(work.batch), self.cols.sequence(work.batch)
+
+    def origin(self, work: WorkTile) -> tuple[Index, ...]:
+        return self.sequences(work)[0].origin(work.first_row, work.head)
+
+    def band(self, work: WorkTile) -> Band:
+        rows, cols = self.sequences(work)
+        return band_of(self.window, rows.length, cols.length, self.transposed)
+
+    def diagonal(self, work: WorkTile) -> Index:
+        """The column that lies on the first row's diagonal."""
+        rows, cols = self.sequences(work)
+        return diagonal(self.window, rows.length, cols.length)
+
+    def block(self, work: WorkTile, i: Index) -> Block:
+        if self.lists is None:
+            return Block(
+                nth_block(work.first_block, work.blocks, i, self.transposed) * self.tile[1]
+            )
+        entry = self._entry(work.first_block + i)
+        return Block(entry & ~1, (entry & 1) != 0)
+
+    def _entry(self, place: Index) -> Index:
+        address = gmem.address_of(self.lists, (0, 0, 0, place))
+        return cute.arch.make_warp_uniform(ptx.load(address, Int32)[0])
+
+    @cute.jit
+    def mask(
+        self, scores: Accumulator, work: WorkTile, block: Block, corner: Corner, hidden: float
+    ) -> None:
+        """Sets what is not visible to `hidden`. A warp that sees all only compares."""
+        if not self._sees_all(scores, work, corner) or block.partial:
+            ptx.keep_branch()
+            self._hide(scores, work, replace(corner, row=ptx.here(corner.row)), hidden)
+
+    def _sees_all(self, scores: Accumulator, work: WorkTile, corner: Corner) -> Flag:
+        warp_tile, band = scores.warp_tile, self.band(work)
+        row, col = corner.row + warp_tile.first_row, corner.col + warp_tile.first_col
+        # Queries past the end only give rows that are never stored. Keys past the end add to dQ.
+        exists = row + warp_tile.height <= band.rows if self.transposed else True
+        return band.covers(row, warp_tile.height, col, warp_tile.cols) & exists
+
+    def _hide(self, scores: Accumulator, work: WorkTile, corner: Corner, hidden: float) -> None:
+        visible = self.band(work).visible(scores.warp_tile, corner, check_rows=self.transposed)
+        for mask in self.masks:
+            visible = {
+                at: visible[at] & bits
+                for at, bits in mask.visible(scores.warp_tile, corner).items()
+            }
+        hide(scores, visible, hidden)
+
+    def has_zero_fill(self, side: int) -> bool:
+        """Whether tiles of rows (0) or of columns (1) may hold tokens that do not belong."""
+        return self.is_packed or self._valid(side) is not None
+
+    def zero_fill(self, work: WorkTile, block: Block | None = None) -> ZeroFill | None:
+        """Those tokens, among the job's rows or in one of its blocks."""
+        side = 0 if block is None else 1
+        first, valid = work.first_row if block is None else block.first_col, self._valid(side)
+        if self.is_packed:
+            left = self.sequences(work)[side].length - first
+            return ZeroFill(left < self.tile[side], lambda line: line >= left)
+        if valid is None:
+            return None
+        possible = True if block is None else block.partial
+        return ZeroFill(possible, lambda line: gmem.read(valid, (work.batch, first + line)) == 0)
+
+    def _valid(self, side: int) -> cute.Tensor | None:
+        return next(((m.rows, m.cols)[side] for m in self.masks if isinstance(m, Padding)), None)
+
+
+def nth_block(first: Index, count: Index, i: Index, transposed: bool) -> Index:
+    """Counted from the causal diagonal."""
+    return first + (i if transposed else count - 1 - i)

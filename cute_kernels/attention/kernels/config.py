@@ -1,0 +1,330 @@
+"""What an attention kernel is compiled for. No length, count or scale is part of it."""
+
+from dataclasses import dataclass
+
+from cute_kernels.attention.kernels.params import PLAIN, Features
+from cute_kernels.gemm.blocks.quantize.config import PIECE, REDUCE_BYTES, thread_group_size
+from cute_kernels.gemm.blocks.sizes import BARRIER_BYTES, SHORT_NAMES, STORE_SLOT_BYTES, round_up
+
+MAX_DIM = 256
+STATISTICS_OVERRUN = 128  # the most queries whose statistics a tile reads, from any that exists
+
+
+def padded_dim(dim: int) -> int:
+    """The head dim that the tensor cores see. Loads fill the difference with zeros."""
+    return round_up(dim, 16)
+
+
+@dataclass(frozen=True)
+class ForwardTile:
+    """One CTA's `queries`, and the `keys` that it takes in one step."""
+
+    arch: int
+    queries: int
+    keys: int
+    warps: int  # those that multiply; they split the queries
+    stages: int  # of K, and of V
+    q_stages: int = 1  # SM90: with 2, the next tile's Q arrives during this tile
+    store_slots: int = 0  # SM90: output buffers per warp
+
+    def smem_bytes(self, dim: int, v_dim: int) -> int:
+        panel = 64 if self.arch == 90 else 32
+        dim, v_dim = round_up(dim, panel), round_up(v_dim, panel)
+        operands = 2 * (
+            self.q_stages * self.queries * dim + self.stages * self.keys * (dim + v_dim)
+        )
+        if self.arch == 80:
+            return operands
+        return operands + self.warps * self.store_slots * STORE_SLOT_BYTES + BARRIER_BYTES
+
+
+@dataclass(frozen=True)
+class ForwardKernel:
+    """Called as `kernel((q, k, v), out, lse, scale, window, sm_count, features.pick(extras))`.
+
+    The first four are (batch, seq, heads, dim) and contiguous along `dim`; addresses and the other
+    strides are multiples of 16 bytes. `lse` is (batch, heads, seq), or empty if it is not wanted.
+    """
+
+    dtype: str
+    dim: int  # padded
+    v_dim: int
+    tile: ForwardTile
+    features: Features = PLAIN
+
+    @property
+    def program(self) -> str:
+        return f"cute_kernels.attention.kernels.forward.sm{self.tile.arch}:Forward"
+
+    @property
+    def smem_bytes(self) -> int:
+        return self.tile.smem_bytes(self.dim, self.v_dim)
+
+    @property
+    def name(self) -> str:
+        tile = self.tile
+        problem = f"{SHORT_NAMES[self.dtype]}_d{self.dim}_v{self.v_dim}{self.features.name}"
+        return f"attention_forward_sm{tile.arch}_{problem}_{tile.queries}x{tile.keys}"
+
+
+@dataclass(frozen=True)
+class BackwardTile:
+    """One CTA holds `held` tokens of one side, while the other side passes in blocks."""
+
+    arch: int
+    held: int
+    passing: int
+    warps: int  # those that multiply
+    stages: int  # of the passing blocks
+    held_stages: int = 1  # SM90: with 2, the next tile's K or Q arrives during this tile
+    store_slots: int = 0  # SM90: output buffers per warp; with none, stores go from registers
+
+    def store_bytes(self, dim: int, gradients: str) -> int:
+        """SM90: of one warp's output buffers. Its share of a block's dQ passes through them too."""
+        dq = 4 * round_up(dim, 64) * self.passing // self.warps
+        return max(self.store_slots * STORE_SLOT_BYTES, dq * (gradients == "qkv"))
+
+    def smem_bytes(self, dim: int, v_dim: int, gradients: str) -> int:
+        x, y = round_up(dim, 64), round_up(v_dim, 64)
+        held = self.held * (self.held_stages * x + y * (gradients != "v"))
+        operands = 2 * (held + self.stages * self.passing * (x + y))
+        statistics = self.stages * self.passing * 8
+        scores = 2 * self.held * self.passing
+        if self.arch == 80:
+            return operands + statistics + scores * (2 if "v" in gradients else 1)
+        stores = self.warps * self.store_bytes(dim, gradients)
+        return operands + statistics + 2 * scores * (gradients == "qkv") + stores + BARRIER_BYTES
+
+
+@dataclass(frozen=True)
+class BackwardKernel:
+    """One pass of the backward; `backward_launch` shows the call.
+
+    `gradients` names those that it computes: "q", "k", "v", "kv", "qkv", or "b" for the bias. In
+    "qkv", `dq` stands for fp32 sums, which `Postprocess` turns into the gradient; in "b" for the bias's
+    fp32 gradient, to which the pass adds. `dk` and `dv` may have a multiple of K's heads, and then
+    each takes a part of the group of query heads.
+    """
+
+    dtype: str
+    dim: int  # padded
+    v_dim: int
+    gradients: str
+    tile: BackwardTile
+    features: Features = PLAIN
+
+    @property
+    def writes(self) -> tuple[bool, ...]:
+        """Which of `dq`, `dk` and `dv` it takes."""
+        return tuple(name in self.gradients.replace("b", "q") for name in "qkv")
+
+    @property
+    def holds_keys(self) -> bool:
+        return self.gradients not in ("q", "b")
+
+    @property
+    def program(self) -> str:
+        return f"cute_kernels.attention.kernels.backward.sm{self.tile.arch}:Backward"
+
+    @property
+    def smem_bytes(self) -> int:
+        return self.tile.smem_bytes(self.dim, self.v_dim, self.gradients)
+
+    @property
+    def name(self) -> str:
+        tile, problem = (
+            self.tile,
+            f"{SHORT_NAMES[self.dtype]}_d{self.dim}_v{self.v_dim}{self.features.name}",
+        )
+        return f"attention_d{self.gradients}_sm{tile.arch}_{problem}_{tile.held}x{tile.passing}"
+
+
+@dataclass(frozen=True)
+class PrePostKernel:
+    """One of the small passes in `backward_side`."""
+
+    step: str  # "Preprocess", "Postprocess" or "SumGroups"
+    dtype: str
+    arch: int
+    features: Features = PLAIN
+
+    smem_bytes = 0
+
+    @property
+    def program(self) -> str:
+        return f"cute_kernels.attention.kernels.backward.pre_post:{self.step}"
+
+    @property
+    def name(self) -> str:
+        step = {"Preprocess": "prepare", "Postprocess": "finish"}.get(self.step, self.step.lower())
+        return f"attention_{step}_sm{self.arch}_{SHORT_NAMES[self.dtype]}"
+
+
+@dataclass(frozen=True)
+class ListKernel:
+    """Called as `kernel(lists, q_len, k_len, window, features.pick(extras))`."""
+
+    tile: tuple[int, int]  # rows, columns
+    transposed: bool
+    forward: bool
+    arch: int
+    features: Features
+
+    program = "cute_kernels.attention.kernels.block_sparse:ListBlocks"
+    smem_bytes = 0
+
+    @property
+    def name(self) -> str:
+        return f"attention_list_sm{self.arch}{self.features.name}_{self.tile[0]}x{self.tile[1]}"
+
+
+GROUP = 128
+CELL = 64
+SOME_VISIBLE, SOME_HIDDEN = 1, 2
+
+
+@dataclass(frozen=True)
+class PackKernel:
+    """Called as `kernel(mask, bits, cells, vectors)`, with no size 0.
+
+    `vectors` is 1 if the rows of the 4-D `mask` are contiguous, aligned bytes, and 0 otherwise.
+    """
+
+    dtype: str
+    arch: int
+
+    program = "cute_kernels.attention.kernels.block_sparse:Pack"
+    smem_bytes = 0
+
+    @property
+    def name(self) -> str:
+        return f"mask_pack_sm{self.arch}_{self.dtype}"
+
+
+@dataclass(frozen=True)
+class TransposeKernel:
+    """Called as `kernel(bits, cells, transposed)`, with no size 0."""
+
+    arch: int
+
+    program = "cute_kernels.attention.kernels.block_sparse:Transpose"
+    smem_bytes = 0
+
+    @property
+    def name(self) -> str:
+        return f"mask_transpose_sm{self.arch}"
+
+
+@dataclass(frozen=True)
+class MergeKernel:
+    """Called as `kernel(outs, lses, out, lse)`, or `kernel(outs, lses, dout, dlse, douts, dlses)`.
+
+    The plural arguments are tuples of `stacks` tensors of (parts, batch, seq, heads, dim) or of
+    (parts, batch, heads, seq). There is at least one row; `parts` and `dim` may be 0.
+    """
+
+    dtype: str
+    stacks: int
+    vectors: bool  # every row is made of aligned, contiguous 16 bytes; otherwise strides are free
+    backward: bool
+
+    @property
+    def program(self) -> str:
+        return f"cute_kernels.attention.kernels.merge:{'Backward' if self.backward else 'Forward'}"
+
+    @property
+    def smem_bytes(self) -> int:
+        return 0
+
+    @property
+    def name(self) -> str:
+        direction = "backward" if self.backward else "forward"
+        access = "vectors" if self.vectors else "scalars"
+        return f"merge_{direction}_{self.dtype}_x{self.stacks}_{access}"
+
+
+MAX_TOKENS = 2**30
+MAX_CHUNKS = 1024  # every chunk's warp adds up the counts of all chunks
+ROW_PIECES = 4  # of a row, for each thread
+
+
+@dataclass(frozen=True)
+class ScanKernel:
+    """Called as `kernel(valid, counts, cu_seqlens, indices)`, with at least one token.
+
+    `counts` is int32 scratch space, whose length says into how many chunks to cut the tokens.
+    """
+
+    dtype: str
+
+    program = "cute_kernels.attention.kernels.packing:Scan"
+    smem_bytes = 0
+
+    @property
+    def name(self) -> str:
+        return f"packing_scan_{self.dtype}"
+
+
+@dataclass(frozen=True)
+class MoveKernel:
+    """Called as `kernel(padded, packed, indices, shift)`, with no size 0.
+
+    `padded` is (batch, seq, bytes) and `packed` (rows, bytes), with contiguous rows made of aligned
+    pieces. `1 << shift` threads share a row. A gather writes all of `packed`; a scatter writes only
+    the rows of `padded` that have an index.
+    """
+
+    scatter: bool
+    piece_bytes: int
+    index_dtype: str
+
+    program = "cute_kernels.attention.kernels.packing:Move"
+    smem_bytes = 0
+
+    @property
+    def name(self) -> str:
+        direction = "scatter" if self.scatter else "gather"
+        return f"packing_{direction}_{self.piece_bytes}_{self.index_dtype}"
+
+
+MAX_ROWS = 2**30  # of new keys, counting each head's: indices have 32 bits
+
+
+def threads_for(dim: int) -> int:
+    """The threads that share a row. They are at most a warp."""
+    return thread_group_size(max(-(-dim // PIECE), 1))
+
+
+@dataclass(frozen=True)
+class AppendKernel:
+    """Called as `kernel(k, v, (k_cache, v_cache), cache, team)`, with at least one new row.
+
+    `cache` is the fields of a `Cache` that are not None, and has `lengths`. The two caches have
+    room for a token, and are viewed as uint8 if they have 8 bits.
+    """
+
+    dtype: str
+    cache_dtype: str
+    arch: int
+    cache: tuple[str, ...]  # `Cache.names`
+    written: tuple[str, ...]  # the scales and zero points that are computed; the others are read
+    vectors: bool  # every piece of all four tensors is whole, contiguous and aligned
+    fp8_instructions: bool
+
+    program = "cute_kernels.attention.kernels.append:Append"
+
+    @property
+    def quantizes(self) -> bool:
+        return self.cache_dtype != self.dtype
+
+    @property
+    def smem_bytes(self) -> int:
+        return len(self.written) * REDUCE_BYTES
+
+    @property
+    def name(self) -> str:
+        types = "_".join(SHORT_NAMES[x] for x in dict.fromkeys((self.dtype, self.cache_dtype)))
+        access = "paged_" * ("page_table" in self.cache) + (
+            "vectors" if self.vectors else "scalars"
+        )
+        return f"kvcache_append_sm{self.arch}_{types}_{access}"

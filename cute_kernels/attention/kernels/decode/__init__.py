@@ -1,0 +1,1 @@
+"""Attention of a few queries over many keys, split along the keys."""

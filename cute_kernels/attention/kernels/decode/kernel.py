@@ -1,0 +1,370 @@
+"""Attention over a cache, on every architecture. Memory bandwidth is the limit.
+
+A *team* takes one stream of keys (`streams`) for one tile of rows. A tile packs the queries of all
+heads that share a KV head, so each key is read once. The teams of a stream are neighbours, and go
+through the same tokens at the same time: together they read whole runs of memory.
+
+Up to 16 rows, a team is one warp. Each has a ring of `cp.async` stages of its own and waits for no
+other, so there are no warp roles. Teams share a CTA only so that every SM gets as many. A part's
+sums go to a workspace as they are, for `gather` to merge.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
+
+from cute_kernels.attention.kernels import block_info
+from cute_kernels.attention.kernels.arguments import fake_numbers
+from cute_kernels.attention.kernels.decode.config import Cache, DecodeKernel
+from cute_kernels.attention.kernels.decode.formats import format_of
+from cute_kernels.attention.kernels.decode.split_kv import Splits
+from cute_kernels.attention.kernels.mask import Band, Corner, Padding, hide
+from cute_kernels.attention.kernels.paged_kv import PagedKV, Token, fake_cache
+from cute_kernels.attention.kernels.params import Window
+from cute_kernels.attention.kernels.score_mod import score_mods_of
+from cute_kernels.attention.kernels.softmax import INFINITY, Scale, Softmax
+from cute_kernels.device import gmem, ptx
+from cute_kernels.device.integers import (
+    Divisor,
+    Index,
+    ceil_div,
+    maximum,
+    minimum,
+    quotient,
+    remainder,
+)
+from cute_kernels.device.pipeline import follow_previous_kernel
+from cute_kernels.device.smem import SharedMemory, SmemTile
+from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment
+from cute_kernels.gemm.blocks.mma import WarpMma
+
+
+class Tensors(NamedTuple):
+    q: cute.Tensor
+    k: cute.Tensor
+    v: cute.Tensor
+    partials: cute.Tensor  # (slots, heads, tokens, the output and then peak, total, exponent)
+    owners: cute.Tensor  # each sequence's first and last stream
+
+
+def fake_arguments(config: DecodeKernel) -> tuple[Any, ...]:
+    dtypes = config.dtype, config.cache_dtype, config.cache_dtype, "float32"
+    q, k, v, partials = (gmem.fake_tensor(dtype, 4) for dtype in dtypes)
+    *numbers, extras = fake_numbers(config.features)
+    owners = gmem.fake_tensor("int32", 2)
+    return (q, k, v), partials, owners, *numbers, fake_cache(config.cache), extras
+
+
+@dataclass(frozen=True)
+class Params:
+    tensors: Tensors
+    splits: Splits
+    paged_kv: PagedKV
+    padding: Padding | None
+    format: Any
+    scale: Scale
+    score_mods: tuple[Any, ...]
+    group: Divisor  # query heads for each KV head
+    tiles_of_head: Divisor
+    tiles: Divisor  # of all heads
+    config: Constexpr[DecodeKernel]
+
+    @staticmethod
+    def of(
+        config: DecodeKernel,
+        tensors: Tensors,
+        scale: Float32,
+        window: Window,
+        added: Int32,
+        given: Any,
+        aux: Any,
+    ) -> "Params":
+        (batch, q_len, heads, _), (pages, page_size, kv_heads, _) = tensors.q.shape, tensors.k.shape
+        cache = Cache(**dict(zip(config.cache, given or (), strict=True)))
+        capacity = page_size * (1 if cache.page_table is None else cache.page_table.shape[1])
+        count, group = tensors.partials.shape[0] - batch, heads // kv_heads
+        tiles = ceil_div(q_len * group, 16 * config.warps)
+        extras = config.features.restore(aux)
+        split_scale, score_mods = score_mods_of(extras, scale, transposed=False)
+        return Params(
+            tensors,
+            Splits(
+                cache.lengths,
+                added,
+                capacity,
+                batch,
+                q_len,
+                window,
+                Divisor.of(count),
+                config.keys,
+            ),
+            PagedKV(cache.page_table, Divisor.of(page_size), pages),
+            None if extras.kv_valid is None else Padding(None, extras.kv_valid, False),
+            format_of(config, cache),
+            split_scale,
+            score_mods,
+            Divisor.of(group),
+            Divisor.of(tiles),
+            Divisor.of(tiles * kv_heads),
+            config,
+        )
+
+
+class Decode:
+    def __init__(self, config: DecodeKernel) -> None:
+        self.config = config
+
+    def arguments(self) -> tuple[Any, ...]:
+        return fake_arguments(self.config)
+
+    @cute.jit
+    def __call__(
+        self,
+        inputs: tuple,
+        partials: cute.Tensor,
+        owners: cute.Tensor,
+        scale: Float32,
+        window: tuple,
+        added: Int32,
+        given: Any,
+        aux: Any,
+        stream: CUstream,
+    ) -> None:
+        config, tensors = self.config, Tensors._make((*inputs, partials, owners))
+        params = Params.of(config, tensors, scale, Window(*window), added, given, aux)
+        self.kernel.set_name_prefix(config.name)
+        self.kernel(params).launch(
+            grid=(ceil_div(params.splits.count.value * params.tiles.value, config.workers), 1, 1),
+            block=(32 * config.warps * config.workers, 1, 1),
+            smem=config.smem_bytes,
+            min_blocks_per_mp=1,
+            use_pdl=config.arch == 90,
+            stream=stream,
+        )
+
+    @cute.kernel
+    def kernel(self, params: Params) -> None:
+        worker = Worker.of(params)
+        # Starting inside the loop puts all that the compiler hoists from it ahead of the wait.
+        position, end, sequence, start = Int32(0), Int32(1), ptx.here(-1), Int32(0)
+        while position < end:
+            if sequence < 0:
+                if const_expr(self.config.overlaps):
+                    worker.fetch_ahead()
+                    follow_previous_kernel()
+                    ptx.asm("fence.acquire.gpu;")  # drops from L1 what was read too early
+                elif const_expr(self.config.arch == 90):
+                    cute.arch.griddepcontrol_wait()
+                position, end, sequence, start = params.splits.find(worker.split)
+            if position < end:
+                partial, first, count = worker.partial(sequence)
+                stop = minimum(end, start + count)
+                partial.attend(first + position - start, first + stop - start)
+                partial.note_owner(is_first=position == start, is_last=stop == start + count)
+                sequence, position, start = sequence + 1, stop, start + count
+
+
+@dataclass(frozen=True)
+class Worker:
+    params: Params
+    number: Index  # within the CTA
+    split: Index
+    kv_head: Index
+    first_row: Index
+    qk: WarpMma
+    pv: WarpMma
+    k: SmemTile
+    v: SmemTile
+    q: SmemTile | None
+
+    @staticmethod
+    def of(params: Params) -> "Worker":
+        config, smem = params.config, SharedMemory(params.config.smem_bytes)
+        number, warp = quotient(ptx.warp(), config.warps), remainder(ptx.warp(), config.warps)
+        split, tile = params.tiles.divmod(cute.arch.block_idx()[0] * config.workers + number)
+        rows, (kv_head, tile) = 16 * config.warps, params.tiles_of_head.divmod(tile)
+
+        def own(lines: int, width: int, stages: int, size: int) -> SmemTile:
+            span = 64 if width * size % 128 else 128
+            tiles = smem.tile(lines, width, config.workers * stages, itemsize=size, span=span)
+            return tiles.stage(number * stages)
+
+        def product(cols: int) -> WarpMma:
+            return WarpMma(gmem.DTYPES[config.dtype], (rows, cols), (config.warps, 1), warp)
+
+        return Worker(
+            params,
+            number,
+            split,
+            kv_head,
+            tile * rows,
+            qk=product(config.keys),
+            pv=product(config.v_dim),
+            k=own(config.keys, config.dim, config.stages, config.itemsize),
+            v=own(config.keys, config.v_dim, config.stages, config.itemsize),
+            q=own(rows, config.dim, 1, 2) if config.parks_query else None,
+        )
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.params.config.warps
+
+    @property
+    def rows(self) -> list[tuple[Index, Index]]:
+        """The token and head of each of this thread's rows."""
+        group, warp_tile = self.params.group, self.qk.warp_tile
+        pairs = [group.divmod(self.first_row + warp_tile.row(r)) for r in warp_tile.thread_rows]
+        return [(token, self.kv_head * group.value + member) for token, member in pairs]
+
+    def meet(self) -> None:
+        if self.threads == 32:
+            cute.arch.sync_warp()
+        else:
+            ptx.asm(f"bar.sync $0, {self.threads};", [1 + self.number])
+
+    @cute.jit
+    def fetch_ahead(self) -> None:
+        """While the kernel before ends, memory is idle. If it changes the lengths, these miss."""
+        position, end, sequence, start = self.params.splits.find(self.split)
+        if (position < end) & (sequence < self.params.splits.batch) & (self.qk.warp == 0):
+            partial, first, count = self.partial(sequence)
+            partial.fetch_to_l2(first + position - start, first + minimum(end - start, count))
+
+    def partial(self, sequence: Index) -> tuple["Partial", Index, Index]:
+        """With the sequence's first block, and how many it has."""
+        splits = self.params.splits
+        length = cute.arch.make_warp_uniform(splits.length(sequence))
+        return Partial(self, sequence, splits.band(length)), *splits.blocks(length)
+
+
+@dataclass(frozen=True)
+class Partial:
+    worker: Worker
+    sequence: Index
+    band: Band
+
+    @cute.jit
+    def attend(self, first: Index, end: Index) -> None:
+        worker, params, stages = self.worker, self.worker.params, self.worker.params.config.stages
+        first, end = self._seen_by_tile(first, end)
+        # These come first, or they would queue behind whole stages.
+        q, following = self._query(), params.format.factors(self.token(first))
+        for ahead in cutlass.range(stages - 1, unroll=1):
+            self._load(first + ahead, end)
+        out, softmax = worker.pv.accumulator(), Softmax.empty(params.scale, worker.qk.warp_tile)
+        out.clear()
+        softmax.reset()
+        for block in cutlass.range(first, end, unroll=1):
+            factors, following = following, params.format.factors(self.token(block + 1))
+            cute.arch.cp_async_wait_group(stages - 2)
+            worker.meet()
+            self._load(block + stages - 1, end)
+            scores, stage = worker.qk.accumulator(), remainder(block, stages)
+            params.format.score(worker.qk, scores, q, worker.k.stage(stage), factors)
+            self._shape(scores, block)
+            if softmax.advance(scores):
+                softmax.correct(out)
+            params.format.weigh(worker.pv, out, scores, worker.v.stage(stage), factors)
+        worker.meet()
+        self._write(out, softmax)
+
+    @cute.jit
+    def fetch_to_l2(self, first: Index, end: Index) -> None:
+        """The query, and the first of these blocks."""
+        params, q = self.worker.params, self.worker.params.tensors.q
+        first, end = self._seen_by_tile(first, end)
+        for row in cutlass.range_constexpr(2):
+            at = self.sequence, *self.worker.rows[row], 32 * (ptx.lane() & 3)
+            ptx.prefetch(gmem.nearest_address(q, at), "L2")
+        for block in cutlass.range(first, minimum(end, first + params.config.ahead), unroll=1):
+            token, own = self.token(block), ptx.lane() < params.config.keys
+            token.fetch_to_l2(params.tensors.k, when=own)
+            token.fetch_to_l2(params.tensors.v, when=own)
+
+    def note_owner(self, is_first: Any, is_last: Any) -> None:
+        worker = self.worker
+        leads = (
+            (worker.kv_head == 0)
+            & (worker.first_row == 0)
+            & (worker.qk.warp == 0)
+            & (ptx.lane() == 0)
+        )
+        for side, wanted in enumerate((is_first, is_last)):
+            address = gmem.address_of(worker.params.tensors.owners, (self.sequence, side))
+            ptx.store(address, [worker.split], when=leads & wanted)
+
+    def token(self, block: Index) -> Token:
+        """This lane's."""
+        worker, keys = self.worker, self.worker.k.lines
+        key = block * keys + remainder(ptx.lane(), keys)
+        is_cached = (key >= self.band.start(0)) & (key < self.band.end(self.band.rows - 1))
+        if worker.params.padding:
+            is_cached &= (
+                gmem.read(worker.params.padding.cols, (self.sequence, maximum(key, 0))) != 0
+            )
+        return worker.params.paged_kv.token(self.sequence, worker.kv_head, key, is_cached)
+
+    def _seen_by_tile(self, first: Index, end: Index) -> tuple[Index, Index]:
+        worker, group = self.worker, self.worker.params.group
+        top, bottom = (
+            group.divmod(worker.first_row + row)[0] for row in (0, worker.qk.shape[0] - 1)
+        )
+        start, count = self.band.blocks(top, (bottom + 1 - top, worker.k.lines))
+        return maximum(first, start), minimum(end, start + count)
+
+    def _load(self, block: Index, end: Index) -> None:
+        worker, params, token = self.worker, self.worker.params, self.token(block)
+        for cache, tiles in (params.tensors.k, worker.k), (params.tensors.v, worker.v):
+            tile = tiles.stage(remainder(block, params.config.stages))
+            token.copy_block(cache, tile, worker.threads, when=block < end)
+        cute.arch.cp_async_commit_group()
+
+    def _query(self) -> Fragment | SmemTile:
+        """Rows past the last token repeat it, and are not stored."""
+        worker, params, tensor = self.worker, self.worker.params, self.worker.params.tensors.q
+        q = worker.qk.fragment(params.config.dim)
+        rows = [gmem.nearest_address(tensor, (self.sequence, *row, 0)) for row in worker.rows]
+        for strip, k in q.warp_tile.squares():
+            upper, lower = (params.format.query_words(row, k, tensor.shape[3]) for row in rows)
+            q.set_square(strip, k, [upper[0], lower[0], upper[1], lower[1]])
+        if worker.q is None:
+            return q
+        q.store(worker.q, stmatrix=False)
+        return worker.q
+
+    def _shape(self, scores: Accumulator, block: Index) -> None:
+        params, rows, first_key = self.worker.params, self.worker.rows, block * self.worker.k.lines
+        diagonal = block_info.diagonal(params.splits.window, self.band.rows, self.band.cols)
+        params.scale.apply_ahead(scores)
+        for score_mod in params.score_mods:
+            score_mod.apply_to_rows(scores, self.sequence, rows, first_key - diagonal)
+        self._hide(scores, first_key)
+        if params.padding:
+            corner = Corner(self.sequence, 0, 0, first_key)
+            hide(scores, params.padding.visible(scores.warp_tile, corner), -INFINITY)
+
+    @cute.jit
+    def _hide(self, scores: Accumulator, first_key: Index) -> None:
+        if self.band.covers(0, self.band.rows, first_key, scores.warp_tile.cols) ^ True:
+            ptx.keep_branch()
+            hide(scores, self._visible(first_key), -INFINITY)
+
+    def _visible(self, first_key: Index) -> Any:
+        tokens = enumerate(token for token, _ in self.worker.rows)
+        return {(r, 0): self.band.row_bits(token, first_key) for r, token in tokens}
+
+    def _write(self, out: Accumulator, softmax: Softmax) -> None:
+        """In whole sectors of 32 bytes, which L2 need not fetch first."""
+        params, row_sums, quad_lane = self.worker.params, softmax.row_sums(), ptx.lane() & 3
+        slot = self.worker.split + self.sequence
+        for r, (token, head) in enumerate(self.worker.rows):
+            row = gmem.address_of(params.tensors.partials, (slot, head, token, 0))
+            exists = token < self.band.rows
+            for col, values in params.format.runs(out, r):
+                ptx.store(row + Int64(4 * col), values, when=exists)
+            state = [softmax.row_max[r], row_sums[r], params.scale.exponent, Float32(0.0)]
+            address = row + Int64(4 * out.warp_tile.cols + 16 * quad_lane)
+            ptx.store(address, state, when=exists & (quad_lane < 2))

@@ -1,0 +1,1 @@
+"""Attention's forward, on Ampere and on Hopper."""

@@ -1,0 +1,110 @@
+"""Attention forward on Ampere and Ada. One CTA computes one tile of queries.
+
+All warps both load and multiply. They split the queries, so the softmax needs no exchange between
+them. K and V have one buffer each: V loads during Q·Kᵀ, and the next K during the softmax and P·V.
+Each of a step's two barriers says that one buffer is full and that the other is free.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, cute
+
+from cute_kernels.attention.kernels.arguments import per_head
+from cute_kernels.attention.kernels.config import ForwardKernel
+from cute_kernels.attention.kernels.forward.common import Params, forward_arguments
+from cute_kernels.attention.kernels.params import Window
+from cute_kernels.attention.kernels.softmax import Softmax
+from cute_kernels.device import gmem, ptx
+from cute_kernels.device.smem import SharedMemory
+from cute_kernels.gemm.blocks.mma import WarpMma
+from cute_kernels.gemm.blocks.operand import AsyncOperand, wait_for_copies
+
+
+@dataclass(frozen=True)
+class Arguments:
+    q: AsyncOperand
+    k: AsyncOperand
+    v: AsyncOperand
+    params: Params
+
+
+def products(config: ForwardKernel, warp: Int32) -> tuple[WarpMma, WarpMma]:
+    """Q·Kᵀ and P·V."""
+    tile, dtype = config.tile, gmem.DTYPES[config.dtype]
+    qk = WarpMma(dtype, (tile.queries, tile.keys), (tile.warps, 1), warp)
+    return qk, WarpMma(dtype, (tile.queries, config.v_dim), (tile.warps, 1), warp)
+
+
+class Forward:
+    def __init__(self, config: ForwardKernel) -> None:
+        self.config = config
+        self.tile = config.tile
+
+    def arguments(self) -> tuple[Any, ...]:
+        return forward_arguments(self.config)
+
+    @cute.jit
+    def __call__(
+        self,
+        inputs: tuple,
+        out: cute.Tensor,
+        lse: cute.Tensor,
+        scale: Float32,
+        window: tuple,
+        sm_count: Int32,
+        aux: Any,
+        stream: CUstream,
+    ) -> None:
+        config, tile, (q, k, v), threads = self.config, self.tile, inputs, 32 * self.tile.warps
+        params = Params.of(config, (q, k, out, lse), scale, Window(*window), 2 * sm_count, aux)
+        args = Arguments(
+            q=AsyncOperand(per_head(q), tile.queries, config.dim, threads, whole_vectors=True),
+            k=AsyncOperand(per_head(k), tile.keys, config.dim, threads, whole_vectors=True),
+            v=AsyncOperand(per_head(v), tile.keys, config.v_dim, threads, whole_vectors=True),
+            params=params,
+        )
+        self.kernel.set_name_prefix(config.name)
+        self.kernel(args).launch(
+            grid=(args.params.block_info.scheduler.count, 1, 1),
+            block=(threads, 1, 1),
+            smem=config.smem_bytes,
+            min_blocks_per_mp=1,
+            stream=stream,
+        )
+
+    @cute.kernel
+    def kernel(self, args: Arguments) -> None:
+        tile, params, smem = self.tile, args.params, SharedMemory(self.config.smem_bytes)
+        q, k, v = args.q.allocate(smem), args.k.allocate(smem), args.v.allocate(smem)
+        qk, pv = products(self.config, ptx.warp())
+        scores, weights, out = qk.accumulator(), pv.fragment(tile.keys), pv.accumulator()
+        softmax = Softmax.empty(params.scale, qk.warp_tile)
+
+        block_info = params.block_info
+        work = block_info.work_tile(block_info.scheduler.nth(cute.arch.block_idx()[0]))
+        if work.blocks > 0:
+            args.q.load(q, block_info.origin(work))
+            args.k.load(k, params.kv_origin(work, block_info.block(work, 0)))
+        out.clear()
+        softmax.reset()
+        for i in cutlass.range(work.blocks, unroll=1):
+            block = block_info.block(work, i)
+            wait_for_copies()
+            args.v.load(v, params.kv_origin(work, block), block_info.zero_fill(work, block))
+            qk.issue(scores, q, k.T)
+            wait_for_copies()
+            if i + 1 < work.blocks:
+                args.k.load(k, params.kv_origin(work, block_info.block(work, i + 1)))
+            params.apply_mods_and_mask(scores, work, block)
+            if softmax.advance(scores):
+                softmax.correct(out)
+            params.drop(scores, work, block)
+            weights.convert(scores)
+            pv.issue(out, weights, v, add=True)
+
+        work = work.here()
+        params.normalise(out, params.finish(softmax, out.warp_tile, work))
+        params.out.until(block_info.sequences(work)[0].end).write(out, block_info.origin(work))

@@ -1,0 +1,240 @@
+"""Which scores are visible. All masks intersect.
+
+A kernel's score tile has rows and columns: queries and keys, or the reverse where it holds keys.
+
+Every kernel has a `Band`, which is arithmetic. The others read tensors, and have two methods, both
+called by a whole warp. `classify` says of a block whether some of it is visible and whether all is;
+`block_lists` asks that ahead of the kernel. `visible` gives a thread's bits of a block in between.
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+from operator import and_, or_
+from typing import Any
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, cute
+
+from cute_kernels.attention.kernels.config import CELL
+from cute_kernels.attention.kernels.params import Extras
+from cute_kernels.device import gmem, ptx
+from cute_kernels.device.integers import (
+    Flag,
+    Index,
+    ceil_div,
+    clamp,
+    maximum,
+    minimum,
+    quotient,
+    select,
+)
+from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile
+
+# Bit `c % 32` of the word at `(r, c // 32)` stands for a thread's `r`-th row and `c`-th column.
+Bits = dict[tuple[int, int], Int32]
+
+
+@dataclass(frozen=True)
+class Corner:
+    """Where a block of scores starts. `head` counts query heads."""
+
+    batch: Index
+    head: Index
+    row: Index
+    col: Index
+
+
+def words_of(warp_tile: WarpTile) -> list[tuple[int, int]]:
+    return [(r, word) for r in warp_tile.thread_rows for word in range(-(-warp_tile.cols // 128))]
+
+
+def hide(scores: Accumulator, visible: Bits, hidden: float) -> None:
+    """Tests of constant bits cost less than comparisons: one instruction sets many predicates."""
+
+    def bit(word: Int32, index: int) -> Flag:
+        return word < 0 if index == 31 else (word & (1 << index)) != 0
+
+    scores.update(lambda s, r, c: select(bit(visible[r, c // 32], c % 32), s, Float32(hidden)))
+
+
+@dataclass(frozen=True)
+class Band:
+    """In a matrix of `rows` x `cols`, row `i` sees the columns from `i + low` to `i + high`."""
+
+    rows: Index
+    cols: Index
+    low: Index
+    high: Index
+
+    @property
+    def T(self) -> "Band":
+        return Band(self.cols, self.rows, -self.high, -self.low)
+
+    def start(self, row: Index) -> Index:
+        return maximum(row + self.low, 0)
+
+    def end(self, row: Index) -> Index:
+        return minimum(row + self.high + 1, self.cols)
+
+    def blocks(self, first_row: Index, tile: tuple[int, int]) -> tuple[Index, Index]:
+        """The first block of columns that a tile of rows sees, and how many it sees."""
+        start, end = self.start(first_row), self.end(minimum(first_row + tile[0], self.rows) - 1)
+        first, sees = quotient(start, tile[1]), (start < end) & (first_row < self.rows)
+        return first, select(sees, ceil_div(maximum(end, 0), tile[1]) - first, 0)
+
+    def covers(self, first_row: Index, rows: int, first_col: Index, cols: int) -> Flag:
+        """Whether a rectangle is visible, as far as the matrix has its rows."""
+        starts_inside = first_row + rows - 1 + self.low <= first_col
+        return starts_inside & (first_col + cols <= self.end(first_row))
+
+    def visible(self, warp_tile: WarpTile, corner: Corner, check_rows: bool) -> Bits:
+        """With `check_rows`, rows past the end see nothing."""
+        bits, col = {}, corner.col + warp_tile.first_col
+        for r, word in words_of(warp_tile):
+            row = corner.row + warp_tile.row(r)
+            bits[r, word] = self.row_bits(row, col, word, row < self.rows if check_rows else True)
+        return bits
+
+    def row_bits(self, row: Index, first_col: Index, word: int = 0, exists: Flag = True) -> Int32:
+        limits = row + self.low, select(exists, self.end(row), 0)
+        counts = (thread_cols_before(x - first_col, ptx.lane() & 3) for x in limits)
+        before, upto = (ptx.low_bits(maximum(count - 32 * word, 0)) for count in counts)
+        return upto & ~before
+
+
+def thread_cols_before(end: Index, quad_lane: Index) -> Index:
+    """How many of a thread's columns lie before column `end`; not above 0 if `end` is not."""
+    return 2 * (end >> 3) + clamp((end & 7) - 2 * quad_lane, 0, 2)
+
+
+def masks_of(extras: Extras, transposed: bool, forward: bool) -> tuple[Any, ...]:
+    valid = (extras.kv_valid, extras.q_valid) if transposed else (extras.q_valid, extras.kv_valid)
+    masks: list[Any] = [Padding(*valid, hides_rows=not forward)] * any(
+        side is not None for side in valid
+    )
+    masks += [Segments(extras.segment_ids)] * (extras.segment_ids is not None)
+    masks += [TensorMask(extras.mask_bits, extras.mask_cells)] * (extras.mask_bits is not None)
+    return tuple(masks)
+
+
+def _read_run(tokens: cute.Tensor, batch: Index, first: Index, count: int) -> list[Int32]:
+    """`count` tokens' values, spread over the warp."""
+    offsets = (minimum(i + ptx.lane(), count - 1) for i in range(0, count, 32))
+    return [gmem.read(tokens, (batch, first + offset)) for offset in offsets]
+
+
+@dataclass(frozen=True)
+class Padding:
+    """A flag for each token, as (batch, tokens). Either side may have none.
+
+    In the forward no row affects another. Padded rows are left to compute junk there and are zeroed
+    at the end, so that they do not make every block of their tile partial.
+    """
+
+    rows: cute.Tensor | None
+    cols: cute.Tensor | None
+    hides_rows: Constexpr[bool]
+
+    def classify(self, corner: Corner, tile: tuple[int, int]) -> tuple[Flag, Flag]:
+        some, every = True, True
+        sides = (self.rows, corner.row, self.hides_rows), (self.cols, corner.col, True)
+        for (valid, first, hides), count in zip(sides, tile, strict=True):
+            if valid is not None:
+                flags = [value != 0 for value in _read_run(valid, corner.batch, first, count)]
+                some = cute.arch.vote_any_sync(reduce(or_, flags)) & some
+                if hides:
+                    every = cute.arch.vote_all_sync(reduce(and_, flags)) & every
+        return some, every
+
+    def visible(self, warp_tile: WarpTile, corner: Corner) -> Bits:
+        bits = dict.fromkeys(words_of(warp_tile), Int32(-1))
+        if self.cols is not None:
+            first = corner.col + warp_tile.first_col
+            words = [self._word(corner.batch, first + col) for col in range(0, warp_tile.cols, 128)]
+            bits = {(r, word): words[word] for r, word in bits}
+        if self.rows is not None and self.hides_rows:
+            for r, word in bits:
+                valid = gmem.read(self.rows, (corner.batch, corner.row + warp_tile.row(r)))
+                bits[r, word] = select(valid != 0, bits[r, word], 0)
+        return bits
+
+    def _word(self, batch: Index, first: Index) -> Int32:
+        """For each place in a quad, lane `c` reads that place's `c`-th column, and all vote."""
+        lane, word = ptx.lane(), Int32(0)
+        col = first + 8 * (lane >> 1) + (lane & 1)
+        flags = [gmem.read(self.cols, (batch, col + 2 * place)) != 0 for place in range(4)]
+        for place, flag in enumerate(flags):
+            word = select((lane & 3) == place, Int32(cute.arch.vote_ballot_sync(flag)), word)
+        return word
+
+
+@dataclass(frozen=True)
+class Segments:
+    """A token sees those with its own id. Blocks are told apart by their ranges of ids."""
+
+    ids: cute.Tensor
+
+    def classify(self, corner: Corner, tile: tuple[int, int]) -> tuple[Flag, Flag]:
+        ranges = []
+        for first, count in (corner.row, tile[0]), (corner.col, tile[1]):
+            ids = _read_run(self.ids, corner.batch, first, count)
+            ranges += [ptx.over_warp("min", reduce(minimum, ids))]
+            ranges += [ptx.over_warp("max", reduce(maximum, ids))]
+        row_low, row_high, col_low, col_high = ranges
+        some = (row_low <= col_high) & (col_low <= row_high)
+        return some, (row_low == col_high) & (col_low == row_high)
+
+    def visible(self, warp_tile: WarpTile, corner: Corner) -> Bits:
+        own = [
+            gmem.read(self.ids, (corner.batch, corner.row + warp_tile.row(r)))
+            for r in warp_tile.thread_rows
+        ]
+        bits = {}
+        for word, col in enumerate(range(0, warp_tile.cols, 128)):
+            first, count = corner.col + warp_tile.col(0) + col, min(warp_tile.cols - col, 128) // 4
+            for r, matches in enumerate(self._matches(own, corner.batch, first, count)):
+                bits[r, word] = matches
+        return bits
+
+    @cute.jit
+    def _matches(self, own: list[Int32], batch: Index, first: Index, count: int) -> list[Int32]:
+        words = [Int32(0)] * len(own)
+        for c in cutlass.range(count, unroll=4):
+            other = gmem.read(self.ids, (batch, first + 8 * (c >> 1) + (c & 1)))
+            words = _set_where_equal(words, own, other, Int32(1) << c)
+        return words
+
+
+def _set_where_equal(words: list[Int32], own: list[Int32], other: Int32, bit: Int32) -> list[Int32]:
+    return [select(mine == other, word | bit, word) for word, mine in zip(words, own, strict=True)]
+
+
+@dataclass(frozen=True)
+class TensorMask:
+    """Any mask, as `block_mask` packs it: bits in the threads' order, and a summary of cells."""
+
+    bits: cute.Tensor
+    cells: cute.Tensor
+
+    def classify(self, corner: Corner, tile: tuple[int, int]) -> tuple[Flag, Flag]:
+        # The lanes sample a grid of 8 x 4 points, close enough to meet every cell under the block.
+        row = corner.row + minimum((ptx.lane() >> 2) * CELL, tile[0] - 1)
+        col = corner.col + minimum((ptx.lane() & 3) * CELL, tile[1] - 1)
+        cell = gmem.read(
+            self.cells, (corner.batch, corner.head, quotient(row, CELL), quotient(col, CELL))
+        )
+        found = ptx.over_warp("or", cell)
+        return (found & 1) != 0, (found & 2) == 0
+
+    def visible(self, warp_tile: WarpTile, corner: Corner) -> Bits:
+        bits = {}
+        for r, word in words_of(warp_tile):
+            row, col = corner.row + warp_tile.row(r), corner.col + warp_tile.first_col + 128 * word
+            # A block whose width does not divide 128 may lie across two words.
+            spanned = (0, 0) if 128 % warp_tile.cols == 0 else (0, 1)
+            at = [(corner.batch, corner.head, row, (col >> 7) + i, ptx.lane() & 3) for i in spanned]
+            low = gmem.read(self.bits, at[0])
+            high = gmem.read(self.bits, at[1]) if spanned[1] else low
+            text = "shf.r.wrap.b32 $0, $1, $2, $3;"
+            (bits[r, word],) = ptx.asm(text, [low, high, col >> 2], [Int32], pure=True)
+        return bits

@@ -1,0 +1,71 @@
+"""Where a block's tokens lie in the cache, and their way to shared memory.
+
+Each lane looks up one token, so pages of any size cost the same. A cache without a page table has
+one page for each sequence.
+"""
+
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from cutlass import Float32, Int32, Int64, cute
+
+from cute_kernels.attention.kernels.decode.config import Cache
+from cute_kernels.device import gmem, ptx, tma
+from cute_kernels.device.integers import Divisor, Flag, Index, quotient, remainder, select
+from cute_kernels.device.smem import SmemTile
+
+
+@dataclass(frozen=True)
+class Token:
+    place: tuple[Index, Index, Index, int]  # page, offset, head, 0
+    exists: Flag  # if not, its memory may hold NaN or be nobody's, and it reads as zeros
+
+    def read(self, factors: cute.Tensor) -> Any:
+        """Its scale or zero point. Nothing waits for the load until the value is used."""
+        kind, zero = ("f32", Float32(0.0)) if factors.element_type is Float32 else ("s8", Int32(0))
+        address = gmem.address_of(factors, self.place)
+        text = f"ld.global.{kind} $0, [$1];"
+        return ptx.asm(text, [address], updates=[zero], when=self.exists)[0]
+
+    def fetch_to_l2(self, cache: cute.Tensor, when: Flag) -> None:
+        size = cache.shape[3] * gmem.itemsize(cache)
+        tma.load_bytes_to_l2(gmem.address_of(cache, self.place), size, when=when & self.exists)
+
+    def copy_block(self, cache: cute.Tensor, tile: SmemTile, threads: int, when: Flag) -> None:
+        """Starts copying the tokens of all lanes, as the lines of `tile`."""
+        own = select(self.exists, gmem.address_of(cache, self.place), Int64(0))
+        thread, chunks = remainder(cute.arch.thread_idx()[0], threads), tile.span // 16
+        first, offset = quotient(thread, chunks), remainder(thread, chunks) * 16 // tile.itemsize
+        passes = range(0, tile.lines, threads // chunks)
+        sources = {across: ptx.shuffle_wide(own, first + across) for across in passes}
+        for across, along in product(passes, range(0, tile.width, tile.panel_width)):
+            ptx.copy_async(
+                tile.address_of(first + across % 8, offset, (across & -8, along)),
+                sources[across] + Int64((offset + along) * tile.itemsize),
+                exists=(sources[across] != 0) & (offset + along < cache.shape[3]),
+                when=when & (threads // chunks <= tile.lines or first < tile.lines),
+            )
+
+
+@dataclass(frozen=True)
+class PagedKV:
+    table: cute.Tensor | None
+    size: Divisor
+    count: Index
+
+    def token(self, sequence: Index, head: Index, key: Index, is_cached: Flag) -> Token:
+        page, offset = sequence, key
+        if self.table is not None:
+            number, offset = self.size.divmod(key)
+            page = gmem.read(self.table, (sequence, number))
+            is_cached &= (page >= 0) & (page < self.count)
+        return Token((page, offset, head, 0), is_cached)
+
+
+_KINDS = Cache(("int32", 1), ("int32", 2), *[("float32", 4)] * 2, *[("int8", 4)] * 2)
+
+
+def fake_cache(names: tuple[str, ...]) -> tuple[cute.Tensor, ...] | None:
+    kinds = [getattr(_KINDS, name) for name in names]
+    return tuple(gmem.fake_tensor(dtype, rank, align=1) for dtype, rank in kinds) or None

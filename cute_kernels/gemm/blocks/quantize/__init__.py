@@ -1,0 +1,1 @@
+"""The quantizer, on which `quantize` and the cache's append are both built."""

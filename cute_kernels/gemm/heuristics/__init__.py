@@ -1,0 +1,1 @@
+"""Which kernel and launch shape a product gets. Pure Python."""

@@ -1,0 +1,55 @@
+"""A product as tile choice sees it."""
+
+from dataclasses import dataclass, replace
+
+from cute_kernels.gemm.kernels.config import NO_EPILOGUE, UNQUANTIZED, Epilogue, Quantization
+from cute_kernels.runtime.layout import MAX_SIZE
+
+
+@dataclass(frozen=True)
+class GemmProblem:
+    """All that the choice of a kernel depends on. `launch.prepare` describes the tensors."""
+
+    m: int
+    n: int  # the output's width
+    k: int
+    batches: int
+    dtypes: tuple[str, str]  # of a and b; keys of `BITS`
+    out_dtype: str
+    a_k_major: bool  # contiguous along K, not along M
+    b_k_major: bool  # contiguous along K, not along N
+    batched: bool
+    out_order: str  # which of the output's lines are contiguous: "rows", "cols" or "none"
+    out_aligned: bool  # its address and other strides are multiples of 16 bytes
+    epilogue: Epilogue = NO_EPILOGUE
+    quantization: Quantization = UNQUANTIZED
+    groups: str = ""  # what offsets cut up among the `batches`: "rows" or "depth"
+
+    def __post_init__(self) -> None:
+        if max(self.m, self.n * (1 + self.epilogue.gated), self.k, self.batches) > MAX_SIZE:
+            raise ValueError(
+                f"the product has M = {self.m}, N = {self.n}, K = {self.k} and {self.batches} "
+                "batches; on a GPU each must be at most 2^31 - 2^16, so compute it in parts"
+            )
+
+    @property
+    def transposed(self) -> "GemmProblem":
+        """The same work as `out.T = b.T @ a.T`."""
+        return replace(
+            self,
+            m=self.n,
+            n=self.m,
+            dtypes=self.dtypes[::-1],
+            a_k_major=self.b_k_major,
+            b_k_major=self.a_k_major,
+            out_order={"rows": "cols", "cols": "rows", "none": "none"}[self.out_order],
+            quantization=self.quantization.transposed,
+        )
+
+    @property
+    def out_layout(self) -> str:
+        if self.out_order == "rows":
+            return "aligned" if self.out_aligned else "rows"
+        # TMA clips a line at multiples of 16 bytes only.
+        whole_lines = self.out_aligned and self.m % 8 == 0 and self.out_dtype != "float32"
+        return "columns" if whole_lines and not self.groups else "strided"

@@ -1,0 +1,73 @@
+"""The kernels that can serve a GEMM call, whatever its sizes."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from cute_kernels.gemm.kernels.config import BITS, GemmKernel, GemmTile
+from cute_kernels.runtime.gpu import Gpu
+
+# Each gets as many of its stages as fit. Tiles of 256 rows are no faster, but for int4.
+# Dealing out a last wave's steps evenly (stream-K) loses most of its gain to the fp32 sums.
+# Stages twice as deep gain at most 4% where memory is the limit, and lose up to 24% elsewhere.
+# Fetching later tiles' operands to L2 only slows down a product that is bound by its stores.
+SIXTEEN_BITS = (
+    GemmTile(90, 128, 256, 64, 4, (2, 1), store_slots=2),
+    GemmTile(90, 128, 192, 64, 5, (1, 1), ping_pong=True, store_slots=1),
+    GemmTile(90, 128, 192, 64, 5, (2, 1), store_slots=1),
+    GemmTile(90, 128, 128, 64, 5, (1, 1), ping_pong=True, store_slots=4),
+    GemmTile(90, 128, 128, 64, 6, (2, 1), store_slots=2),
+    GemmTile(90, 128, 96, 64, 7, (2, 1), store_slots=1),
+    GemmTile(90, 128, 64, 64, 8, (2, 1), store_slots=2),
+    GemmTile(90, 192, 192, 64, 4, (3, 1), store_slots=1),
+    GemmTile(90, 192, 128, 64, 5, (3, 1), store_slots=1),
+    GemmTile(90, 64, 192, 64, 6, (1, 1), store_slots=2),
+    GemmTile(90, 64, 128, 64, 9, (1, 1), store_slots=1),
+    GemmTile(90, 64, 64, 64, 13, (1, 1), store_slots=2),
+    # Two of these fit an SM, so the next kernel can start beside it.
+    GemmTile(90, 64, 128, 64, 4, (1, 1), store_slots=2),
+    GemmTile(90, 64, 16, 64, 11, (1, 1)),
+    GemmTile(80, 128, 256, 64, 3, (2, 4)),
+    GemmTile(80, 128, 256, 32, 4, (2, 4)),
+    GemmTile(80, 128, 128, 32, 4, (2, 2)),
+    GemmTile(80, 64, 64, 64, 4, (2, 2)),
+    GemmTile(80, 64, 16, 64, 6, (4, 1)),
+)
+EIGHT_BITS = (
+    GemmTile(90, 128, 256, 128, 4, (2, 1), store_slots=2),
+    GemmTile(90, 128, 192, 128, 5, (1, 1), ping_pong=True, store_slots=1),
+    GemmTile(90, 192, 128, 128, 5, (3, 1), store_slots=1),
+    GemmTile(90, 128, 128, 128, 6, (2, 1), store_slots=2),
+    GemmTile(90, 64, 64, 128, 12, (1, 1), store_slots=2),
+    GemmTile(90, 64, 16, 128, 14, (1, 1)),
+    GemmTile(80, 128, 128, 128, 3, (2, 4)),
+    GemmTile(80, 64, 32, 128, 4, (4, 1)),
+)
+DECODED = (
+    GemmTile(90, 128, 128, 128, 5, (2, 1), store_slots=1),
+    GemmTile(90, 128, 64, 128, 8, (2, 1), store_slots=1),
+    GemmTile(90, 256, 16, 128, 10, (4, 1)),
+    GemmTile(90, 128, 16, 128, 8, (2, 1)),
+    GemmTile(80, 128, 128, 128, 3, (4, 2)),
+    GemmTile(80, 64, 16, 128, 4, (4, 1)),
+)
+
+
+def kernels(gpu: Gpu, family: GemmKernel) -> Iterator[GemmKernel]:
+    """`problem` with each tile that suits it, in place of its own."""
+    bits = [BITS[dtype] for dtype in family.dtypes]
+    table = DECODED if bits[0] != bits[1] else EIGHT_BITS if bits[0] == 8 else SIXTEEN_BITS
+    for tile in table:
+        if tile.arch == gpu.arch and _suits(family, tile):
+            stages = range(tile.stages, 1 if bits[0] != bits[1] else 2, -1)
+            options = [replace(family, tile=replace(tile, stages=count)) for count in stages]
+            yield from [kernel for kernel in options if kernel.smem_bytes <= gpu.smem_limit][:1]
+
+
+def _suits(family: GemmKernel, tile: GemmTile) -> bool:
+    if family.epilogue.gated and tile.n % 64:
+        return False
+    if tile.warps == 16 and family.dtypes[0] != "int4":
+        return False  # bytes take more registers to decode
+    if tile.warps == 12 and replace(family, tile=tile).staged:
+        return False  # and so do the addresses of scales
+    return not tile.ping_pong or (family.method == "direct" and family.groups != "depth")

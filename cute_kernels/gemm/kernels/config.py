@@ -1,0 +1,334 @@
+"""What a GEMM kernel is compiled for. Sizes and strides are not part of it."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from cute_kernels.gemm.blocks.quantize.config import REDUCE_BYTES, WARP
+from cute_kernels.gemm.blocks.sizes import (
+    BARRIER_BYTES,
+    BLOCK,
+    HALF_AN_SM,
+    SHORT_NAMES,
+    STORE_SLOT_BYTES,
+    round_up,
+)
+
+FP8 = ("float8_e4m3fn", "float8_e5m2")
+BITS = {"float16": 16, "bfloat16": 16, "int8": 8, "int4": 4} | dict.fromkeys(FP8, 8)
+COARSE = 64  # columns for each of the scales in a stage, unless every column has its own
+FACTORS = ("scale_a", "scale_b", "zero_a", "zero_b")
+
+
+@dataclass(frozen=True)
+class Granularity:
+    """How many values a scale or zero point has: "one", one for "each" element, or for "blocks"."""
+
+    across: str  # M for a's, N for b's
+    along: str  # K
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """An operand stands for `scale * (values - zero)`."""
+
+    scale_a: Granularity | None = None
+    scale_b: Granularity | None = None
+    zero_a: Granularity | None = None
+    zero_b: Granularity | None = None
+    fast_accum: bool = False
+    group_size: int = 0  # of an int4 operand, which holds its own scales; at most BLOCK
+
+    @property
+    def transposed(self) -> "Quantization":
+        a, b = (self.scale_a, self.zero_a), (self.scale_b, self.zero_b)
+        return replace(self, scale_a=b[0], zero_a=b[1], scale_b=a[0], zero_b=a[1])
+
+    @property
+    def given(self) -> dict[str, Granularity]:
+        return {name: granularity for name in FACTORS if (granularity := getattr(self, name))}
+
+    def is_fused(self, dtypes: tuple[str, str]) -> bool:
+        """Whether a kernel applies these. If not, the operands must be dequantized first."""
+        granularities = self.given.values()
+        if BITS[dtypes[0]] != BITS[dtypes[1]]:
+            return all(
+                granularity.along != "each" or granularity.across == "one"
+                for granularity in granularities
+            )
+        allowed = ("one",) if self.zero_a or self.zero_b else ("one", "blocks")
+        return all(granularity.along in allowed for granularity in granularities)
+
+    def method(self, dtypes: tuple[str, str], fp8_cores: bool) -> str:
+        """How a stage reaches the sums; see `products`."""
+        if BITS[dtypes[0]] != BITS[dtypes[1]]:
+            return "decoded"
+        drifts = dtypes[0] in FP8 and fp8_cores and not self.fast_accum
+        return "promoted" if drifts or self.staged(dtypes, (1, 1, 1)) else "direct"
+
+    def staged(self, dtypes: tuple[str, str], tile: tuple[int, int, int]) -> dict[str, int]:
+        """Those that the K loop needs, with their count in a stage. The epilogue has the rest."""
+        (m, n, k), mixed = tile, BITS[dtypes[0]] != BITS[dtypes[1]]
+
+        def count(name: str, granularity: Granularity) -> int:
+            if granularity.along == "each":
+                return k
+            return m if name.endswith("a") else n if granularity.across == "each" else 256 // COARSE
+
+        return {
+            name: count(name, granularity)
+            for name, granularity in self.given.items()
+            if granularity.along != "one" or (mixed and name.startswith("zero"))
+        }
+
+    def aux(self, dtypes: tuple[str, str]) -> list[str]:
+        """The tensors that come with the operands. A zero point needs the other operand's sums."""
+        sums = [("sums_a", self.zero_b), ("sums_b", self.zero_a)]
+        return [*self.given, *(name for name, zero in sums if zero and dtypes[0] == dtypes[1])]
+
+
+UNQUANTIZED = Quantization()
+
+
+def int4_strip_bytes(group_size: int) -> int:
+    """Of 16 rows by BLOCK of K: the codes, then a word for each row and group."""
+    return 16 * (BLOCK // 2 + 4 * (BLOCK // group_size))
+
+
+GATES = {"swiglu": "silu", "geglu": "gelu"}
+SPLIT = ("whole", "parts", "lead", "workspace")  # the extras of a kernel that splits K
+COUNTER_BYTES = 128  # ahead of each warp's partial sums
+BAND = 8  # rows of tiles that are computed together, or twice as many flat ones; see `order`
+SHALLOW = 256  # up to this K, writing the output is the work, and that goes best row by row
+WIDTH_STEP, WIDTH_RANGE = 16, 64  # of the widths that one Hopper kernel serves
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Which terms `activation(alpha * a @ b + beta * c + bias)` has."""
+
+    alpha: bool = False
+    c: str = ""  # its dtype
+    bias: str = ""
+    activation: str = ""
+
+    @property
+    def gated(self) -> bool:
+        """`b` then has twice the columns: the gate's, then those that the gate multiplies."""
+        return self.activation in GATES
+
+    @property
+    def name(self) -> str:
+        terms = [name for name in ("alpha", "c", "bias") if getattr(self, name)]
+        return "".join(f"_{name}" for name in (*terms, self.activation) if name)
+
+
+NO_EPILOGUE = Epilogue()
+
+
+@dataclass(frozen=True)
+class GemmTile:
+    """One CTA's `m` x `n` part of the output, and how it is computed."""
+
+    arch: int
+    m: int
+    n: int  # at most; see `GemmKernel.widths`
+    k: int  # the depth of a stage
+    stages: int
+    grid: tuple[int, int]  # the tile is split over so many warpgroups (SM90) or warps (SM80)
+    ping_pong: bool = False  # SM90: two warpgroups, each with a whole tile, take turns
+    store_slots: int = 0  # SM90: output buffers per warp; with none, stores go from registers
+
+    @property
+    def warps(self) -> int:
+        """Those that multiply."""
+        units = self.grid[0] * self.grid[1] * (2 if self.ping_pong else 1)
+        return units * (4 if self.arch == 90 else 1)
+
+    @property
+    def name(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}_{self.stages}stages" + "_pingpong" * self.ping_pong
+
+
+class LaunchShape(NamedTuple):
+    """The part of a choice that takes no compile."""
+
+    width: Any  # of the tiles, one of `GemmKernel.widths`
+    down: Any = 1  # a cluster's CTAs along m, which share their loads of `b`
+    across: Any = 1
+    clusters: Any = 0  # that can run at once
+    a_ahead: Any = 0  # stages that a CTA fetches to L2 while the kernel before ends
+    b_ahead: Any = 0
+    wide: Any = 0  # see `TileScheduler`
+    trim: Any = 0  # of one CTA's tile
+
+
+@dataclass(frozen=True)
+class GemmKernel:
+    """Called as `kernel(a, b, out, cut, extras)`, on Ampere without the cut; see `launch`.
+
+    If `swapped`, the kernel computes the transpose, and the other fields describe that product.
+    """
+
+    dtypes: tuple[str, str]
+    out_dtype: str
+    a_k_major: bool  # contiguous along K, not along M
+    b_k_major: bool  # contiguous along K, not along N
+    batched: bool
+    tile: GemmTile
+    out_layout: str = "aligned"  # "aligned" rows, any "rows", aligned "columns", or "strided"
+    swapped: bool = False
+    split: bool = False  # the last tiles are split along K
+    epilogue: Epilogue = NO_EPILOGUE
+    quantization: Quantization = UNQUANTIZED
+    groups: str = ""
+    fp8_cores: bool = True
+
+    @property
+    def method(self) -> str:
+        return self.quantization.method(self.dtypes, self.fp8_cores)
+
+    @property
+    def staged(self) -> dict[str, int]:
+        return self.quantization.staged(self.dtypes, (self.tile.m, self.tile.n, self.tile.k))
+
+    @property
+    def widths(self) -> range:
+        """Of the tiles that it can compute. The launch picks one."""
+        n, fixed = self.tile.n, self.epilogue.gated or self.method != "direct"
+        span = 1 if fixed or self.tile.arch == 80 else min(n, WIDTH_RANGE)
+        return range(n, n - span, -WIDTH_STEP)
+
+    @property
+    def tapers(self) -> bool:
+        """Whether the last tiles can be narrower. They load as much, so small ones gain nothing."""
+        is_large = len(self.widths) > 1 and self.tile.m >= 128 and self.tile.n > 128
+        return is_large and not (self.batched or self.groups or self.split)
+
+    @property
+    def stores_late(self) -> bool:
+        """See `late_store`. Narrower tiles can hide their stores by ping-pong."""
+        plain = self.method == "direct" and not (self.groups or self.epilogue.gated)
+        halves = self.out_layout == "aligned" and self.out_dtype != "float32"
+        return self.tile.arch == 90 and self.tile.n == 256 and plain and halves
+
+    @property
+    def turns_back(self) -> bool:
+        """Every other tile goes through K backwards, and so starts with what L2 still holds.
+
+        Ping-pong's producers have no register to spare for it.
+        """
+        return self.method == "direct" and not (self.groups or self.tile.ping_pong)
+
+    @property
+    def b_pieces(self) -> int:
+        """The loads that fill a tile of `b`."""
+        return 2 * self.tile.grid[1] if self.epilogue.gated else 1
+
+    @property
+    def aux(self) -> tuple[str, ...]:
+        """What the kernel's last argument holds, which is None if that is nothing."""
+        terms = self.epilogue
+        names = ["alpha"] * terms.alpha + ["c", "beta"] * bool(terms.c)
+        names += ["bias"] * bool(terms.bias) + ["offs"] * bool(self.groups)
+        names += self.quantization.aux(self.dtypes)
+        return *names, *SPLIT * self.split
+
+    @property
+    def row_major(self) -> tuple[bool, bool]:
+        """Whether `a`, as M x K, and `b`, as K x N, have contiguous rows."""
+        return self.a_k_major, not self.b_k_major
+
+    @property
+    def program(self) -> str:
+        return f"cute_kernels.gemm.kernels.sm{self.tile.arch}:Gemm"
+
+    @property
+    def stage_bytes(self) -> int:
+        tile, (a_bits, b_bits) = self.tile, (BITS[dtype] for dtype in self.dtypes)
+        panel = 8 if self.b_k_major else 32 if tile.arch == 80 else 64 if tile.n > 32 else 16
+        a = tile.m * tile.k * a_bits // 8
+        if a_bits == 4:
+            a = tile.m // 16 * int4_strip_bytes(self.quantization.group_size)
+        return a + round_up(tile.n, panel) * tile.k * b_bits // 8 + 4 * sum(self.staged.values())
+
+    @property
+    def smem_bytes(self) -> int:
+        tile = self.tile
+        rest = tile.warps * tile.store_slots * STORE_SLOT_BYTES + BARRIER_BYTES
+        return tile.stages * self.stage_bytes + rest * (tile.arch == 90)
+
+    @property
+    def fits_twice(self) -> bool:
+        """In one of Hopper's SMs, so that the next kernel can start beside it."""
+        return self.tile.arch == 90 and self.smem_bytes < HALF_AN_SM
+
+    @property
+    def name(self) -> str:
+        layout = ("n" if self.a_k_major else "t") + ("t" if self.b_k_major else "n")
+        types = "_".join(SHORT_NAMES[x] for x in (*dict.fromkeys(self.dtypes), self.out_dtype))
+        flags = [flag for flag in ("batched", "swapped", "split") if getattr(self, flag)]
+        flags += [self.out_layout] * (self.out_layout != "aligned")
+        flags += [self.method] * (self.method != "direct")
+        flags += [f"groups_of_{self.groups}"] * bool(self.groups)
+        problem = "_".join([types, layout, self.tile.name, *flags])
+        return f"gemm_sm{self.tile.arch}_{problem}{self.epilogue.name}"
+
+
+@dataclass(frozen=True)
+class ActivationKernel:
+    """Called as `kernel(x, y)`, or `kernel(x, dy, dx)`, on contiguous matrices that are not empty.
+
+    With a gated activation `x` and `dx` are twice as wide as `y` and `dy`.
+    """
+
+    dtype: str
+    activation: str
+    vectors: bool  # every row of `y` is made of aligned 16 bytes
+    backward: bool
+
+    @property
+    def program(self) -> str:
+        return f"cute_kernels.gemm.kernels.activation:{'Backward' if self.backward else 'Forward'}"
+
+    @property
+    def smem_bytes(self) -> int:
+        return 0
+
+    @property
+    def name(self) -> str:
+        direction = "backward" if self.backward else "forward"
+        access = "vectors" if self.vectors else "scalars"
+        return f"{self.activation}_{direction}_{self.dtype}_{access}"
+
+
+SUM_BYTES = 64  # that a thread of `RowSumsKernel` has in flight
+
+
+RUN = 8 * WARP  # the columns that a warp of `DequantizeKernel` takes
+
+
+@dataclass(frozen=True)
+class RowSumsKernel:
+    """Called as `kernel(x, sums, team)` on tensors of rank 4. The rows of `x` are aligned."""
+
+    program = "cute_kernels.gemm.kernels.dequantize:RowSums"
+    smem_bytes = REDUCE_BYTES
+    name = "row_sums"
+
+
+@dataclass(frozen=True)
+class DequantizeKernel:
+    """Called as `kernel(values, scale, zero, out)` on tensors of rank 4. `values` is bytes."""
+
+    values_dtype: str
+    dtype: str
+    scale: bool  # or it is None
+    zero: bool
+
+    program = "cute_kernels.gemm.kernels.dequantize:Dequantize"
+    smem_bytes = 0
+
+    @property
+    def name(self) -> str:
+        factors = "_scale" * self.scale + "_zero" * self.zero
+        return f"dequantize_{self.values_dtype}_{self.dtype}{factors}"

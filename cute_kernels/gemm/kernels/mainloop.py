@@ -1,0 +1,216 @@
+"""A GEMM's stages in shared memory, and how quantized operands get from one to the sums.
+
+`GemmKernel.method` picks the way. The plain product, "direct", is in the kernels' own loops, because
+it alone can stay in flight from one stage to the next.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product
+from typing import Any
+
+from cutlass import BFloat16, Float16, Float32, Int32, cute
+
+from cute_kernels.device import gmem, narrow, ptx
+from cute_kernels.device.integers import Index, quotient
+from cute_kernels.device.smem import Run, SharedMemory, SmemTile
+from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment, WarpTile
+from cute_kernels.gemm.blocks.sizes import BLOCK
+from cute_kernels.gemm.kernels.common import Params
+from cute_kernels.gemm.kernels.config import COARSE, GemmKernel, int4_strip_bytes
+from cute_kernels.gemm.kernels.scales import Staged
+from cute_kernels.gemm.kernels.scheduler import GroupPart, clear_outside
+
+
+@dataclass(frozen=True)
+class Stage:
+    a: Any  # a Tile of M x K, or an int4 weight's Run
+    b: SmemTile  # of K x N
+    factors: dict[str, Staged]
+
+
+def add_stage(config: GemmKernel, mma: Any, acc: Accumulator, stage: Stage) -> None:
+    if config.method == "promoted":
+        _add_promoted(mma, acc, stage)
+        return
+    left = mma.fragment(config.tile.k)
+    if config.dtypes[0] == "int4":
+        _decode_int4(left, stage.a, config.quantization.group_size)
+    else:
+        _decode_bytes(left, stage, config)
+    mma.issue(acc, left, stage.b, add=True)
+    mma.wait(acc)
+
+
+def _add_promoted(mma: Any, acc: Accumulator, stage: Stage) -> None:
+    """Sums one stage on the tensor cores, then adds that in fp32, times the stage's scales.
+
+    The fp8 tensor cores keep only about 14 bits of a running sum. The second accumulator needs
+    registers, so a large tile goes piece by piece. One warpgroup adds while another multiplies;
+    making them take turns is slower than leaving that to the hardware.
+    """
+    rows = 64 if mma.unit_warps == 4 else mma.rows
+    cols = mma.cols if mma.rows // rows * mma.cols <= 192 else min(mma.cols, 128)
+    piece, (top, left) = replace(mma, shape=(rows, cols), grid=(1, 1)), mma.origin
+    for row, col in product(range(0, mma.rows, rows), range(0, mma.cols, cols)):
+        if row or col:
+            acc.pin()
+            ptx.end_block()  # or ptxas starts this piece early, in registers that it lacks
+        sums, total = piece.accumulator(), acc.piece(row, rows, col, cols)
+        piece.issue(sums, stage.a.rows(top + row, rows), stage.b.cols(left + col, cols))
+        scale = _scales(stage.factors, total.warp_tile)
+        piece.wait(sums)
+        for r, c in product(total.warp_tile.thread_rows, total.warp_tile.thread_cols):
+            term = Float32(sums[r, c])
+            total[r, c] = (
+                ptx.fma(term, scale(r, c), total[r, c]) if stage.factors else total[r, c] + term
+            )
+
+
+def _scales(factors: dict[str, Staged], warp_tile: WarpTile) -> Any:
+    """The product of both operands' scales, as a function of a thread's row and column."""
+    a, b, one = factors.get("scale_a"), factors.get("scale_b"), Float32(1.0)
+    rows = [a.read(warp_tile.row(r))[0] if a else one for r in warp_tile.thread_rows]
+    if b is None:
+        return lambda r, c: rows[r]
+    if b.granularity.across == "each":
+        return lambda r, c: rows[r] * b.read(warp_tile.col(c))[0]
+    cols = [
+        b.read(quotient(warp_tile.first_col + col, COARSE))[0]
+        for col in range(0, warp_tile.cols, COARSE)
+    ]
+    return lambda r, c: rows[r] * cols[4 * c // COARSE]
+
+
+def _decode_bytes(left: Fragment, stage: Stage, config: GemmKernel) -> None:
+    """`scale * (values - zero)`, with such of the two as are staged."""
+    warp_tile, lane = left.warp_tile, ptx.lane()
+    tile = stage.a.rows(warp_tile.first_row, warp_tile.height)
+    zero, scale = (
+        _by_element(stage.factors.get(name), warp_tile) for name in ("zero_a", "scale_a")
+    )
+    for strip, k in warp_tile.squares():
+        words = []
+        for half, r in product((0, 8), (2 * strip, 2 * strip + 1)):
+            row = strip * warp_tile.pitch + r % 2 * 8
+            pair = _read_pair(tile, lane >> 2, 2 * (lane & 3), (row, k + half))
+            values = narrow.to_floats(config.dtypes[0], pair, config.fp8_cores)
+            if zero:
+                values = [x - z for x, z in zip(values, zero(r, k + half), strict=True)]
+            if scale:
+                values = [x * s for x, s in zip(values, scale(r, k + half), strict=True)]
+            words.append(ptx.pack(left.dtype, *values))
+        left.set_square(strip, k, words)
+
+
+def _read_pair(tile: SmemTile, row: Int32, k: Int32, step: tuple[int, int]) -> Int32:
+    """Two neighbours along K, as the low bytes of a word."""
+    if not tile.transposed:
+        return ptx.load_unsigned(tile.address_of(row, k, step), 16)
+    low, high = (ptx.load_unsigned(tile.address_of(k + i, row, step[::-1]), 8) for i in (0, 1))
+    return low | high << 8
+
+
+def _by_element(factor: Staged | None, warp_tile: WarpTile) -> Any:
+    """As a function of a thread's row and a multiple of 8 along K: its two values there."""
+    if factor is None:
+        return None
+    if factor.granularity.along == "each":
+        read = cache(lambda k: factor.read(k + 2 * (ptx.lane() & 3), 2))
+        return lambda r, k: read(k)
+    rows = [factor.read(warp_tile.row(r)) * 2 for r in warp_tile.thread_rows]
+    return lambda r, k: rows[r]
+
+
+def _decode_int4(left: Fragment, run: Run, group_size: int) -> None:
+    """A code in the low bits of 128 (bf16) or 1024 (fp16) adds itself to that number."""
+    warp_tile, lane, dtype = left.warp_tile, ptx.lane(), left.dtype
+    base = {BFloat16: 0x4300_4300, Float16: 0x6400_6400}[dtype]
+    for strip in range(warp_tile.strips):
+        number = (warp_tile.first_row + strip * warp_tile.pitch) >> 4
+        start = run.address + number * int4_strip_bytes(group_size)
+        codes = [x for half in (0, 512) for x in ptx.load(start + half + 16 * lane, Int32, 4)]
+        for group in range(BLOCK // group_size):
+            rows = ptx.load(start + 1024 + 64 * group + 8 * (lane >> 2), Int32, 2)
+            zeros = [(word & 15) * 0x1_0001 | base for word in rows]
+            scales = [ptx.pack(dtype, *[(word & -16).bitcast(Float32)] * 2) for word in rows]
+            for k in range(group * group_size, (group + 1) * group_size, 16):
+                pairs = [
+                    narrow.masked_or(codes[k // 16] >> 4 * i, 0xF_000F, base) for i in range(4)
+                ]
+                words = [
+                    narrow.multiply(
+                        dtype, narrow.subtract(dtype, pair, zeros[i % 2]), scales[i % 2]
+                    )
+                    for i, pair in enumerate(pairs)
+                ]
+                left.set_square(strip, k, words)
+
+
+CLEARED = 8  # a named barrier, past those of `PingPong`
+
+
+def make_mma(kind: Any, config: GemmKernel, warp: Index) -> Any:
+    """`kind` is `Wgmma` or `WarpMma`."""
+    tile, names = (
+        config.tile,
+        config.dtypes[1:] * 2 if config.method == "decoded" else config.dtypes,
+    )
+    a, b = (gmem.DTYPES[name] for name in names)
+    return kind(a, (tile.m, tile.n), tile.grid, warp, b, config.fp8_cores)
+
+
+@dataclass(frozen=True)
+class Stages:
+    params: Params
+    a: Any  # a SmemTile, or an int4 weight's Run
+    b: SmemTile
+    factors: tuple[Run, ...]
+
+    @staticmethod
+    def allocate(smem: SharedMemory, params: Params, a: Any, b: Any) -> "Stages":
+        config, count = params.config, params.config.tile.stages
+        operands = a.allocate(smem, count), b.allocate(smem, count, config.b_pieces)
+        return Stages(
+            params, *operands, tuple(smem.run(4 * n, count) for n in config.staged.values())
+        )
+
+    def __getitem__(self, stage: Index) -> Stage:
+        config, a, b = self.params.config, self.a.stage(stage), self.b.stage(stage)
+        factors = {
+            name: Staged(run.stage(stage).address, factor.granularity)
+            for name, factor, run in self._factors()
+        }
+        return Stage(a if config.a_k_major else a.T, b.T if config.b_k_major else b, factors)
+
+    @property
+    def sides_with_factors(self) -> set[int]:
+        return {name.endswith("b") for name in self.params.config.staged}
+
+    def gather_factors(
+        self, side: int, stage: Index, start: Any, thread: Index, threads: int
+    ) -> None:
+        for name, factor, run in self._factors():
+            if name.endswith("b") == side:
+                pitch = COARSE if side and factor.granularity.across != "each" else 1
+                factor.copy(run.stage(stage), start, pitch, thread, threads)
+
+    def _factors(self) -> list[Any]:
+        return list(zip(self.params.config.staged, self.params.factors, self.factors, strict=True))
+
+    def keep_to_group(self, stage: Index, part: Any, step: Index) -> None:
+        """By all warps that multiply, once the stage of the part's `step`-th step has arrived."""
+        if self.params.config.groups == "depth":
+            self._clear_neighbours(
+                stage, part, (part.first_step + step) * self.params.config.tile.k
+            )
+
+    @cute.jit
+    def _clear_neighbours(self, stage: Index, part: GroupPart, k: Index) -> None:
+        config, limits = self.params.config, (part.start - k, part.end - k)
+        threads = 32 * config.tile.warps
+        if (limits[0] > 0) | (limits[1] < config.tile.k):
+            clear_outside(self.a.stage(stage), config.a_k_major, *limits, threads)
+            clear_outside(self.b.stage(stage), config.b_k_major, *limits, threads)
+            fence = "fence.proxy.async.shared::cta;" * (config.tile.arch == 90)
+            ptx.asm(f"{fence} bar.sync {CLEARED}, {threads};")

@@ -1,0 +1,422 @@
+"""GEMM on Hopper. One CTA stays on each SM and works through its share of the output's tiles.
+
+Warps
+    consumers   Up to four warpgroups multiply and store. Either each has a part of a tile's rows
+                (cooperative), or two have their own tiles and one stores while the other multiplies
+                (ping-pong).
+    producers   Two warps of the last warpgroup load `a` and `b` with TMA, and run ahead into the
+                next tile while the consumers store. A lone warp takes some six clocks for each
+                instruction, so one for both would hold up small tiles. The other two gather the
+                scales that vary along K.
+
+Barriers
+    ring        One step for each stage of K, counted across tiles. In a cluster a stage holds data
+                from several CTAs, so it is free once the consumers of all have read it.
+    turns       Ping-pong only: orders the two warpgroups' K loops.
+
+A CTA starts while the kernel before it ends. Each warp waits for that before it touches memory.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Int32, const_expr, cute
+
+from cute_kernels.device import gmem, ptx, tma
+from cute_kernels.device.integers import Flag, Index, ceil_div, minimum, quotient, select
+from cute_kernels.device.pipeline import (
+    WARPGROUP,
+    Cursor,
+    PingPong,
+    Pipeline,
+    order_after_reads,
+    publish_barriers,
+    register_budget,
+)
+from cute_kernels.device.smem import SharedMemory, SmemTile
+from cute_kernels.gemm.blocks.fragments import Accumulator
+from cute_kernels.gemm.blocks.mma import Wgmma
+from cute_kernels.gemm.blocks.store import ColumnStore, RowStore, TmaStore
+from cute_kernels.gemm.kernels import mainloop
+from cute_kernels.gemm.kernels.common import (
+    Params,
+    Seat,
+    as_matrices,
+    fake_arguments,
+    in_order,
+    operand,
+)
+from cute_kernels.gemm.kernels.config import GemmKernel, LaunchShape
+from cute_kernels.gemm.kernels.load import Int4Operand, Loader, Sharers
+from cute_kernels.gemm.kernels.mainloop import Stages, make_mma
+from cute_kernels.gemm.kernels.split_k import Part
+from cute_kernels.gemm.kernels.store_sm90 import LateStore
+
+LARGE_OUTPUT = 64 << 20  # bytes: more than L2 could keep for the next kernel
+
+
+@dataclass(frozen=True)
+class Arguments:
+    a: Any  # a Loader or an Int4Operand
+    b: Loader
+    store: Any
+    params: Params
+    launch_shape: LaunchShape
+
+
+class Gemm:
+    def __init__(self, config: GemmKernel) -> None:
+        self.config = config
+        self.tile = config.tile
+
+    def arguments(self) -> tuple[Any, ...]:
+        return fake_arguments(self.config)
+
+    @cute.jit
+    def __call__(
+        self,
+        a: cute.Tensor,
+        b: cute.Tensor,
+        out: cute.Tensor,
+        launch_shape: tuple,
+        aux: Any,
+        stream: CUstream,
+    ) -> None:
+        args = self.describe(a, b, out, LaunchShape(*launch_shape), aux)
+        ctas = args.launch_shape.down * args.launch_shape.across
+        self.kernel.set_name_prefix(self.config.name)
+        self.kernel(args).launch(
+            grid=(args.launch_shape.clusters * ctas, 1, 1),
+            block=(32 * self.tile.warps + WARPGROUP, 1, 1),
+            cluster=(ctas, 1, 1),
+            smem=self.config.smem_bytes,
+            min_blocks_per_mp=1,
+            use_pdl=True,
+            stream=stream,
+        )
+
+    def describe(
+        self, a: Any, b: Any, out: cute.Tensor, launch_shape: LaunchShape, aux: Any
+    ) -> Arguments:
+        config, (left, right) = self.config, in_order(a, b, not self.config.swapped)
+        params = Params.of(config, a, out, launch_shape, aux)
+        tma.bind_context()
+        return Arguments(
+            a=self.loader(0, left, params, launch_shape),
+            b=self.loader(1, right, params, launch_shape),
+            store=self.store(params, out),
+            params=params,
+            launch_shape=launch_shape._replace(
+                clusters=minimum(params.most, launch_shape.clusters)
+            ),
+        )
+
+    def loader(
+        self, side: int, tensor: cute.Tensor, params: Params, launch_shape: LaunchShape
+    ) -> Any:
+        config, scheduler = self.config, params.scheduler
+        if config.dtypes[side] == "int4":
+            return Int4Operand.of(config, tensor)
+        k_major, used, sharers, readers = (
+            (config.a_k_major, self.tile.m, launch_shape.across, scheduler.tile_cols),
+            (
+                config.b_k_major,
+                quotient(launch_shape.width, config.b_pieces),
+                launch_shape.down,
+                scheduler.tile_rows,
+            ),
+        )[side]
+        # All tiles that need some of it run at the same time. A batch may be a broadcast one.
+        one_pass = (params.most <= launch_shape.clusters) | ((readers == 1) & (not config.batched))
+        return Loader.of(*operand(config, side, tensor), k_major, used, sharers, one_pass)
+
+    def store(self, params: Params, out: cute.Tensor) -> Any:
+        config, matrices = self.config, params.out.matrices
+        if config.out_layout == "strided" or not self.tile.store_slots:
+            return params.out
+        if config.out_layout == "rows":
+            return RowStore(params.out)
+        if config.out_layout == "columns":
+            return ColumnStore.of(as_matrices(out, config.swapped))
+        span = 64 if (self.tile.n >> config.epilogue.gated) * gmem.itemsize(matrices) % 128 else 128
+        store = TmaStore.of(params.out, self.tile.store_slots * 128 // span, span)
+        return replace(store, policy=tma.l2_policy(once=gmem.nbytes(matrices) >= LARGE_OUTPUT))
+
+    @cute.kernel
+    def kernel(self, args: Arguments) -> None:
+        warps, warp = self.tile.warps, ptx.warp()
+        cta = Cta.of(args, SharedMemory(self.config.smem_bytes), warp)
+        if warp == warps:
+            args.a.prefetch()
+            args.b.prefetch()
+            cta.pipeline.initialize()
+        publish_barriers(cluster=True)
+
+        producer_registers, consumer_registers = self.register_budget()
+        if warp < warps:
+            if const_expr(warps > 4):
+                cute.arch.setmaxregister_increase(consumer_registers)
+            cta.consume(warp)
+        else:
+            if const_expr(warps > 4):
+                cute.arch.setmaxregister_decrease(producer_registers)
+            for side in cutlass.range_constexpr(2):
+                if warp == warps + side:
+                    cta.produce(side)
+                if const_expr(side in cta.stages.sides_with_factors):
+                    if warp == warps + 2 + side:
+                        cta.gather_factors(side)
+
+    def register_budget(self) -> tuple[int, int]:
+        tile = self.tile
+        if tile.warps <= 8 and not tile.ping_pong:
+            return 40, 232  # the accumulators leave the producers more
+        return register_budget(tile.warps // 4)
+
+
+@dataclass(frozen=True)
+class Cta:
+    """What a CTA's warps share, and each one's whole life."""
+
+    args: Arguments
+    stages: Stages
+    out: SmemTile | None
+    pipeline: Pipeline
+    seat: Seat
+    cluster: Index
+
+    @staticmethod
+    def of(args: Arguments, smem: SharedMemory, warp: Int32) -> "Cta":
+        config, launch_shape, rank = (
+            args.params.config,
+            args.launch_shape,
+            cute.arch.block_idx_in_cluster(),
+        )
+        tile, ctas = config.tile, launch_shape.down * launch_shape.across
+        readers = tile.warps // 2 if tile.ping_pong else tile.warps
+        row, col = (
+            rank & (launch_shape.down - 1),
+            rank >> (launch_shape.down >> 1),
+        )  # `down` is 1, 2 or 4
+        stages = Stages.allocate(smem, args.params, args.a, args.b)
+        return Cta(
+            args,
+            stages,
+            args.store.allocate(smem, tile.warps, warp),
+            Pipeline.allocate(
+                smem, tile.stages, readers, ctas, 2 + 32 * len(stages.sides_with_factors)
+            ),
+            Seat(row, col, rank * tile.warps + warp, ctas * tile.warps),
+            cute.arch.cluster_idx()[0],
+        )
+
+    @property
+    def params(self) -> Params:
+        return self.args.params
+
+    @property
+    def config(self) -> GemmKernel:
+        return self.params.config
+
+    @property
+    def sharers(self) -> tuple[Sharers, Sharers]:
+        """Of `a` and of `b`."""
+        launch_shape, seat = self.args.launch_shape, self.seat
+        in_column = (Int32(1) << launch_shape.down) - 1
+        in_row = select(launch_shape.down > 1, 0b0101, (Int32(1) << launch_shape.across) - 1)
+        return (
+            Sharers(launch_shape.across, seat.col, in_row << seat.row),
+            Sharers(launch_shape.down, seat.row, in_column << seat.col * launch_shape.down),
+        )
+
+    def _aim(self, side: int, part: Part) -> Any:
+        a, *b = self.params.starts(self.params.origin(part, self.seat), 0)
+        return (self.args.b if side else self.args.a).aim(b if side else [a], self.sharers[side])
+
+    @cute.jit
+    def _start(self, side: int, aim: Any, part: Part) -> None:
+        """While the kernel before ends, memory is idle. L2 stays right whatever that one writes.
+
+        The clusters that read the same rows of `a`, or columns of `b`, take the steps in turn.
+        """
+        scheduler, launch_shape = self.params.scheduler, self.args.launch_shape
+        own = quotient(scheduler.origin(part.tile)[1 - side], scheduler.tile[1 - side])
+        readers = (scheduler.tile_cols, scheduler.tile_rows)[side]
+        end = minimum(part.steps, readers * (launch_shape.a_ahead, launch_shape.b_ahead)[side])
+        with cute.arch.elect_one():
+            for i in cutlass.range(own, end, readers, unroll=1):
+                aim.load_to_l2((part.first_step + i) * self.config.tile.k)
+        cute.arch.griddepcontrol_wait()
+
+    @cute.jit
+    def produce(self, side: int) -> None:
+        params, sharers, step = self.params, self.sharers[side], Int32(0)
+        backwards = Boolean(False)
+        if const_expr(bool(self.config.groups)):
+            cute.arch.griddepcontrol_wait()
+        for index in cutlass.range(
+            self.cluster, params.count, self.args.launch_shape.clusters, unroll=1
+        ):
+            part = params.part(index)
+            aim = self._aim(side, part)
+            if const_expr(not self.config.groups):
+                if index == self.cluster:
+                    self._start(side, aim, part)
+            with cute.arch.elect_one():
+                if sharers.ctas > 1:
+                    self._load(side, aim, part, step, backwards, sharers.ranks)
+                else:
+                    self._load(side, aim, part, step, backwards, None)
+            step += part.steps
+            if const_expr(self.config.turns_back):
+                backwards ^= True
+        # Any sooner, the next kernel's `_start` would only take bandwidth from this one.
+        cute.arch.griddepcontrol_launch_dependents()
+        if const_expr(side == 0):
+            self.pipeline.drain(step)
+
+    @cute.jit
+    def _load(
+        self, side: int, aim: Any, part: Part, first: Index, backwards: Flag, ranks: Index | None
+    ) -> None:
+        pipeline, buffers, depth = (
+            self.pipeline,
+            (self.stages.a, self.stages.b)[side],
+            self.config.tile.k,
+        )
+        cursor, stride = pipeline.at(first), select(backwards, -depth, depth)
+        k = (part.first_step + select(backwards, part.steps - 1, 0)) * depth
+        for _ in cutlass.range(part.steps, unroll=1):
+            pipeline.reserve(cursor)
+            if const_expr(side == 0 and self.config.method == "decoded"):
+                order_after_reads()
+            full = pipeline.expect(cursor, aim.nbytes, elected=True)
+            aim.load(buffers.stage(cursor.stage).address, k, full, ranks)
+            cursor, k = pipeline.after(cursor), k + stride
+
+    @cute.jit
+    def gather_factors(self, side: int) -> None:
+        params, pipeline = self.params, self.pipeline
+        cursor = pipeline.at(Int32(0))
+        cute.arch.griddepcontrol_wait()
+        for index in cutlass.range(
+            self.cluster, params.count, self.args.launch_shape.clusters, unroll=1
+        ):
+            part = params.part(index)
+            origin = params.origin(part, self.seat)
+            for i in cutlass.range(part.steps, unroll=1):
+                pipeline.reserve(cursor)
+                start = params.starts(origin, part.first_step + i)[side]
+                self.stages.gather_factors(side, cursor.stage, start, ptx.lane(), 32)
+                pipeline.arrive_after_copies(cursor)
+                cursor = pipeline.after(cursor)
+        ptx.asm("cp.async.wait_all;")
+
+    @cute.jit
+    def consume(self, warp: Int32) -> None:
+        config, params, clusters = self.config, self.params, self.args.launch_shape.clusters
+        mma, direct = make_mma(Wgmma, config, warp), config.method == "direct"
+        acc = mma.accumulator(config.method == "promoted")
+        ping_pong = PingPong(warp >> 2, 2) if config.tile.ping_pong else PingPong(0, 1)
+        ping_pong.start()
+        late = (
+            LateStore.of(self.args.store, acc.warp_tile) if const_expr(config.stores_late) else None
+        )
+        cute.arch.griddepcontrol_wait()
+
+        # In ping-pong all tiles have as many steps, but for empty ones at the end.
+        first = Int32(ping_pong.group * ceil_div(params.depth, config.tile.k))
+        start, stride = self.cluster + ping_pong.group * clusters, ping_pong.groups * clusters
+        for index in cutlass.range(start, params.count, stride, unroll=1):
+            part = params.part(index)
+            params.begin(part, acc.warp_tile, self.seat)
+            # Were the last tile's results still alive, ptxas would serialise the products.
+            if const_expr(any((params.split, params.groups, params.epilogue, not direct))):
+                acc.clear()
+            origin = (Int32(0),) * cute.rank(params.out.matrices)
+            ping_pong.wait()
+            if const_expr(not direct):
+                self._add_stages(mma, acc, part, first)
+            elif self._is_idle(part):
+                self._pass_over(part, first)
+                ping_pong.pass_on()
+            else:
+                for i in cutlass.range_constexpr(len(config.widths)):
+                    narrowed = mma.narrowed(config.widths[i])
+                    if (part.steps > 0) & (params.width_of(part.tile) == narrowed.cols):
+                        origin = self._multiply(narrowed, acc, part, first, ping_pong, late)
+            if const_expr(not direct or bool(config.groups)):
+                origin = params.origin_here(part, self.seat)
+            store = self._store(late, index + stride)
+            params.finish(acc, part, self.seat, origin, store, self.out)
+            first += ping_pong.groups * part.steps
+        self.args.store.finish()
+
+    def _store(self, late: LateStore | None, following: Index) -> Any:
+        """For the part before the `following` one."""
+        if late is None:
+            return self.args.store
+        late.clear()
+        is_widest = self.params.width_of(following) == self.config.tile.n
+        follows = is_widest & (following < self.params.count)
+        return late.before(select(follows, self.params.part(following).steps, 0))
+
+    @cute.jit
+    def _multiply(
+        self,
+        mma: Wgmma,
+        acc: Accumulator,
+        part: Part,
+        first: Index,
+        ping_pong: PingPong,
+        late: Any,
+    ) -> tuple[Index, ...]:
+        """Returns the tile's origin, which it works out while the last product runs."""
+        pipeline, used = self.pipeline, acc.piece(0, mma.rows, 0, mma.cols)
+        previous = cursor = pipeline.at(first)
+        for i in cutlass.range(part.steps, unroll=1):
+            stage = self._wait(cursor, part, i)
+            mma.issue(used, stage.a, stage.b, add=i > 0)
+            # One product stays in flight, so that the tensor cores never run dry.
+            mma.wait(pending=1)
+            pipeline.release(previous, when=i > 0)
+            if const_expr(late is not None and mma.cols == self.config.tile.n):
+                late.send(i, self.out)
+            previous, cursor = cursor, pipeline.after(cursor)
+        ping_pong.pass_on()
+        origin = self.params.origin_here(part, self.seat)
+        ptx.end_block()
+        mma.wait(used)
+        pipeline.release(previous)
+        return origin
+
+    @cute.jit
+    def _add_stages(self, mma: Wgmma, acc: Accumulator, part: Part, first: Index) -> None:
+        """Of what these read with ordinary loads, TMA writes only a decoded `a`; see `_load`."""
+        cursor = self.pipeline.at(first)
+        for i in cutlass.range(part.steps, unroll=1):
+            mainloop.add_stage(self.config, mma, acc, self._wait(cursor, part, i))
+            self.pipeline.release(cursor)
+            cursor = self.pipeline.after(cursor)
+
+    def _is_idle(self, part: Any) -> Flag:
+        """Whether a tile has no steps, or its group ends above this CTA.
+
+        Idling a single warpgroup would let CTAs drift apart, and they would miss each other in L2.
+        """
+        if self.config.groups != "rows":
+            return False
+        return (part.steps == 0) | (self.params.origin(part, self.seat)[0] >= part.end)
+
+    @cute.jit
+    def _pass_over(self, part: Part, first: Index) -> None:
+        for step in cutlass.range(first, first + part.steps, unroll=1):
+            self.pipeline.wait(step)
+            self.pipeline.release(step)
+
+    def _wait(self, cursor: Cursor, part: Part, step: Index) -> mainloop.Stage:
+        self.pipeline.wait(cursor)
+        self.stages.keep_to_group(cursor.stage, part, step)
+        return self.stages[cursor.stage]
