@@ -1,4 +1,4 @@
-"""How Hopper's warps wait for each other: rings of stages, and turns."""
+"""How Hopper's warps wait for each other: pipelines of stages, and ping-pong."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,11 +21,11 @@ class Cursor(NamedTuple):
 
 @dataclass(frozen=True)
 class Pipeline:
-    """The barriers between a producer warp and the consumers of a ring of stages.
+    """The barriers between a producer warp and the consumers of its stages.
 
     Each stage has two mbarriers: *full* counts the bytes that arrive, and *empty* counts the warps,
-    in all of the cluster's `ctas`, that are done reading. The ring keeps no position. Both sides
-    number their steps from 0, and step `i` uses stage `i % stages`. A `Cursor` can stand
+    in all of the cluster's `ctas`, that are done reading. The pipeline keeps no position.
+    Both sides number their steps from 0, and step `i` uses stage `i % stages`. A `Cursor` can stand
     for a step.
     """
 

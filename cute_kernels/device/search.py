@@ -29,9 +29,8 @@ def locate(size: Size, count: Index, position: Index) -> tuple[Int32, Int32]:
         own = select(first + ptx.lane() < count, size(first + ptx.lane()), 0)
         through += ptx.over_warp("add", own)
     passed = before + _running_sum(own) <= position
-    return first + ptx.over_warp("add", Int32(passed)), before + ptx.over_warp(
-        "add", select(passed, own, 0)
-    )
+    item = first + ptx.over_warp("add", Int32(passed))
+    return item, before + ptx.over_warp("add", select(passed, own, 0))
 
 
 def _running_sum(value: Int32) -> Int32:

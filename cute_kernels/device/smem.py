@@ -118,9 +118,8 @@ class SharedMemory:
     def tile(
         self, lines: int, width: int, stages: int = 1, *, itemsize: int = 2, span: int = 128
     ) -> SmemTile:
-        tile = SmemTile(
-            self.base + self.bottom, lines, width, itemsize, span, panel_bytes=lines * span
-        )
+        address = self.base + self.bottom
+        tile = SmemTile(address, lines, width, itemsize, span, panel_bytes=lines * span)
         self.bottom += stages * tile.nbytes
         assert self.bottom <= self.top, "the config undercounts this kernel's shared memory"
         assert self.bottom % 1024 == 0, "the next tile would not start with a swizzle pattern"

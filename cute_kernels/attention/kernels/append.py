@@ -1,7 +1,8 @@
 """Writing new keys and values into a cache, on every architecture.
 
-A team within a warp takes one token's key and value in one head, and each thread a piece of both.
-Loading a row and choosing its scale are `quantize`'s own steps, so the two give the same bits.
+A thread group within a warp takes one token's key and value in one head, and each thread a piece of
+both. Loading a row and choosing its scale are `quantize`'s own steps, so the two give the same
+bits.
 """
 
 from collections.abc import Sequence
@@ -29,7 +30,7 @@ _INT8_REACH = 255.0  # beyond this, a value saturates whatever its zero point
 
 @dataclass(frozen=True)
 class Place:
-    """A row of a tensor, and a thread's rank in the team that takes it."""
+    """A row of a tensor, and a thread's rank in the group that takes it."""
 
     row: Sequence[Index]
     rank: Index
@@ -101,9 +102,8 @@ class Append:
             scale, zero = getattr(cache, f"{side}_scale"), getattr(cache, f"{side}_zero")
             quantizer = self.quantizer(zero)
             if f"{side}_scale" in config.written:
-                factors = quantizer.choose(
-                    quantizer.measure([piece], group_threads, smem), scale, zero, footprint
-                )
+                bounds = quantizer.measure([piece], group_threads, smem)
+                factors = quantizer.choose(bounds, scale, zero, footprint)
             else:
                 factors = _read_factors(scale, zero, footprint)
             words = self.encode(quantizer.floats(piece), *factors) if config.quantizes else piece
@@ -126,11 +126,9 @@ class Append:
         return [codes.pack_int8(integers[j : j + 4]) for j in (0, 4)]
 
     def store(self, values: cute.Tensor, footprint: Footprint, words: Words) -> None:
-        (address,), (room,), size = (
-            footprint.addresses(values),
-            footprint.rooms,
-            gmem.itemsize(values),
-        )
+        (address,) = footprint.addresses(values)
+        (room,) = footprint.rooms
+        size = gmem.itemsize(values)
         if self.config.vectors:
             return ptx.store(address, words, when=room > 0)
         for j in range(PIECE):

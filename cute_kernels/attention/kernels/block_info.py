@@ -1,4 +1,4 @@
-"""How a kernel walks over the scores: tiles of rows, each through the blocks of columns it sees.
+"""Which scores a kernel computes: work tiles of rows, and the blocks of columns that each sees.
 
 Rows are queries, or keys in the backward passes that hold keys.
 """
@@ -90,9 +90,8 @@ class BlockInfo:
 
     def work_tile(self, tile_index: TileIndex) -> WorkTile:
         # Under a causal mask the last queries cost the most, but the first keys.
-        slot = (
-            self.scheduler.tiles.value - 1 - tile_index.tile if self.transposed else tile_index.tile
-        )
+        tile = tile_index.tile
+        slot = self.scheduler.tiles.value - 1 - tile if self.transposed else tile
         rows, first_row = self.rows.locate(tile_index.batch, slot, self.tile[0])
         work = WorkTile(rows.batch, tile_index.head, first_row, 0, 0)
         if self.is_packed:
@@ -110,7 +109,7 @@ class BlockInfo:
         return work._replace(first_block=first_block, blocks=blocks)
 
     def sequences(self, work: WorkTile) -> tuple[Sequence, Sequence]:
-        """The sequences of the job's rows and of its columns."""
+        """The sequences of the work tile's rows and of its columns."""
         if work.extents:
             return Sequence(work.batch, *work.extents[:2]), Sequence(work.batch, *work.extents[2:])
         return self.rows.sequence(work.batch), self.cols.sequence(work.batch)
@@ -129,9 +128,8 @@ class BlockInfo:
 
     def block(self, work: WorkTile, i: Index) -> Block:
         if self.lists is None:
-            return Block(
-                nth_block(work.first_block, work.blocks, i, self.transposed) * self.tile[1]
-            )
+            number = nth_block(work.first_block, work.blocks, i, self.transposed)
+            return Block(number * self.tile[1])
         entry = self._entry(work.first_block + i)
         return Block(entry & ~1, (entry & 1) != 0)
 
@@ -158,10 +156,8 @@ class BlockInfo:
     def _hide(self, scores: Accumulator, work: WorkTile, corner: Corner, hidden: float) -> None:
         visible = self.band(work).visible(scores.warp_tile, corner, check_rows=self.transposed)
         for mask in self.masks:
-            visible = {
-                at: visible[at] & bits
-                for at, bits in mask.visible(scores.warp_tile, corner).items()
-            }
+            allowed = mask.visible(scores.warp_tile, corner)
+            visible = {at: visible[at] & bits for at, bits in allowed.items()}
         hide(scores, visible, hidden)
 
     def has_zero_fill(self, side: int) -> bool:
@@ -169,7 +165,7 @@ class BlockInfo:
         return self.is_packed or self._valid(side) is not None
 
     def zero_fill(self, work: WorkTile, block: Block | None = None) -> ZeroFill | None:
-        """Those tokens, among the job's rows or in one of its blocks."""
+        """Those tokens, among the work tile's rows or in one of its blocks."""
         side = 0 if block is None else 1
         first, valid = work.first_row if block is None else block.first_col, self._valid(side)
         if self.is_packed:

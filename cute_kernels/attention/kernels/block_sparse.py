@@ -1,4 +1,4 @@
-"""Masks that read tensors: packing one, transposing that, and listing the blocks that are left.
+"""Ahead of attention: `Pack` and `Transpose` make a mask's bits, `ListBlocks` lists its blocks.
 
 `bits` is int32 (batch, heads, rows, groups, 4), a group being 128 columns. Bit `2g + e` of word `q`
 is the group's column `8g + 2q + e`: one word holds the very columns that one thread of a quad has
@@ -7,8 +7,9 @@ broadcasts, has its value in every bit.
 
 `cells` is uint8 (batch, heads, rows / 64, cols / 64), each `SOME_VISIBLE | SOME_HIDDEN` or less.
 
-To pack or transpose, a warp takes one group of 128 columns and a run of rows. Warps share nothing. Reads past an edge
-repeat what lies at the edge, so whole warps reach every shuffle, and the surplus bits are cleared.
+To pack or transpose, a warp takes one group of 128 columns and a run of rows. Warps share nothing.
+Reads past an edge repeat what lies at the edge, so whole warps reach every shuffle, and the surplus
+bits are cleared.
 """
 
 from collections.abc import Sequence
@@ -44,8 +45,10 @@ from cute_kernels.device.integers import (
 )
 from cute_kernels.device.pipeline import follow_previous_kernel
 
-WARPS = 4
+WARPS = 4  # of `Pack` and `Transpose`
 STEPS = 4  # rows that a thread loads before it looks at any
+LIST_WARPS = 8
+HIDDEN = -1  # in a list, until its holes are closed
 
 
 @dataclass(frozen=True)
@@ -221,7 +224,7 @@ def _permute(low: Int32, high: Int32, selector: Index) -> Int32:
 
 
 def _store_cells(cells: cute.Tensor, tile: Patch, visible: Int32, hidden: Int32) -> None:
-    """A tile has two cells, one in each half of the words."""
+    """A patch has two cells, one in each half of the words."""
     lane, cell = ptx.lane(), Int32(0)
     for flag, found in (SOME_VISIBLE, visible), (SOME_HIDDEN, hidden):
         half = ptx.over_warp("or", found) >> 16 * (lane & 1) & 0xFFFF
@@ -289,16 +292,12 @@ def _store_rows(bits: cute.Tensor, tile: Patch, cols: Int32, rows: list[list[Int
         tile.store(bits, row, 0, [word & keep for word, keep in zip(words, kept, strict=True)])
 
 
-LIST_WARPS = 8
-HIDDEN = -1
-
-
 class ListBlocks:
     """Lists, for each tile of rows, the blocks of columns that the masks leave something of.
 
-    One CTA writes one list. Its warps classify a block each at a time, and the first then closes the
-    holes that hidden blocks leave. The attention kernel loads no other block, and masks only the
-    partial ones.
+    One CTA writes one list. Its warps classify a block each at a time, and the first then closes
+    the holes that hidden blocks leave. The attention kernel loads no other block, and masks only
+    the partial ones.
     """
 
     def __init__(self, config: ListKernel) -> None:

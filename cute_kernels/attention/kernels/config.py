@@ -1,4 +1,8 @@
-"""What an attention kernel is compiled for. No length, count or scale is part of it."""
+"""What attention's kernels are compiled for. No length, count or scale is part of it.
+
+In order: the forward, the backward, block-sparse masks, merging, packing, and the cache's append.
+Decoding has its own, in `decode.config`.
+"""
 
 from dataclasses import dataclass
 
@@ -8,6 +12,16 @@ from cute_kernels.gemm.blocks.sizes import BARRIER_BYTES, SHORT_NAMES, STORE_SLO
 
 MAX_DIM = 256
 STATISTICS_OVERRUN = 128  # the most queries whose statistics a tile reads, from any that exists
+
+GROUP = 128  # columns of a packed mask in four words; see `block_sparse`
+CELL = 64  # rows and columns that one byte sums up
+SOME_VISIBLE, SOME_HIDDEN = 1, 2
+
+MAX_TOKENS = 2**30  # of a batch that is packed
+MAX_CHUNKS = 1024  # every chunk's warp adds up the counts of all chunks
+ROW_PIECES = 4  # of a row, for each thread
+
+MAX_ROWS = 2**30  # of new keys, counting each head's: indices have 32 bits
 
 
 def padded_dim(dim: int) -> int:
@@ -80,7 +94,7 @@ class BackwardTile:
     store_slots: int = 0  # SM90: output buffers per warp; with none, stores go from registers
 
     def store_bytes(self, dim: int, gradients: str) -> int:
-        """SM90: of one warp's output buffers. Its share of a block's dQ passes through them too."""
+        """SM90: of one warp's output buffers. Its warp tile of dQ passes through them too."""
         dq = 4 * round_up(dim, 64) * self.passing // self.warps
         return max(self.store_slots * STORE_SLOT_BYTES, dq * (gradients == "qkv"))
 
@@ -98,12 +112,12 @@ class BackwardTile:
 
 @dataclass(frozen=True)
 class BackwardKernel:
-    """One pass of the backward; `backward_launch` shows the call.
+    """One pass of the backward; `attention.backward` shows the call.
 
     `gradients` names those that it computes: "q", "k", "v", "kv", "qkv", or "b" for the bias. In
-    "qkv", `dq` stands for fp32 sums, which `Postprocess` turns into the gradient; in "b" for the bias's
-    fp32 gradient, to which the pass adds. `dk` and `dv` may have a multiple of K's heads, and then
-    each takes a part of the group of query heads.
+    "qkv", `dq` stands for fp32 sums, which `Postprocess` turns into the gradient; in "b" for the
+    bias's fp32 gradient, to which the pass adds. `dk` and `dv` may have a multiple of K's heads,
+    and then each takes a part of the group of query heads.
     """
 
     dtype: str
@@ -132,16 +146,14 @@ class BackwardKernel:
 
     @property
     def name(self) -> str:
-        tile, problem = (
-            self.tile,
-            f"{SHORT_NAMES[self.dtype]}_d{self.dim}_v{self.v_dim}{self.features.name}",
-        )
+        tile = self.tile
+        problem = f"{SHORT_NAMES[self.dtype]}_d{self.dim}_v{self.v_dim}{self.features.name}"
         return f"attention_d{self.gradients}_sm{tile.arch}_{problem}_{tile.held}x{tile.passing}"
 
 
 @dataclass(frozen=True)
 class PrePostKernel:
-    """One of the small passes in `backward_side`."""
+    """One of the small passes in `backward.pre_post`."""
 
     step: str  # "Preprocess", "Postprocess" or "SumGroups"
     dtype: str
@@ -176,11 +188,6 @@ class ListKernel:
     @property
     def name(self) -> str:
         return f"attention_list_sm{self.arch}{self.features.name}_{self.tile[0]}x{self.tile[1]}"
-
-
-GROUP = 128
-CELL = 64
-SOME_VISIBLE, SOME_HIDDEN = 1, 2
 
 
 @dataclass(frozen=True)
@@ -243,11 +250,6 @@ class MergeKernel:
         return f"merge_{direction}_{self.dtype}_x{self.stacks}_{access}"
 
 
-MAX_TOKENS = 2**30
-MAX_CHUNKS = 1024  # every chunk's warp adds up the counts of all chunks
-ROW_PIECES = 4  # of a row, for each thread
-
-
 @dataclass(frozen=True)
 class ScanKernel:
     """Called as `kernel(valid, counts, cu_seqlens, indices)`, with at least one token.
@@ -287,9 +289,6 @@ class MoveKernel:
         return f"packing_{direction}_{self.piece_bytes}_{self.index_dtype}"
 
 
-MAX_ROWS = 2**30  # of new keys, counting each head's: indices have 32 bits
-
-
 def threads_for(dim: int) -> int:
     """The threads that share a row. They are at most a warp."""
     return thread_group_size(max(-(-dim // PIECE), 1))
@@ -297,7 +296,7 @@ def threads_for(dim: int) -> int:
 
 @dataclass(frozen=True)
 class AppendKernel:
-    """Called as `kernel(k, v, (k_cache, v_cache), cache, team)`, with at least one new row.
+    """Called as `kernel(k, v, (k_cache, v_cache), cache, group_threads)`, with one new row or more.
 
     `cache` is the fields of a `Cache` that are not None, and has `lengths`. The two caches have
     room for a token, and are viewed as uint8 if they have 8 bits.
@@ -324,7 +323,6 @@ class AppendKernel:
     @property
     def name(self) -> str:
         types = "_".join(SHORT_NAMES[x] for x in dict.fromkeys((self.dtype, self.cache_dtype)))
-        access = "paged_" * ("page_table" in self.cache) + (
-            "vectors" if self.vectors else "scalars"
-        )
-        return f"kvcache_append_sm{self.arch}_{types}_{access}"
+        paged = "paged_" * ("page_table" in self.cache)
+        access = "vectors" if self.vectors else "scalars"
+        return f"kvcache_append_sm{self.arch}_{types}_{paged}{access}"

@@ -4,7 +4,7 @@ A kernel's score tile has rows and columns: queries and keys, or the reverse whe
 
 Every kernel has a `Band`, which is arithmetic. The others read tensors, and have two methods, both
 called by a whole warp. `classify` says of a block whether some of it is visible and whether all is;
-`block_lists` asks that ahead of the kernel. `visible` gives a thread's bits of a block in between.
+`ListBlocks` asks that ahead of the kernel. `visible` gives a thread's bits of a block in between.
 """
 
 from dataclasses import dataclass
@@ -109,9 +109,8 @@ def thread_cols_before(end: Index, quad_lane: Index) -> Index:
 
 def masks_of(extras: Extras, transposed: bool, forward: bool) -> tuple[Any, ...]:
     valid = (extras.kv_valid, extras.q_valid) if transposed else (extras.q_valid, extras.kv_valid)
-    masks: list[Any] = [Padding(*valid, hides_rows=not forward)] * any(
-        side is not None for side in valid
-    )
+    is_padded = any(side is not None for side in valid)
+    masks: list[Any] = [Padding(*valid, hides_rows=not forward)] * is_padded
     masks += [Segments(extras.segment_ids)] * (extras.segment_ids is not None)
     masks += [TensorMask(extras.mask_bits, extras.mask_cells)] * (extras.mask_bits is not None)
     return tuple(masks)
@@ -211,7 +210,7 @@ def _set_where_equal(words: list[Int32], own: list[Int32], other: Int32, bit: In
 
 @dataclass(frozen=True)
 class TensorMask:
-    """Any mask, as `block_mask` packs it: bits in the threads' order, and a summary of cells."""
+    """Any mask, as `block_sparse` packs it: bits in the threads' order, and a summary of cells."""
 
     bits: cute.Tensor
     cells: cute.Tensor

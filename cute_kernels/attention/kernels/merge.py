@@ -59,7 +59,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Weights:
-    """The softmax of a row's LSEs. Their merged LSE cannot give it: a huge one has lost `total`."""
+    """The softmax of a row's LSEs. A merged LSE cannot give it: a huge one has lost `row_sum`."""
 
     row_max: Float32
     row_sum: Float32
@@ -180,13 +180,13 @@ class Backward(Program):
 
     @cute.jit
     def dot(self, row: Row, dout: cute.Tensor, stack: cute.Tensor, part: Int32) -> Float32:
-        row_sum, width = Float32(0.0), self.width
+        total, width = Float32(0.0), self.width
         for column in cutlass.range(_lane() * width, dout.shape[3], LANES * width, unroll=1):
             left = _load(row.vector(dout, column, width))
             right = _load(row.vector(stack, column, width, part))
             for j in cutlass.range_constexpr(width):
-                row_sum += left[j] * right[j]
-        return cute.arch.warp_reduction_sum(row_sum, threads_in_group=LANES)
+                total += left[j] * right[j]
+        return cute.arch.warp_reduction_sum(total, threads_in_group=LANES)
 
 
 def _fake(dtype: Any, rank: int) -> cute.Tensor:

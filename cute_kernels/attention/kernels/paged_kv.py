@@ -15,16 +15,18 @@ from cute_kernels.device import gmem, ptx, tma
 from cute_kernels.device.integers import Divisor, Flag, Index, quotient, remainder, select
 from cute_kernels.device.smem import SmemTile
 
+_KINDS = Cache(("int32", 1), ("int32", 2), *[("float32", 4)] * 2, *[("int8", 4)] * 2)
+
 
 @dataclass(frozen=True)
 class Token:
     place: tuple[Index, Index, Index, int]  # page, offset, head, 0
     exists: Flag  # if not, its memory may hold NaN or be nobody's, and it reads as zeros
 
-    def read(self, factors: cute.Tensor) -> Any:
+    def read(self, scales: cute.Tensor) -> Any:
         """Its scale or zero point. Nothing waits for the load until the value is used."""
-        kind, zero = ("f32", Float32(0.0)) if factors.element_type is Float32 else ("s8", Int32(0))
-        address = gmem.address_of(factors, self.place)
+        kind, zero = ("f32", Float32(0.0)) if scales.element_type is Float32 else ("s8", Int32(0))
+        address = gmem.address_of(scales, self.place)
         text = f"ld.global.{kind} $0, [$1];"
         return ptx.asm(text, [address], updates=[zero], when=self.exists)[0]
 
@@ -61,9 +63,6 @@ class PagedKV:
             page = gmem.read(self.table, (sequence, number))
             is_cached &= (page >= 0) & (page < self.count)
         return Token((page, offset, head, 0), is_cached)
-
-
-_KINDS = Cache(("int32", 1), ("int32", 2), *[("float32", 4)] * 2, *[("int8", 4)] * 2)
 
 
 def fake_cache(names: tuple[str, ...]) -> tuple[cute.Tensor, ...] | None:

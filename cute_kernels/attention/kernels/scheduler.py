@@ -92,9 +92,9 @@ class TileScheduler:
 
 
 def in_step(round: Index, blocks: Index, i: Index) -> Index:
-    """A job's `i`-th block, counted from the diagonal, such that all CTAs find theirs in L2.
+    """A work tile's `i`-th block, counted from the diagonal, such that all CTAs find theirs in L2.
 
-    Causal jobs have their farthest block in common, and all pairs begin and end together. So a
-    pair's first job starts at that block, and its second ends there.
+    Causal tiles have their farthest block in common, and all pairs begin and end together. So a
+    pair's first tile starts at that block, and its second ends there.
     """
     return select(round & 1 == 0, blocks - 1 - i, i)

@@ -1,6 +1,6 @@
-"""Changes to the scores between Q·Kᵀ and the mask, applied in order.
+"""Score mods: what happens to the scores between Q·Kᵀ and the mask, in order.
 
-Changed scores are kept in multiples of a `unit`: the cap if there is one, else 1. Multiplying by
+Modified scores are kept in multiples of a `unit`: the cap if there is one, else 1. Multiplying by
 the cap then falls to the exponential, which multiplies anyway.
 """
 

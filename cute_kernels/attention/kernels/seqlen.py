@@ -66,9 +66,8 @@ class SeqlenInfo:
         if self.offsets is None:
             return self.sequence(batch), slot * size
         sequence = self.sequence(self._search(slot, size, gap))
-        return sequence, maximum(
-            slot - first_slot(sequence.batch + 1, sequence.start, size, gap), 0
-        ) * size
+        first = first_slot(sequence.batch + 1, sequence.start, size, gap)
+        return sequence, maximum(slot - first, 0) * size
 
     @cute.jit
     def _search(self, slot: Index, size: int, gap: int) -> Index:

@@ -1,9 +1,10 @@
 """The online softmax: scores arrive one block of keys at a time and become unnormalised weights.
 
-Each row keeps a reference score, its `peak`, and the `total` of `exp(scale * (score - peak))`. The
-result is the same for any peak, which only has to keep the exponentials in range. So it is raised
-only when a score passes it by more than `SLACK`. That is rare, and most blocks then skip both the
-exchange of maxima between lanes and the rescaling of the output.
+Each row keeps a reference score, its `row_max`, and the `row_sum` of
+`exp(scale * (score - row_max))`. The result is the same for any reference, which only has to keep
+the exponentials in range. So it is raised only when a score passes it by more than `SLACK`. That is
+rare, and most blocks then skip both the exchange of maxima between lanes and the rescaling of the
+output.
 """
 
 import math
@@ -19,8 +20,8 @@ from cute_kernels.device.integers import select
 from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile
 
 SLACK = 8.0  # in powers of two: a weight reaches 256 at most, well within fp16
-# One FMA computes `score * scale - peak * scale`, but the second product is rounded. Beyond this
-# size that error would show, and in the end overflow, so the peak is subtracted first.
+# One FMA computes `score * scale - row_max * scale`, but the second product is rounded. Beyond this
+# size that error would show, and in the end overflow, so the row max is subtracted first.
 LARGE_EXPONENT = 1024.0
 INFINITY = float("inf")
 
@@ -44,7 +45,7 @@ class Scale:
 
     @staticmethod
     def in_units(scale: Float32, unit: Float32) -> "Scale":
-        """For scores that are changed on the way: all of the scale goes ahead, but for `unit`."""
+        """For scores under score mods: all of the scale goes ahead, but for `unit`."""
         return replace(Scale.of(unit), ahead=scale / unit)
 
     @cute.jit
@@ -111,7 +112,7 @@ class Softmax:
         """Compares floats as integers, of which Hopper takes three in one instruction.
 
         That order is wrong among negative numbers, so a negative limit always counts as passed. So
-        does a peak that is large or still -inf.
+        does a row max that is large or still -inf.
         """
         passed = []
         for r in self.rows:
@@ -131,9 +132,8 @@ class Softmax:
             # junk.
             top = _over_quad(cute.arch.fmax, maxima[r])
             row_maxes.append(select(top - self.row_max[r] > self.scale.slack, top, self.row_max[r]))
-            self.correction[r] = ptx.exp2(
-                (self.row_max[r] - finite(row_maxes[r])) * self.scale.exponent
-            )
+            drop = self.row_max[r] - finite(row_maxes[r])
+            self.correction[r] = ptx.exp2(drop * self.scale.exponent)
             self.row_sum[r] *= self.correction[r]
         self._set_row_maxes(scores, row_maxes)
 
@@ -160,9 +160,8 @@ class Softmax:
         scores.update(lambda score, r, c: ptx.exp2(ptx.fma(score, exponent, offsets[r])))
         scores.pin()
         for r in self.rows:
-            self.row_sum[r] = reduce(
-                add, scores.row(r) if first else [self.row_sum[r], *scores.row(r)]
-            )
+            terms = scores.row(r) if first else [self.row_sum[r], *scores.row(r)]
+            self.row_sum[r] = reduce(add, terms)
 
 
 def scale_rows(acc: Accumulator, factors: list[Float32] | cute.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""How a persistent CTA's warps agree on its jobs: one works them out, and the others read them."""
+"""How a persistent CTA's warps agree on its work tiles: one finds them, the others read them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,15 +11,15 @@ from cute_kernels.device.integers import Index
 from cute_kernels.device.pipeline import Pipeline
 from cute_kernels.device.smem import SharedMemory
 
-FIELDS, EXTENTS = 5, 4  # integers in every job, and in one of packed sequences besides
+FIELDS, EXTENTS = 5, 4  # integers in every work tile, and in one of packed sequences besides
 LAST_ROUNDS = 4
 
 
 @dataclass(frozen=True)
 class WorkQueue:
-    """One slot of shared memory. It is refilled once every reader has begun the job in it.
+    """One slot of shared memory. It is refilled once every reader has begun the work tile in it.
 
-    A job without blocks ends the series.
+    A work tile without blocks ends the series.
     """
 
     block_info: BlockInfo
@@ -31,7 +31,7 @@ class WorkQueue:
         return WorkQueue(block_info, smem.take(48), Pipeline.allocate(smem, 1, readers))
 
     def take(self, number: Index) -> WorkTile:
-        """Every reading warp takes every job, counting from 0."""
+        """Every reading warp takes every work tile, counting from 0."""
         self.pipeline.wait(number)
         count = FIELDS + EXTENTS * self.block_info.is_packed
         loaded = [ptx.load(self.slot + 4 * i, Int32)[0] for i in range(count)]
@@ -41,7 +41,7 @@ class WorkQueue:
 
     @cute.jit
     def produce(self, write_empty: Callable[[WorkTile], None]) -> None:
-        """The dealing warp's whole life. It keeps the tiles that see nothing to itself."""
+        """The producing warp's whole life. It keeps the tiles that see nothing to itself."""
         index, round, number, more = cute.arch.block_idx()[0], Int32(0), Int32(0), Boolean(True)
         while more:
             if const_expr(self.block_info.counter is None):

@@ -56,7 +56,7 @@ class WarpTile:
 
 @dataclass(frozen=True)
 class Accumulator:
-    """A warp's share of a tile of sums. `acc[r, c]` is a thread's `r`-th row and `c`-th column."""
+    """A warp tile of sums. `acc[r, c]` is a thread's `r`-th row and `c`-th column."""
 
     values: Constexpr[Registers]  # in the instructions' order
     warp_tile: Constexpr[WarpTile]
@@ -68,17 +68,12 @@ class Accumulator:
         return Accumulator(Registers.empty(warp_tile.strips * size, kind), warp_tile, size)
 
     def piece(self, row: int, rows: int, col: int, cols: int) -> "Accumulator":
-        """The same registers, for some rows of the team's and some columns."""
-        warp_tile, first, strips = (
-            self.warp_tile,
-            row // self.warp_tile.pitch,
-            rows // self.warp_tile.pitch,
-        )
-        warp_tile = WarpTile(
-            warp_tile.first_row + row, warp_tile.first_col + col, strips, warp_tile.pitch, cols
-        )
+        """The same registers, for some rows of the MMA unit's and some columns."""
+        whole = self.warp_tile
+        first, strips = row // whole.pitch, rows // whole.pitch
+        part = WarpTile(whole.first_row + row, whole.first_col + col, strips, whole.pitch, cols)
         values = self.values.after(first * self.strip_size + col // 2)
-        return Accumulator(values, warp_tile, self.strip_size)
+        return Accumulator(values, part, self.strip_size)
 
     def __getitem__(self, at: tuple[int, int]) -> Float32:
         return self.values[self._index(*at)]
@@ -124,7 +119,7 @@ class Accumulator:
 
 @dataclass(frozen=True)
 class Fragment:
-    """A warp's share of a 16-bit tile: the left operand of a product, held in registers."""
+    """A warp tile of 16-bit elements: the left operand of a product, held in registers."""
 
     words: cute.Tensor  # (4, cols / 16, strips)
     dtype: Any
@@ -154,14 +149,13 @@ class Fragment:
             self.set_square(strip, col, load_square(rows, strip * self.warp_tile.pitch, col))
 
     def store(self, tile: SmemTile, stmatrix: bool) -> None:
-        """Writes this warp's share of a whole tile. Only Hopper has `stmatrix`.
+        """Writes this warp's part of a whole tile. Only Hopper has `stmatrix`.
 
         A transposed tile needs it.
         """
         warp_tile, lane = self.warp_tile, ptx.lane()
-        part = tile.rows(warp_tile.first_row, warp_tile.height).cols(
-            warp_tile.first_col, warp_tile.cols
-        )
+        rows = tile.rows(warp_tile.first_row, warp_tile.height)
+        part = rows.cols(warp_tile.first_col, warp_tile.cols)
         for strip, col in warp_tile.squares():
             row, words = strip * warp_tile.pitch, self.square(strip, col)
             if stmatrix:

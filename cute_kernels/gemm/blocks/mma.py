@@ -1,8 +1,9 @@
 """One tile product on the tensor cores: `acc (+)= a @ b`, with fp32 sums, or int32 of int8.
 
-`a` is a `SmemTile` in shared memory or a `Fragment` in registers, and `b` is a `SmemTile`. Either tile may
-be transposed. The result is split into a grid of equal parts, one for each team: a warpgroup for
-`Wgmma`, a warp for `WarpMma`. Callers pass whole tiles, and each team picks out its own part.
+`a` is a `SmemTile` in shared memory or a `Fragment` in registers, and `b` is a `SmemTile`. Either
+tile may be transposed. The result is split into a grid of equal parts, one for each *unit*: a
+warpgroup for `Wgmma`, a warp for `WarpMma`. Callers pass whole tiles, and each unit picks out its
+own part.
 """
 
 from dataclasses import dataclass, replace
@@ -56,7 +57,7 @@ class Mma:
 
     @property
     def origin(self) -> tuple[Index, Index]:
-        """Where this team's part starts."""
+        """Where this unit's part starts."""
         unit = quotient(self.warp, self.unit_warps)
         row = remainder(unit, self.grid[0]) * self.rows if self.grid[0] > 1 else 0
         col = quotient(unit, self.grid[0]) * self.cols if self.grid[1] > 1 else 0

@@ -63,9 +63,7 @@ class TmaPipeline:
     operand: TmaOperand
     tiles: SmemTile
     pipeline: Pipeline
-    landing: (
-        Pipeline | None
-    )  # where a tile with gaps arrives, to be cleaned before the readers see it
+    landing: Pipeline | None  # where a tile arrives for its zero fill, before the readers see it
     landed: cute.Tensor  # how many have, in a register
 
     @staticmethod
@@ -75,9 +73,8 @@ class TmaPipeline:
         tiles, pipeline = operand.allocate(smem, stages), Pipeline.allocate(smem, stages, readers)
         landed = cute.make_rmem_tensor(1, Int32)
         landed.fill(0)
-        return TmaPipeline(
-            operand, tiles, pipeline, Pipeline.allocate(smem, 1, 1) if zero_fill else None, landed
-        )
+        landing = Pipeline.allocate(smem, 1, 1) if zero_fill else None
+        return TmaPipeline(operand, tiles, pipeline, landing, landed)
 
     def initialize(self) -> None:
         self.operand.map.prefetch()

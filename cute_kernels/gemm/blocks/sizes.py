@@ -5,10 +5,8 @@ SHORT_NAMES |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "int8": "s8", "i
 BARRIER_BYTES = 256
 HALF_AN_SM = 116 * 1024  # Hopper has no room for two CTAs of this size
 STORE_SLOT_BYTES = 16 * 128  # one buffer of one warp, at most
+BLOCK = 128  # elements along a side of a block that has one scale
 
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
-
-
-BLOCK = 128

@@ -1,7 +1,7 @@
 """An accumulator's way out to global memory.
 
 All kinds write a `gmem.matrices` view, take a tile's origin as (row, col, *batch), and drop
-whatever lies outside the matrix. Each warp stores its own share, so no warp waits for another.
+whatever lies outside the matrix. Each warp stores its own warp tile, so no warp waits for another.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from cute_kernels.gemm.blocks.fragments import Accumulator
 class TmaStore:
     """Hopper: a warp puts pieces of 16 rows by `span` bytes into its buffers, for TMA to send.
 
-    The last piece is sent whole, so a share that is no multiple of that must end at or beyond
+    The last piece is sent whole, so a warp tile that is no multiple of that must end at or beyond
     the matrix's right edge.
     """
 
@@ -42,7 +42,7 @@ class TmaStore:
         return replace(self, edge=self.edge.until(end))
 
     def left_of(self, right: Index) -> "TmaStore":
-        """Drops the columns from `right` on, a multiple of 16 within a share's last 64."""
+        """Drops the columns from `right` on, a multiple of 16 within a warp tile's last 64."""
         return replace(self, edge=self.edge.left_of(right), right=right)
 
     def allocate(self, smem: SharedMemory, warps: int, warp: Index) -> SmemTile:
@@ -76,16 +76,11 @@ class TmaStore:
                 cute.arch.cp_async_bulk_wait_group(self.slots - 1 if i else 0, read=True)
                 cute.arch.sync_warp()
             _fill(self.edge.matrices.element_type, buffer, acc, strip, start)
-            corner = (
-                row + warp_tile.first_row + strip * warp_tile.pitch,
-                col + warp_tile.first_col + start,
-            )
-            is_whole = (
-                self.right is None
-                or start < warp_tile.cols - 64
-                or corner[1] + buffer.width <= self.right
-            )
-            self.send_buffer(buffer, (*corner, *batch), is_whole)
+            top = row + warp_tile.first_row + strip * warp_tile.pitch
+            left = col + warp_tile.first_col + start
+            is_inner = self.right is None or start < warp_tile.cols - 64
+            is_whole = is_inner or left + buffer.width <= self.right
+            self.send_buffer(buffer, (top, left, *batch), is_whole)
         if self.right is not None:
             self._write_last_columns(acc, origin, buffers.width)
 
@@ -154,10 +149,8 @@ class ColumnStore:
     def write(self, acc: Accumulator, origin: Sequence[Index], buffers: SmemTile) -> None:
         warp_tile, (row, col, *batch), lane = acc.warp_tile, origin, ptx.lane()
         for strip, start in product(range(warp_tile.strips), range(0, warp_tile.cols, 64)):
-            squares = [
-                (buffers.stage(i), start + 16 * i)
-                for i in range(min(4, (warp_tile.cols - start) // 16))
-            ]
+            count = min(4, (warp_tile.cols - start) // 16)
+            squares = [(buffers.stage(i), start + 16 * i) for i in range(count)]
             self.finish()
             cute.arch.sync_warp()
             for buffer, first in squares:
@@ -202,26 +195,21 @@ class RowStore:
 
     def write(self, acc: Accumulator, origin: Sequence[Index], buffer: SmemTile) -> None:
         warp_tile, (row, col, *batch) = acc.warp_tile, origin
-        for strip, start in product(
-            range(warp_tile.strips), range(0, warp_tile.cols, buffer.width)
-        ):
+        strips, cols = range(warp_tile.strips), range(0, warp_tile.cols, buffer.width)
+        for strip, start in product(strips, cols):
             cute.arch.sync_warp()
             _fill(self.matrices.element_type, buffer, acc, strip, start)
             cute.arch.sync_warp()
-            corner = (
-                row + warp_tile.first_row + strip * warp_tile.pitch,
-                col + warp_tile.first_col + start,
-            )
+            top = row + warp_tile.first_row + strip * warp_tile.pitch
+            left = col + warp_tile.first_col + start
             for offset in range(0, min(buffer.width, warp_tile.cols - start), 32):
-                self._copy(buffer, offset, (corner[0], corner[1] + offset + ptx.lane(), *batch))
+                self._copy(buffer, offset, (top, left + offset + ptx.lane(), *batch))
 
     @cute.jit
     def _copy(self, buffer: SmemTile, offset: int, corner: Sequence[Index]) -> None:
         kind = Int16 if const_expr(buffer.itemsize == 2) else Int32
-        address, pitch = (
-            gmem.address_of(self.matrices, corner),
-            self.matrices.stride[0] * buffer.itemsize,
-        )
+        address = gmem.address_of(self.matrices, corner)
+        pitch = self.matrices.stride[0] * buffer.itemsize
         rows = select(corner[1] < self.matrices.shape[1], self.plain.height - corner[0], 0)
         for first in cutlass.range(0, 16, 8, unroll=1):
             values = _read_column(buffer, first, offset + ptx.lane(), kind)
@@ -282,7 +270,7 @@ class DirectStore:
             self.write_vectors(acc, origin)
 
     def splits_vector(self, acc: Accumulator, origin: Sequence[Index]) -> Flag:
-        """Whether the matrix ends within this warp's share, and there within a group of 8."""
+        """Whether the matrix ends within this warp tile, and there within a group of 8."""
         if self.whole_vectors:
             return False
         width = self.matrices.shape[1]

@@ -117,13 +117,13 @@ def places(gpu: Gpu, ways: Ways) -> Any:
 
 
 def clocks(gpu: Gpu, problem: GemmProblem, ways: Ways) -> Any:
-    """`call` is as the kernel sees it, after any swap."""
+    """`problem` is as the kernel sees it, after any swap."""
     step = (_step_sm90 if gpu.arch == 90 else _step_sm80)(gpu, problem, ways)
     steps, store = ceil_div(extents(problem)[2], ways.k), _store(gpu, problem, ways)
     waves, splits = ceil_div(ways.whole, places(gpu, ways)), ways.tails > 0
     loop = steps * step(ways.whole / np.maximum(waves, 1))
-    in_turns = (loop + store * (1 + 2.4 / np.maximum(ways.store_slots, 1))) / 2
-    tile = np.where(ways.hides_stores, np.maximum(loop, in_turns), loop + store * ways.store_wait)
+    overlapped = (loop + store * (1 + 2.4 / np.maximum(ways.store_slots, 1))) / 2
+    tile = np.where(ways.hides_stores, np.maximum(loop, overlapped), loop + store * ways.store_wait)
     work = (waves > 0) * (tile * (waves - 1) + loop + splits * 1.43 * store)
     work -= ~splits * _tapered_waves(gpu, problem, ways, waves) * loop
     work += splits * ceil_div(steps, ways.parts) * step(ways.tails * ways.parts)
@@ -134,11 +134,8 @@ def clocks(gpu: Gpu, problem: GemmProblem, ways: Ways) -> Any:
     cold_start = 312 * (np.minimum(*grid(problem, ways)) > 1)  # no operand is streamed ahead
     early = ways.starts_early & (ctas == 1) & ~splits & arrives_ahead(problem)
     cold_start = cold_start - EARLY_START * (early & (waves == 1) & (2 * ways.whole > gpu.sm_count))
-    return (
-        cold_start
-        + _soft_maximum(8.4, work, _memory(gpu, problem, ways, steps)) * ways.slowdown
-        + end
-    )
+    busy = _soft_maximum(8.4, work, _memory(gpu, problem, ways, steps))
+    return cold_start + busy * ways.slowdown + end
 
 
 def _tapered_waves(gpu: Gpu, problem: GemmProblem, ways: Ways, waves: Any) -> Any:

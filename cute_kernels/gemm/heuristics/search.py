@@ -1,4 +1,7 @@
-"""How a GEMM is cut up: every kernel, width, cluster and split, ranked by `cost`."""
+"""The candidates for a GEMM: every kernel, width, cluster and split along K, ranked by `cost`.
+
+A candidate's launch shape also says how its last tiles taper, which `TileScheduler` carries out.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -109,9 +112,8 @@ def _candidate(gpu: Gpu, problem: GemmProblem, kernels: list[GemmKernel], way: W
     if cost.throttles(problem):
         steps = 1  # more would only delay the first loads
     ahead = [max(steps // readers, 1) for readers in (cols, rows)]
-    launch_shape = LaunchShape(
-        *map(int, (way.n, way.down, way.across, cost.places(gpu, way), *ahead))
-    )
+    sizes = way.n, way.down, way.across, cost.places(gpu, way)
+    launch_shape = LaunchShape(*map(int, (*sizes, *ahead)))
     kernel = replace(kernels[way.kernel], split=bool(way.tails))
     lead = cost.lead(gpu, problem, way) if way.tails else 0
     launch_shape = _tapered(problem, kernel, launch_shape) if kernel.tapers else launch_shape
@@ -120,11 +122,8 @@ def _candidate(gpu: Gpu, problem: GemmProblem, kernels: list[GemmKernel], way: W
 
 def _tapered(problem: GemmProblem, kernel: GemmKernel, launch_shape: LaunchShape) -> LaunchShape:
     tile = kernel.tile.m * launch_shape.down, launch_shape.width * launch_shape.across
-    trims = range(
-        0,
-        (launch_shape.width - kernel.widths[-1]) * launch_shape.across + 1,
-        WIDTH_STEP * launch_shape.across,
-    )
+    most_trim = (launch_shape.width - kernel.widths[-1]) * launch_shape.across
+    trims = range(0, most_trim + 1, WIDTH_STEP * launch_shape.across)
     wide, trim = taper((problem.m, problem.n), problem.k, tile, launch_shape.clusters, trims)
     return launch_shape._replace(wide=wide, trim=trim // launch_shape.across)
 

@@ -53,7 +53,7 @@ DECODED = (
 
 
 def kernels(gpu: Gpu, family: GemmKernel) -> Iterator[GemmKernel]:
-    """`problem` with each tile that suits it, in place of its own."""
+    """`family` with each tile that suits it, in place of its own."""
     bits = [BITS[dtype] for dtype in family.dtypes]
     table = DECODED if bits[0] != bits[1] else EIGHT_BITS if bits[0] == 8 else SIXTEEN_BITS
     for tile in table:

@@ -76,7 +76,7 @@ class Params:
     trim: Index
     split: SplitK | None
     groups: RowGroups | DepthGroups | None
-    factors: tuple[ScaleTensor, ...]  # those of `config.staged`
+    scale_tensors: tuple[ScaleTensor, ...]  # those of `config.staged`
     vectors: tuple[Vector, ...]  # those that the epilogue reads
     epilogue: tuple[Any, ...]
     out: DirectStore
@@ -92,10 +92,8 @@ class Params:
         in_rows = config.out_layout in ("aligned", "rows")
         result = (as_matrices if in_rows else _as_strided_matrices)(out, upright)
         cols, steps = launch_shape.width >> int(config.epilogue.gated), ceil_div(depth, tile.k)
-        covered, taper = (
-            (tile.m * launch_shape.down, cols * launch_shape.across),
-            (launch_shape.wide, launch_shape.trim * launch_shape.across),
-        )
+        covered = tile.m * launch_shape.down, cols * launch_shape.across
+        taper = launch_shape.wide, launch_shape.trim * launch_shape.across
         scheduler = TileScheduler.of(result.shape, depth, covered, *taper * config.tapers)
         split, groups = None, cast(Any, None)
         if config.split:
@@ -146,7 +144,7 @@ class Params:
         return self.width - select(tile >= self.scheduler.first_narrow, self.trim, 0)
 
     def origin(self, part: Part, seat: "Seat") -> tuple[Index, ...]:
-        """Of this CTA's share of the cluster's tile. It may lie wholly outside the matrix."""
+        """Of this CTA's piece of the cluster's tile. It may lie wholly outside the matrix."""
         row, col, *batch = (
             part.origin if isinstance(part, GroupPart) else self.scheduler.origin(part.tile)
         )
@@ -160,7 +158,7 @@ class Params:
     def starts(self, origin: tuple[Index, ...], step: Index) -> list[tuple[Index, ...]]:
         """(across, k, *batch) of `a`, then of each piece of `b`.
 
-        A gate and its partner lie side by side for every team.
+        A gate and its partner lie side by side for every MMA unit.
         """
         config, width = self.config, self.out.matrices.shape[1]
         size, k = config.tile.n // config.b_pieces, step * config.tile.k
@@ -215,13 +213,13 @@ def _clear_if(condition: Any, acc: Accumulator) -> None:
 
 
 def _viewed(config: GemmKernel, given: dict[str, Any]) -> dict[str, Any]:
-    """The extras, with matrices as the kernel's product has them."""
+    """The aux arguments, with matrices as the kernel's product has them."""
     upright = not config.swapped
     for name, value in given.items():
         if name == "c":
             given[name] = _as_strided_matrices(value, upright)
         elif name == "bias":
-            given[name] = ScaleTensor(_as_factor(value, 4 if config.batched else 2), LINES)
+            given[name] = ScaleTensor(_as_scales(value, 4 if config.batched else 2), LINES)
         elif name.endswith(("_a", "_b")):
             granularity = config.quantization.given.get(name, LINES)
             given[name] = ScaleTensor(
@@ -230,7 +228,7 @@ def _viewed(config: GemmKernel, given: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _as_factor(bias: cute.Tensor, rank: int) -> cute.Tensor:
+def _as_scales(bias: cute.Tensor, rank: int) -> cute.Tensor:
     """(N, 1, groups, 1) or less of that, from (N,) or (groups, N)."""
     (*groups, size), (*pitch, step) = bias.shape, bias.stride
     shape, strides = (size, 1, *groups, 1, 1)[:rank], (step, 0, *pitch, 0, 0)[:rank]

@@ -1,4 +1,8 @@
-"""What a GEMM kernel is compiled for. Sizes and strides are not part of it."""
+"""What the kernels in this folder are compiled for. Sizes and strides are not part of it.
+
+`GemmKernel` is made of a `GemmTile`, an `Epilogue` and a `Quantization`. After it come the small
+kernels that run beside a GEMM: activations, row sums and dequantizing.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -16,7 +20,17 @@ from cute_kernels.gemm.blocks.sizes import (
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 BITS = {"float16": 16, "bfloat16": 16, "int8": 8, "int4": 4} | dict.fromkeys(FP8, 8)
 COARSE = 64  # columns for each of the scales in a stage, unless every column has its own
-FACTORS = ("scale_a", "scale_b", "zero_a", "zero_b")
+FACTORS = ("scale_a", "scale_b", "zero_a", "zero_b")  # the scale tensors
+
+GATES = {"swiglu": "silu", "geglu": "gelu"}
+SPLIT = ("whole", "parts", "lead", "workspace")  # the aux of a kernel that splits K
+COUNTER_BYTES = 128  # ahead of each warp's partial sums
+BAND = 8  # rows of tiles that are computed together, or twice as many flat ones
+SHALLOW = 256  # up to this K, writing the output is the work, and that goes best row by row
+WIDTH_STEP, WIDTH_RANGE = 16, 64  # of the widths that one Hopper kernel serves
+
+SUM_BYTES = 64  # that a thread of `RowSumsKernel` has in flight
+RUN = 8 * WARP  # the columns that a warp of `DequantizeKernel` takes
 
 
 @dataclass(frozen=True)
@@ -51,15 +65,12 @@ class Quantization:
         """Whether a kernel applies these. If not, the operands must be dequantized first."""
         granularities = self.given.values()
         if BITS[dtypes[0]] != BITS[dtypes[1]]:
-            return all(
-                granularity.along != "each" or granularity.across == "one"
-                for granularity in granularities
-            )
+            return all(x.along != "each" or x.across == "one" for x in granularities)
         allowed = ("one",) if self.zero_a or self.zero_b else ("one", "blocks")
         return all(granularity.along in allowed for granularity in granularities)
 
     def method(self, dtypes: tuple[str, str], fp8_cores: bool) -> str:
-        """How a stage reaches the sums; see `products`."""
+        """How a stage reaches the sums; see `mainloop`."""
         if BITS[dtypes[0]] != BITS[dtypes[1]]:
             return "decoded"
         drifts = dtypes[0] in FP8 and fp8_cores and not self.fast_accum
@@ -92,14 +103,6 @@ UNQUANTIZED = Quantization()
 def int4_strip_bytes(group_size: int) -> int:
     """Of 16 rows by BLOCK of K: the codes, then a word for each row and group."""
     return 16 * (BLOCK // 2 + 4 * (BLOCK // group_size))
-
-
-GATES = {"swiglu": "silu", "geglu": "gelu"}
-SPLIT = ("whole", "parts", "lead", "workspace")  # the extras of a kernel that splits K
-COUNTER_BYTES = 128  # ahead of each warp's partial sums
-BAND = 8  # rows of tiles that are computed together, or twice as many flat ones; see `order`
-SHALLOW = 256  # up to this K, writing the output is the work, and that goes best row by row
-WIDTH_STEP, WIDTH_RANGE = 16, 64  # of the widths that one Hopper kernel serves
 
 
 @dataclass(frozen=True)
@@ -150,7 +153,7 @@ class GemmTile:
 
 
 class LaunchShape(NamedTuple):
-    """The part of a choice that takes no compile."""
+    """The part of a candidate that takes no compile."""
 
     width: Any  # of the tiles, one of `GemmKernel.widths`
     down: Any = 1  # a cluster's CTAs along m, which share their loads of `b`
@@ -164,9 +167,10 @@ class LaunchShape(NamedTuple):
 
 @dataclass(frozen=True)
 class GemmKernel:
-    """Called as `kernel(a, b, out, cut, extras)`, on Ampere without the cut; see `launch`.
+    """Called as `kernel(a, b, out, launch_shape, aux)`; see `gemm.launch`.
 
-    If `swapped`, the kernel computes the transpose, and the other fields describe that product.
+    Ampere's takes no launch shape. If `swapped`, the kernel computes the transpose, and the other
+    fields describe that product.
     """
 
     dtypes: tuple[str, str]
@@ -206,7 +210,7 @@ class GemmKernel:
 
     @property
     def stores_late(self) -> bool:
-        """See `late_store`. Narrower tiles can hide their stores by ping-pong."""
+        """See `store_sm90`. Narrower tiles can hide their stores by ping-pong."""
         plain = self.method == "direct" and not (self.groups or self.epilogue.gated)
         halves = self.out_layout == "aligned" and self.out_dtype != "float32"
         return self.tile.arch == 90 and self.tile.n == 256 and plain and halves
@@ -301,15 +305,9 @@ class ActivationKernel:
         return f"{self.activation}_{direction}_{self.dtype}_{access}"
 
 
-SUM_BYTES = 64  # that a thread of `RowSumsKernel` has in flight
-
-
-RUN = 8 * WARP  # the columns that a warp of `DequantizeKernel` takes
-
-
 @dataclass(frozen=True)
 class RowSumsKernel:
-    """Called as `kernel(x, sums, team)` on tensors of rank 4. The rows of `x` are aligned."""
+    """Called as `kernel(x, sums, group_threads)` on tensors of rank 4, with aligned rows in `x`."""
 
     program = "cute_kernels.gemm.kernels.dequantize:RowSums"
     smem_bytes = REDUCE_BYTES
@@ -330,5 +328,5 @@ class DequantizeKernel:
 
     @property
     def name(self) -> str:
-        factors = "_scale" * self.scale + "_zero" * self.zero
-        return f"dequantize_{self.values_dtype}_{self.dtype}{factors}"
+        given = "_scale" * self.scale + "_zero" * self.zero
+        return f"dequantize_{self.values_dtype}_{self.dtype}{given}"

@@ -23,7 +23,7 @@ from cute_kernels.gemm.kernels.config import RUN, SUM_BYTES, DequantizeKernel, R
 
 
 class RowSums:
-    """A team for each row. Its first thread also takes the bytes after the last whole 16."""
+    """A thread group for each row. Its first thread takes the bytes after the last whole 16."""
 
     def __init__(self, config: RowSumsKernel) -> None:
         self.config = config
@@ -76,9 +76,9 @@ class Dequantize:
 
     def arguments(self) -> tuple[Any, ...]:
         given = self.config.scale, self.config.zero
-        factors = (gmem.fake_tensor("float32", 4, align=4) if x else None for x in given)
+        scales = (gmem.fake_tensor("float32", 4, align=4) if x else None for x in given)
         out = gmem.fake_tensor(self.config.dtype, 4, align=2)
-        return gmem.fake_tensor("uint8", 4, align=1), *factors, out
+        return gmem.fake_tensor("uint8", 4, align=1), *scales, out
 
     @cute.jit
     def __call__(
@@ -102,17 +102,17 @@ def _dequantize(
     *row, run = member.cell
     places = [(*row, run * RUN + member.rank + i) for i in range(0, RUN, WARP)]
     results = [codes.decode(dtype, gmem.read(values, place)) for place in places]
-    for factor, apply in (zero, operator.sub), (scale, operator.mul):
-        if factor is not None:
-            results = list(map(apply, results, [_factor(factor, out, x) for x in places]))
+    for tensor, apply in (zero, operator.sub), (scale, operator.mul):
+        if tensor is not None:
+            results = list(map(apply, results, [_read_scale(tensor, out, x) for x in places]))
     for place, result in zip(places, results, strict=True):
         inputs = [gmem.address_of(out, place), ptx.pack(out.element_type, result, result)]
         ptx.asm("st.global.b16 [$0], $1;", inputs, when=member.active & (place[3] < out.shape[3]))
 
 
-def _factor(factor: cute.Tensor, out: cute.Tensor, place: tuple[Int32, ...]) -> Float32:
+def _read_scale(tensor: cute.Tensor, out: cute.Tensor, place: tuple[Int32, ...]) -> Float32:
     inner = [
-        select(factor.shape[dim] == out.shape[dim], place[dim], quotient(place[dim], BLOCK))
+        select(tensor.shape[dim] == out.shape[dim], place[dim], quotient(place[dim], BLOCK))
         for dim in (2, 3)
     ]
-    return gmem.read(factor, (*place[:2], *inner))
+    return gmem.read(tensor, (*place[:2], *inner))

@@ -1,6 +1,7 @@
 """What happens to a tile's fp32 sums before they are stored: a tuple of steps, applied in order.
 
 A step takes the accumulator and its place in the output, and returns the accumulator to go on with.
+The activation functions come last; the kernels in `activation` use them too.
 """
 
 import math
@@ -29,7 +30,7 @@ def steps_of(
     width: Index,
     depth: Index,
 ) -> tuple[Any, ...]:
-    """`given` holds the extras by name, with `c` as (row, col, *batch) of the kernel's product."""
+    """`given` holds the aux by name, with `c` as (row, col, *batch) of the kernel's product."""
     epilogue, steps = config.epilogue, list[Any]()
     if config.dtypes == ("int8", "int8") and config.method == "direct":
         names = "zero_a", "zero_b", "sums_a", "sums_b"
@@ -54,26 +55,23 @@ def steps_of(
 class Vector:
     """A value for each of the output's rows, or each of its columns."""
 
-    factor: ScaleTensor
+    tensor: ScaleTensor
     by_row: Constexpr[bool]
 
     def prefetch(self, warp_tile: WarpTile, origin: Sequence[Index]) -> None:
         """Before the K loop, so that the tensor cores do not idle while memory answers."""
-        first, count = (
-            (warp_tile.first_row, warp_tile.height)
-            if self.by_row
-            else (warp_tile.first_col, warp_tile.cols)
-        )
+        rows, cols = (warp_tile.first_row, warp_tile.height), (warp_tile.first_col, warp_tile.cols)
+        first, count = rows if self.by_row else cols
         line = origin[not self.by_row] + first + ptx.lane() * -(-count // 32)
-        self.factor.prefetch(line, origin[2:])
+        self.tensor.prefetch(line, origin[2:])
 
     def terms(self, warp_tile: WarpTile, origin: Sequence[Index], kind: Any = Float32) -> Terms:
         """A thread has many columns. The warp reads each once, and its lanes pass them around."""
 
         def read(line: Index) -> Any:
-            return kind(self.factor.read(line, origin[2:]))
+            return kind(self.tensor.read(line, origin[2:]))
 
-        if self.factor.granularity.across == "one":
+        if self.tensor.granularity.across == "one":
             value = read(0)
             return lambda r, c: value
         if self.by_row:
@@ -113,10 +111,8 @@ class Combine:
 
     def apply(self, acc: Accumulator, origin: Sequence[Index]) -> Accumulator:
         """Column by column, so that few terms are in registers at once."""
-        term, operation = (
-            self.vector.terms(acc.warp_tile, origin),
-            {"+": add, "*": mul}[self.operation],
-        )
+        term = self.vector.terms(acc.warp_tile, origin)
+        operation = {"+": add, "*": mul}[self.operation]
         for c, r in product(acc.warp_tile.thread_cols, acc.warp_tile.thread_rows):
             acc[r, c] = operation(acc[r, c], term(r, c))
         return acc
@@ -144,9 +140,8 @@ class Add:
             if c * len(warp_tile.thread_rows) % 32 == 0:
                 ptx.end_block()  # more loads in flight would spill
             for r in warp_tile.thread_rows:
-                term = gmem.read(
-                    self.matrices, (row + warp_tile.row(r), col + warp_tile.col(c), *batch)
-                )
+                at = row + warp_tile.row(r), col + warp_tile.col(c), *batch
+                term = gmem.read(self.matrices, at)
                 acc[r, c] = ptx.settled(ptx.fma(term, self.beta, acc[r, c]))
         return acc
 

@@ -1,8 +1,11 @@
-"""How Hopper's GEMM loads an operand: shared within a cluster, and trimmed at the matrix's edge.
+"""How a GEMM's operands get to shared memory, where `blocks.operand` does not suffice.
 
-Each of the CTAs that need a tile fetches a part of its lines for all of them. Rows of `a` and
-columns of `b` that lie outside the matrix only reach results that are dropped. They are left as
-they are, since TMA is much slower at filling in zeros than at loading data.
+`Loader` is Hopper's: shared within a cluster, and trimmed at the matrix's edge. Each of the CTAs
+that need a tile fetches a part of its lines for all of them. Rows of `a` and columns of `b` that
+lie outside the matrix only reach results that are dropped. They are left as they are, since TMA is
+much slower at filling in zeros than at loading data.
+
+`Int4Operand` loads a packed weight, on every architecture.
 
 A load starts at (across, k, *batch), where `across` counts the rows of `a` or the columns of `b`.
 """
@@ -89,10 +92,8 @@ class Loader:
         one_pass: Flag,
     ) -> "Loader":
         itemsize, extent = gmem.itemsize(matrices), matrices.shape[0 if k_major else 1]
-        span, lines = (
-            min(shape[1] * itemsize, 128),
-            quotient(used if k_major else shape[0], sharers),
-        )
+        span = min(shape[1] * itemsize, 128)
+        lines = quotient(used if k_major else shape[0], sharers)
         edge_lines = remainder(extent - 1, lines) + 1
         edge = TensorMap.of(matrices, edge_lines, span) if k_major else None
         whole = TensorMap.of(matrices, lines, span)

@@ -1,6 +1,7 @@
-"""A GEMM's stages in shared memory, and how quantized operands get from one to the sums.
+"""A GEMM's stages in shared memory, and how quantized operands get from a stage to the sums.
 
-`GemmKernel.method` picks the way. The plain product, "direct", is in the kernels' own loops, because
+`Stages` holds both operands and the scale tensors that the K loop needs. `add_stage` takes the way
+that `GemmKernel.method` picks. The plain product, "direct", is in the kernels' own loops, because
 it alone can stay in flight from one stage to the next.
 """
 
@@ -21,12 +22,77 @@ from cute_kernels.gemm.kernels.config import COARSE, GemmKernel, int4_strip_byte
 from cute_kernels.gemm.kernels.scales import Staged
 from cute_kernels.gemm.kernels.scheduler import GroupPart, clear_outside
 
+CLEARED = 8  # a named barrier, past those of `PingPong`
+
 
 @dataclass(frozen=True)
 class Stage:
-    a: Any  # a Tile of M x K, or an int4 weight's Run
+    a: Any  # a SmemTile of M x K, or an int4 weight's Run
     b: SmemTile  # of K x N
-    factors: dict[str, Staged]
+    scales: dict[str, Staged]
+
+
+@dataclass(frozen=True)
+class Stages:
+    params: Params
+    a: Any  # a SmemTile, or an int4 weight's Run
+    b: SmemTile
+    scales: tuple[Run, ...]
+
+    @staticmethod
+    def allocate(smem: SharedMemory, params: Params, a: Any, b: Any) -> "Stages":
+        config, count = params.config, params.config.tile.stages
+        operands = a.allocate(smem, count), b.allocate(smem, count, config.b_pieces)
+        scales = tuple(smem.run(4 * n, count) for n in config.staged.values())
+        return Stages(params, *operands, scales)
+
+    def __getitem__(self, stage: Index) -> Stage:
+        config, a, b = self.params.config, self.a.stage(stage), self.b.stage(stage)
+        scales = {
+            name: Staged(run.stage(stage).address, tensor.granularity)
+            for name, tensor, run in self._scale_runs()
+        }
+        return Stage(a if config.a_k_major else a.T, b.T if config.b_k_major else b, scales)
+
+    @property
+    def sides_with_scales(self) -> set[int]:
+        return {name.endswith("b") for name in self.params.config.staged}
+
+    def gather_scales(
+        self, side: int, stage: Index, start: Any, thread: Index, threads: int
+    ) -> None:
+        for name, tensor, run in self._scale_runs():
+            if name.endswith("b") == side:
+                pitch = COARSE if side and tensor.granularity.across != "each" else 1
+                tensor.copy(run.stage(stage), start, pitch, thread, threads)
+
+    def _scale_runs(self) -> list[Any]:
+        names, tensors = self.params.config.staged, self.params.scale_tensors
+        return list(zip(names, tensors, self.scales, strict=True))
+
+    def keep_to_group(self, stage: Index, part: Any, step: Index) -> None:
+        """By all warps that multiply, once the stage of the part's `step`-th step has arrived."""
+        if self.params.config.groups == "depth":
+            k = (part.first_step + step) * self.params.config.tile.k
+            self._clear_neighbours(stage, part, k)
+
+    @cute.jit
+    def _clear_neighbours(self, stage: Index, part: GroupPart, k: Index) -> None:
+        config, limits = self.params.config, (part.start - k, part.end - k)
+        threads = 32 * config.tile.warps
+        if (limits[0] > 0) | (limits[1] < config.tile.k):
+            clear_outside(self.a.stage(stage), config.a_k_major, *limits, threads)
+            clear_outside(self.b.stage(stage), config.b_k_major, *limits, threads)
+            fence = "fence.proxy.async.shared::cta;" * (config.tile.arch == 90)
+            ptx.asm(f"{fence} bar.sync {CLEARED}, {threads};")
+
+
+def make_mma(kind: Any, config: GemmKernel, warp: Index) -> Any:
+    """`kind` is `Wgmma` or `WarpMma`."""
+    tile = config.tile
+    names = config.dtypes[1:] * 2 if config.method == "decoded" else config.dtypes
+    a, b = (gmem.DTYPES[name] for name in names)
+    return kind(a, (tile.m, tile.n), tile.grid, warp, b, config.fp8_cores)
 
 
 def add_stage(config: GemmKernel, mma: Any, acc: Accumulator, stage: Stage) -> None:
@@ -58,18 +124,18 @@ def _add_promoted(mma: Any, acc: Accumulator, stage: Stage) -> None:
             ptx.end_block()  # or ptxas starts this piece early, in registers that it lacks
         sums, total = piece.accumulator(), acc.piece(row, rows, col, cols)
         piece.issue(sums, stage.a.rows(top + row, rows), stage.b.cols(left + col, cols))
-        scale = _scales(stage.factors, total.warp_tile)
+        scale = _scale_product(stage.scales, total.warp_tile)
         piece.wait(sums)
         for r, c in product(total.warp_tile.thread_rows, total.warp_tile.thread_cols):
             term = Float32(sums[r, c])
             total[r, c] = (
-                ptx.fma(term, scale(r, c), total[r, c]) if stage.factors else total[r, c] + term
+                ptx.fma(term, scale(r, c), total[r, c]) if stage.scales else total[r, c] + term
             )
 
 
-def _scales(factors: dict[str, Staged], warp_tile: WarpTile) -> Any:
+def _scale_product(scales: dict[str, Staged], warp_tile: WarpTile) -> Any:
     """The product of both operands' scales, as a function of a thread's row and column."""
-    a, b, one = factors.get("scale_a"), factors.get("scale_b"), Float32(1.0)
+    a, b, one = scales.get("scale_a"), scales.get("scale_b"), Float32(1.0)
     rows = [a.read(warp_tile.row(r))[0] if a else one for r in warp_tile.thread_rows]
     if b is None:
         return lambda r, c: rows[r]
@@ -86,9 +152,7 @@ def _decode_bytes(left: Fragment, stage: Stage, config: GemmKernel) -> None:
     """`scale * (values - zero)`, with such of the two as are staged."""
     warp_tile, lane = left.warp_tile, ptx.lane()
     tile = stage.a.rows(warp_tile.first_row, warp_tile.height)
-    zero, scale = (
-        _by_element(stage.factors.get(name), warp_tile) for name in ("zero_a", "scale_a")
-    )
+    zero, scale = (_by_element(stage.scales.get(name), warp_tile) for name in ("zero_a", "scale_a"))
     for strip, k in warp_tile.squares():
         words = []
         for half, r in product((0, 8), (2 * strip, 2 * strip + 1)):
@@ -111,14 +175,14 @@ def _read_pair(tile: SmemTile, row: Int32, k: Int32, step: tuple[int, int]) -> I
     return low | high << 8
 
 
-def _by_element(factor: Staged | None, warp_tile: WarpTile) -> Any:
+def _by_element(staged: Staged | None, warp_tile: WarpTile) -> Any:
     """As a function of a thread's row and a multiple of 8 along K: its two values there."""
-    if factor is None:
+    if staged is None:
         return None
-    if factor.granularity.along == "each":
-        read = cache(lambda k: factor.read(k + 2 * (ptx.lane() & 3), 2))
+    if staged.granularity.along == "each":
+        read = cache(lambda k: staged.read(k + 2 * (ptx.lane() & 3), 2))
         return lambda r, k: read(k)
-    rows = [factor.read(warp_tile.row(r)) * 2 for r in warp_tile.thread_rows]
+    rows = [staged.read(warp_tile.row(r)) * 2 for r in warp_tile.thread_rows]
     return lambda r, k: rows[r]
 
 
@@ -145,72 +209,3 @@ def _decode_int4(left: Fragment, run: Run, group_size: int) -> None:
                     for i, pair in enumerate(pairs)
                 ]
                 left.set_square(strip, k, words)
-
-
-CLEARED = 8  # a named barrier, past those of `PingPong`
-
-
-def make_mma(kind: Any, config: GemmKernel, warp: Index) -> Any:
-    """`kind` is `Wgmma` or `WarpMma`."""
-    tile, names = (
-        config.tile,
-        config.dtypes[1:] * 2 if config.method == "decoded" else config.dtypes,
-    )
-    a, b = (gmem.DTYPES[name] for name in names)
-    return kind(a, (tile.m, tile.n), tile.grid, warp, b, config.fp8_cores)
-
-
-@dataclass(frozen=True)
-class Stages:
-    params: Params
-    a: Any  # a SmemTile, or an int4 weight's Run
-    b: SmemTile
-    factors: tuple[Run, ...]
-
-    @staticmethod
-    def allocate(smem: SharedMemory, params: Params, a: Any, b: Any) -> "Stages":
-        config, count = params.config, params.config.tile.stages
-        operands = a.allocate(smem, count), b.allocate(smem, count, config.b_pieces)
-        return Stages(
-            params, *operands, tuple(smem.run(4 * n, count) for n in config.staged.values())
-        )
-
-    def __getitem__(self, stage: Index) -> Stage:
-        config, a, b = self.params.config, self.a.stage(stage), self.b.stage(stage)
-        factors = {
-            name: Staged(run.stage(stage).address, factor.granularity)
-            for name, factor, run in self._factors()
-        }
-        return Stage(a if config.a_k_major else a.T, b.T if config.b_k_major else b, factors)
-
-    @property
-    def sides_with_factors(self) -> set[int]:
-        return {name.endswith("b") for name in self.params.config.staged}
-
-    def gather_factors(
-        self, side: int, stage: Index, start: Any, thread: Index, threads: int
-    ) -> None:
-        for name, factor, run in self._factors():
-            if name.endswith("b") == side:
-                pitch = COARSE if side and factor.granularity.across != "each" else 1
-                factor.copy(run.stage(stage), start, pitch, thread, threads)
-
-    def _factors(self) -> list[Any]:
-        return list(zip(self.params.config.staged, self.params.factors, self.factors, strict=True))
-
-    def keep_to_group(self, stage: Index, part: Any, step: Index) -> None:
-        """By all warps that multiply, once the stage of the part's `step`-th step has arrived."""
-        if self.params.config.groups == "depth":
-            self._clear_neighbours(
-                stage, part, (part.first_step + step) * self.params.config.tile.k
-            )
-
-    @cute.jit
-    def _clear_neighbours(self, stage: Index, part: GroupPart, k: Index) -> None:
-        config, limits = self.params.config, (part.start - k, part.end - k)
-        threads = 32 * config.tile.warps
-        if (limits[0] > 0) | (limits[1] < config.tile.k):
-            clear_outside(self.a.stage(stage), config.a_k_major, *limits, threads)
-            clear_outside(self.b.stage(stage), config.b_k_major, *limits, threads)
-            fence = "fence.proxy.async.shared::cta;" * (config.tile.arch == 90)
-            ptx.asm(f"{fence} bar.sync {CLEARED}, {threads};")

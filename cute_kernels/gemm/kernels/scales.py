@@ -46,7 +46,7 @@ class ScaleTensor:
 
 @dataclass(frozen=True)
 class Staged:
-    """A factor's values in one stage."""
+    """A scale tensor's values in one stage."""
 
     address: Int32
     granularity: Granularity

@@ -1,7 +1,8 @@
 """The order in which a GEMM's tiles are computed.
 
-The groups of a grouped GEMM end at offsets that only the device knows. Those are clamped, so that
-wrong ones give wrong results but touch nothing outside a tensor.
+`TileScheduler` numbers the tiles of whole matrices. `RowGroups` and `DepthGroups` serve a grouped
+GEMM, whose groups end at offsets that only the device knows. Those are clamped, so that wrong ones
+give wrong results but touch nothing outside a tensor.
 """
 
 from dataclasses import dataclass
@@ -35,12 +36,12 @@ def band_of(tile: tuple[Index, Index]) -> Index:
 class TileScheduler:
     """Numbers the output's tiles so that those in flight together form a patch that is near square.
 
-    Such a patch needs the fewest operand bytes, so most loads hit L2. The order walks bands of rows
+    Such a patch needs the fewest operand bytes, so most loads hit L2. The order takes bands of rows
     one column after another, and every other band backwards, to start on columns still in L2.
 
     The last band goes forwards, and also takes the rows that fill no band. It may *taper*: after
     its `wide` columns of tiles come ones that are narrower by `trim`. More of them then share the
-    last waves, which leaves fewer SMs idle and ends sooner. `taper.py` chooses the two.
+    last waves, which leaves fewer SMs idle and ends sooner. `heuristics.search` chooses the two.
     """
 
     count: Index
@@ -104,6 +105,15 @@ class TileScheduler:
         return self.bands * self.per_band.value + self.wide * self.last_band.value
 
 
+def band_order(index: Index, rows: Index, cols: Index, band: Index) -> tuple[Index, Index]:
+    """A tile's row and column, in bands like `TileScheduler`'s but equal, of about `band` rows."""
+    band = ceil_div(rows, maximum(quotient(rows + (band >> 1), band), 1))
+    first = quotient(index, band * cols) * band
+    index, height = index - first * cols, minimum(rows - first, band)
+    col = quotient(index, height)
+    return first + index - col * height, col
+
+
 @dataclass(frozen=True)
 class GroupPart(Part):
     origin: tuple[Index, ...] = ()
@@ -141,12 +151,8 @@ class RowGroups:
         """By a whole warp."""
         group, before = search.locate(self._tiles, self.offs.shape[0] + 1, index)
         start, end = map(cute.arch.make_warp_uniform, _limits(self.offs, group, self.rows))
-        row, col = band_order(
-            index - before,
-            ceil_div(end - start, self.height),
-            self.cols,
-            band_of((self.height, self.width)),
-        )
+        index_in_group, rows = index - before, ceil_div(end - start, self.height)
+        row, col = band_order(index_in_group, rows, self.cols, band_of((self.height, self.width)))
         last = self.offs.shape[0] - 1
         origin = start + row * self.height, col * self.width, minimum(group, last), 0
         steps = select(group > last, 0, self.steps)
@@ -155,15 +161,6 @@ class RowGroups:
     def _tiles(self, group: Index) -> Index:
         start, end = _limits(self.offs, group, self.rows)
         return ceil_div(end - start, self.height) * self.cols
-
-
-def band_order(index: Index, rows: Index, cols: Index, band: Index) -> tuple[Index, Index]:
-    """A tile's row and column, in bands like `TileScheduler`'s: equal ones, of about `band` rows."""
-    band = ceil_div(rows, maximum(quotient(rows + (band >> 1), band), 1))
-    first = quotient(index, band * cols) * band
-    index, height = index - first * cols, minimum(rows - first, band)
-    col = quotient(index, height)
-    return first + index - col * height, col
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """GEMM on Ampere and Ada. One CTA computes one tile, and all its warps both load and multiply.
 
-Two pipelines hide the two latencies. `cp.async` fills a ring of stages from global memory, all but
+Two pipelines hide the two latencies. `cp.async` fills the stages from global memory, all but
 one stage ahead. `ldmatrix` brings the next slice of K to registers while `mma.sync` works on the
 present one. One barrier for each stage says both that the next stage is full and that the last one
 is free.
@@ -158,14 +158,10 @@ class Loop:
             args.a.load(stages.a.stage(stage), origin, inside=inside, part=part)
         for i, (col, *_) in enumerate(starts[1:]):
             origin = (*in_order(col, k, config.b_k_major), *batch)
-            args.b.load(
-                stages.b.stage(stage).rows(i * args.b.lines, args.b.lines),
-                origin,
-                inside=inside,
-                part=part,
-            )
-        for side in stages.sides_with_factors:
-            stages.gather_factors(side, stage, starts[side], cute.arch.thread_idx()[0], threads)
+            piece = stages.b.stage(stage).rows(i * args.b.lines, args.b.lines)
+            args.b.load(piece, origin, inside=inside, part=part)
+        for side in stages.sides_with_scales:
+            stages.gather_scales(side, stage, starts[side], cute.arch.thread_idx()[0], threads)
 
     def _wait(self, step: Index) -> mainloop.Stage:
         stage = remainder(step, self.config.tile.stages)

@@ -10,9 +10,9 @@ Warps
                 scales that vary along K.
 
 Barriers
-    ring        One step for each stage of K, counted across tiles. In a cluster a stage holds data
+    pipeline    One step for each stage of K, counted across tiles. In a cluster a stage holds data
                 from several CTAs, so it is free once the consumers of all have read it.
-    turns       Ping-pong only: orders the two warpgroups' K loops.
+    ping_pong   Ping-pong only: orders the two warpgroups' K loops.
 
 A CTA starts while the kernel before it ends. Each warp waits for that before it touches memory.
 """
@@ -119,15 +119,10 @@ class Gemm:
         config, scheduler = self.config, params.scheduler
         if config.dtypes[side] == "int4":
             return Int4Operand.of(config, tensor)
-        k_major, used, sharers, readers = (
-            (config.a_k_major, self.tile.m, launch_shape.across, scheduler.tile_cols),
-            (
-                config.b_k_major,
-                quotient(launch_shape.width, config.b_pieces),
-                launch_shape.down,
-                scheduler.tile_rows,
-            ),
-        )[side]
+        used = (self.tile.m, quotient(launch_shape.width, config.b_pieces))[side]
+        k_major = (config.a_k_major, config.b_k_major)[side]
+        sharers = (launch_shape.across, launch_shape.down)[side]
+        readers = (scheduler.tile_cols, scheduler.tile_rows)[side]
         # All tiles that need some of it run at the same time. A batch may be a broadcast one.
         one_pass = (params.most <= launch_shape.clusters) | ((readers == 1) & (not config.batched))
         return Loader.of(*operand(config, side, tensor), k_major, used, sharers, one_pass)
@@ -165,9 +160,9 @@ class Gemm:
             for side in cutlass.range_constexpr(2):
                 if warp == warps + side:
                     cta.produce(side)
-                if const_expr(side in cta.stages.sides_with_factors):
+                if const_expr(side in cta.stages.sides_with_scales):
                     if warp == warps + 2 + side:
-                        cta.gather_factors(side)
+                        cta.gather_scales(side)
 
     def register_budget(self) -> tuple[int, int]:
         tile = self.tile
@@ -189,25 +184,19 @@ class Cta:
 
     @staticmethod
     def of(args: Arguments, smem: SharedMemory, warp: Int32) -> "Cta":
-        config, launch_shape, rank = (
-            args.params.config,
-            args.launch_shape,
-            cute.arch.block_idx_in_cluster(),
-        )
+        config, launch_shape = args.params.config, args.launch_shape
+        rank = cute.arch.block_idx_in_cluster()
         tile, ctas = config.tile, launch_shape.down * launch_shape.across
         readers = tile.warps // 2 if tile.ping_pong else tile.warps
-        row, col = (
-            rank & (launch_shape.down - 1),
-            rank >> (launch_shape.down >> 1),
-        )  # `down` is 1, 2 or 4
+        row = rank & (launch_shape.down - 1)
+        col = rank >> (launch_shape.down >> 1)  # `down` is 1, 2 or 4
         stages = Stages.allocate(smem, args.params, args.a, args.b)
+        writers = 2 + 32 * len(stages.sides_with_scales)
         return Cta(
             args,
             stages,
             args.store.allocate(smem, tile.warps, warp),
-            Pipeline.allocate(
-                smem, tile.stages, readers, ctas, 2 + 32 * len(stages.sides_with_factors)
-            ),
+            Pipeline.allocate(smem, tile.stages, readers, ctas, writers),
             Seat(row, col, rank * tile.warps + warp, ctas * tile.warps),
             cute.arch.cluster_idx()[0],
         )
@@ -281,11 +270,8 @@ class Cta:
     def _load(
         self, side: int, aim: Any, part: Part, first: Index, backwards: Flag, ranks: Index | None
     ) -> None:
-        pipeline, buffers, depth = (
-            self.pipeline,
-            (self.stages.a, self.stages.b)[side],
-            self.config.tile.k,
-        )
+        pipeline, buffers = self.pipeline, (self.stages.a, self.stages.b)[side]
+        depth = self.config.tile.k
         cursor, stride = pipeline.at(first), select(backwards, -depth, depth)
         k = (part.first_step + select(backwards, part.steps - 1, 0)) * depth
         for _ in cutlass.range(part.steps, unroll=1):
@@ -297,7 +283,7 @@ class Cta:
             cursor, k = pipeline.after(cursor), k + stride
 
     @cute.jit
-    def gather_factors(self, side: int) -> None:
+    def gather_scales(self, side: int) -> None:
         params, pipeline = self.params, self.pipeline
         cursor = pipeline.at(Int32(0))
         cute.arch.griddepcontrol_wait()
@@ -309,7 +295,7 @@ class Cta:
             for i in cutlass.range(part.steps, unroll=1):
                 pipeline.reserve(cursor)
                 start = params.starts(origin, part.first_step + i)[side]
-                self.stages.gather_factors(side, cursor.stage, start, ptx.lane(), 32)
+                self.stages.gather_scales(side, cursor.stage, start, ptx.lane(), 32)
                 pipeline.arrive_after_copies(cursor)
                 cursor = pipeline.after(cursor)
         ptx.asm("cp.async.wait_all;")

@@ -55,7 +55,7 @@ class Products(NamedTuple):
 
 @dataclass(frozen=True)
 class Visit:
-    """One block of a job, in the `member`-th of its passing heads."""
+    """One block of a work tile, in the `member`-th of its passing heads."""
 
     work: WorkTile
     member: Index
@@ -100,12 +100,12 @@ class Statistics:
 class Params:
     block_info: BlockInfo
     scale: Float32
-    exponent: Float32  # what takes the changed scores to powers of two
+    exponent: Float32  # what takes the modified scores to powers of two
     split_scale: Scale
     score_mods: tuple[Any, ...]
     dropout: Dropout | None
     heads_per_kv: Divisor  # of the held side's gradients, for each KV head
-    passing_heads: Divisor  # that one job goes through
+    passing_heads: Divisor  # that one work tile goes through
     statistics: cute.Tensor
     results: Pair  # the held side's gradients, as `DirectStore` or None
     dq_sums: cute.Tensor | None
@@ -152,18 +152,16 @@ class Params:
         return work.blocks * self.passing_heads.value
 
     def nth_visit(self, work: WorkTile, number: Index, n: Index) -> Visit:
-        """In a persistent CTA's `number`-th job. Each block comes for all passing heads at once."""
+        """In a persistent CTA's `number`-th work tile. Passing heads take each block together."""
         i, member = self.passing_heads.divmod(n)
-        if (
-            self.block_info.counter is None
-        ):  # else `number` differs between runs, and so would the sums
+        # With a counter, `number` differs between runs, and so would the sums.
+        if self.block_info.counter is None:
             i = in_step(number, work.blocks, i)
         return self.visit(work, member, i)
 
     def held_origin(self, work: WorkTile) -> tuple[Index, ...]:
-        return self.block_info.origin(
-            work._replace(head=self._kv_head(work)) if self.holds_keys else work
-        )
+        held = work._replace(head=self._kv_head(work)) if self.holds_keys else work
+        return self.block_info.origin(held)
 
     def passing_origin(self, visit: Visit) -> tuple[Index, ...]:
         head = self._query_head(visit) if self.holds_keys else self._kv_head(visit.work)
@@ -183,9 +181,8 @@ class Params:
 
     def row_statistics(self, work: WorkTile, warp_tile: WarpTile) -> Statistics:
         queries, rows = self.block_info.sequences(work)[0], []
-        at = queries.in_workspace(
-            minimum(work.first_row, queries.length & ~15), work.head, STATISTICS_OVERRUN
-        )
+        first = minimum(work.first_row, queries.length & ~15)
+        at = queries.in_workspace(first, work.head, STATISTICS_OVERRUN)
         for row in map(warp_tile.row, warp_tile.thread_rows):
             address = gmem.address_of(self.statistics, (*at[:2], at[2] + (row & ~1), row & 1))
             rows.append((ptx.load(address, Float32)[0], ptx.load(address + 8, Float32)[0]))
@@ -246,7 +243,8 @@ class Params:
         scores.pin()
 
     def _add_to_dbias(self, dscores: Accumulator, corner: Corner, work: WorkTile) -> None:
-        warp_tile, band, shape = dscores.warp_tile, self.block_info.band(work), self.dbias.shape  # type: ignore[union-attr]
+        warp_tile, band = dscores.warp_tile, self.block_info.band(work)
+        shape = self.dbias.shape  # type: ignore[union-attr]
         first_row = ptx.here(corner.row)
         for r in warp_tile.thread_rows:
             for c in warp_tile.thread_cols:
@@ -269,6 +267,5 @@ class Params:
     def write_empty(self, work: WorkTile) -> None:
         """By one warp: the gradients of a tile that meets nothing."""
         for result in filter(None, self.results):
-            result.until(self.block_info.sequences(work)[0].end).clear(
-                self.block_info.origin(work), self.block_info.tile[0]
-            )
+            store = result.until(self.block_info.sequences(work)[0].end)
+            store.clear(self.block_info.origin(work), self.block_info.tile[0])

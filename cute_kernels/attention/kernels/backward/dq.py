@@ -1,6 +1,6 @@
-"""The fp32 sums of dQ, to which every tile of keys adds.
+"""dQ in a pass that holds keys: the fp32 sums that every tile adds to, and Hopper's product.
 
-They are (batch, heads, dim / 16, 16 * queries): each band of 16 columns holds its squares of 16
+The sums are (batch, heads, dim / 16, 16 * queries): each band of 16 columns holds its squares of 16
 queries one after another, and each square its values in the order in which a warp adds them
 fastest. That is register by register on Ampere. Hopper computes the transpose and adds vectors, so
 there it is lane by lane, for 8 queries at a time.
@@ -47,7 +47,7 @@ class Sums:
                 ptx.add_to(address + i * 128, acc[at], when=exists)
 
     def run_of(self, warp_tile: WarpTile) -> tuple[Int64, Index]:
-        """Hopper: where a warp's share of the transpose goes, and how many of its bytes do."""
+        """Hopper: where a warp tile of the transpose goes, and how many of its bytes do."""
         address, exists = self.place(warp_tile.first_col, warp_tile.first_row)
         queries = minimum((self.queries - warp_tile.first_col + 7) & ~7, warp_tile.cols)
         return address, select(exists, queries * QUERY_BYTES, 0)
@@ -70,7 +70,7 @@ class Sums:
 
 
 def write_run(acc: Accumulator, buffer: Int32) -> None:
-    """Hopper: a warp's share of the transpose into shared memory, as it will be added."""
+    """Hopper: a warp tile of the transpose into shared memory, as it will be added."""
     address = buffer + 16 * ptx.lane()
     for first in range(0, acc.warp_tile.cols, 8):
         ptx.store(address + first * QUERY_BYTES, [acc[at] for at in acc.positions(0, first, 8)])
@@ -83,8 +83,8 @@ class LateDq:
     It sums over both warpgroups' keys, so dS goes through shared memory. By the next step the other
     warpgroup has long written its half, and neither waits for the other.
 
-    It is computed as dQᵀ = Kᵀ·dSᵀ. The queries are then columns, of which a product takes any multiple
-    of 8, where rows come in 64s.
+    It is computed as dQᵀ = Kᵀ·dSᵀ. The queries are then columns, of which a product takes any
+    multiple of 8, where rows come in 64s.
     """
 
     mma: Wgmma
@@ -130,7 +130,7 @@ class LateDq:
         self.address[0], self.size[0] = sums.run_of(self.mma.warp_tile)
 
     def settle(self, step: Index, keys: TmaPipeline, number: Index, ping_pong: PingPong) -> None:
-        """Ends what is due in a turn of its own, and releases the `number`-th job's keys."""
+        """Ends what is due in a turn of its own, and releases the `number`-th work tile's keys."""
         ping_pong.wait()
         dq = self.start(step, keys[number])
         ping_pong.pass_on()

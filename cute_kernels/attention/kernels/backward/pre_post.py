@@ -159,9 +159,8 @@ class Preprocess(PrePost):
     ) -> list[Float32]:
         sequence, first, pairs = strip.sequence, strip.first + (ptx.lane() >> 3) * 4, []
         for i in range(4):
-            row, _, head, batch = sequence.origin(
-                minimum(first + i, sequence.length - 1), strip.head
-            )
+            token = minimum(first + i, sequence.length - 1)
+            row, _, head, batch = sequence.origin(token, strip.head)
             pairs.append([self.read(t, (row, col, head, batch)) for t in (args.out, args.dout)])
         terms = [map(mul, *pair) for pair in pairs]
         return [reduce(add, row, total) for row, total in zip(terms, totals, strict=True)]
@@ -227,12 +226,8 @@ class SumGroups(PrePost):
 
     @cute.jit
     def run(self, strip: Strip, args: tuple) -> None:
-        (parts, total, count), lane, batch, head = (
-            args,
-            ptx.lane(),
-            strip.sequence.batch,
-            strip.head,
-        )
+        parts, total, count = args
+        lane, batch, head = ptx.lane(), strip.sequence.batch, strip.head
         end = minimum(strip.first + 16, strip.sequence.length)
         for row in cutlass.range(strip.first + (lane >> 3), end, 4, unroll=1):
             for col in cutlass.range((lane & 7) * 8, total.shape[1], 64, unroll=1):

@@ -1,4 +1,4 @@
-"""Attention backward on Ampere and Ada. `backward_problem` has the formulas and the words.
+"""Attention backward on Ampere and Ada. `common` has the formulas and the words.
 
 One CTA computes one held tile, and all its warps both load and multiply. `ldmatrix` bounds these
 products, so each is split among the warps in parts as near square as can be, and P and dS pass from
@@ -156,11 +156,8 @@ class Loop:
 
     @staticmethod
     def of(config: BackwardKernel, args: Arguments, work: WorkTile) -> "Loop":
-        tile, smem, mmas = (
-            config.tile,
-            SharedMemory(config.smem_bytes),
-            products(config, ptx.warp()),
-        )
+        tile, params, smem = config.tile, args.params, SharedMemory(config.smem_bytes)
+        mmas = products(config, ptx.warp())
         span, keys = min(2 * tile.passing, 128), config.holds_keys
         loop = Loop(
             args,
@@ -171,11 +168,9 @@ class Loop:
             weights=smem.tile(tile.held, tile.passing, span=span) if keys else None,
             dscores=smem.tile(tile.held, tile.passing, span=span),
             statistics=smem.take(tile.stages * tile.passing * STATISTICS_BYTES),
-            row_statistics=None
-            if keys
-            else args.params.row_statistics(work, mmas.scores.warp_tile),
+            row_statistics=None if keys else params.row_statistics(work, mmas.scores.warp_tile),
             products=mmas,
-            dx=args.params.results.x and mmas.dx.accumulator(),
+            dx=params.results.x and mmas.dx.accumulator(),
             dy=mmas.dy.accumulator() if keys else None,
         )
         for gradient in filter(None, (loop.dx, loop.dy)):
@@ -185,17 +180,14 @@ class Loop:
     def load_held(self) -> None:
         params = self.args.params
         for operand, tile in zip(self.args.held, self.held, strict=True):
-            operand.load(
-                tile, params.held_origin(self.work), params.block_info.zero_fill(self.work)
-            )
+            origin = params.held_origin(self.work)
+            operand.load(tile, origin, params.block_info.zero_fill(self.work))
 
     def load_passing(self, step: Index, member: Index, i: Index) -> None:
         params, (x, y, statistics) = self.args.params, self._stage(step)
         visit = params.visit(self.work, member, i)
-        origin, zero_fill = (
-            params.passing_origin(visit),
-            params.block_info.zero_fill(self.work, visit.block),
-        )
+        origin = params.passing_origin(visit)
+        zero_fill = params.block_info.zero_fill(self.work, visit.block)
         self.args.passing.x.load(x, origin, zero_fill)
         self.args.passing.y.load(y, origin, zero_fill)
         if params.holds_keys:
@@ -213,13 +205,12 @@ class Loop:
             return dweights
 
         mma.issue(scores, self.held.x, x.T)
-        params.derive(
-            scores, compute_dweights, self.row_statistics or Statistics(block, None), visit
-        )
+        statistics = self.row_statistics or Statistics(block, None)
+        params.derive(scores, compute_dweights, statistics, visit)
         if self.weights:
-            self._share(scores, self.weights)
+            self._to_smem(scores, self.weights)
         if self.dx:
-            self._share(dweights, self.dscores)
+            self._to_smem(dweights, self.dscores)
 
     def add_to_held(self, step: Index) -> None:
         x, y, _ = self._stage(step)
@@ -241,7 +232,7 @@ class Loop:
         stage, (x, y) = remainder(step, self.stages), self.passing
         return x.stage(stage), y.stage(stage), self.statistics + stage * x.lines * STATISTICS_BYTES
 
-    def _share(self, acc: Accumulator, tile: SmemTile) -> None:
+    def _to_smem(self, acc: Accumulator, tile: SmemTile) -> None:
         fragment = Fragment.empty(self.products.scores.dtype, acc.warp_tile)
         fragment.convert(acc)
         fragment.store(tile, stmatrix=False)

@@ -1,17 +1,18 @@
-"""Attention backward on Hopper. `backward_problem` has the formulas and the words.
+"""Attention backward on Hopper. `common` has the formulas and the words.
 
 One CTA stays on each SM and works through its held tiles.
 
 Warps
     consumers   Two warpgroups, with 64 held tokens each. With those as the rows of the scores, P
-                and dS are already the register operands of dV and dK. `dq_sm90` has dQ.
+                and dS are already the register operands of dV and dK. `LateDq` has dQ.
     producers   Three warps of the last warpgroup load the held pair, the passing `x` with the
-                statistics, and the passing `y`. The fourth deals the jobs.
+                statistics, and the passing `y`. The fourth fills the work queue.
 
 Barriers
-    jobs, held  One step for each tile.
+    queue       One step for each work tile.
+    held        Likewise.
     passing     One step for each block, counted across tiles.
-    turns       With dQ, one warpgroup at a time starts dQ and dV and stores dS, while the other
+    ping_pong   With dQ, one warpgroup at a time starts dQ and dV and stores dS, while the other
                 works on its scores. That also orders their use of the two buffers for dS.
 
 Products of 64 columns with both operands in shared memory take all of its bandwidth, and loads and
@@ -170,9 +171,8 @@ class Backward:
         block_info, store = args.params.block_info, args.results.x or args.results.y
 
         def pipe(operand: TmaOperand, stages: int, side: int) -> TmaPipeline:
-            return TmaPipeline.allocate(
-                smem, operand, stages, tile.warps, block_info.has_zero_fill(side)
-            )
+            zero_fill = block_info.has_zero_fill(side)
+            return TmaPipeline.allocate(smem, operand, stages, tile.warps, zero_fill)
 
         held_y = None if config.gradients == "v" else pipe(args.held.y, 1, 0)
         return Buffers(
@@ -246,7 +246,7 @@ class Backward:
 
 @dataclass(frozen=True)
 class Held:
-    """What stays the same throughout a job."""
+    """What stays the same throughout a work tile."""
 
     work: WorkTile
     number: Index
@@ -284,7 +284,7 @@ class Consumer:
 
     @property
     def dq_crosses_tiles(self) -> bool:
-        """Whether a job's last dQ can wait for the next job, whose keys need a second stage."""
+        """Whether a tile's last dQ can wait for the next tile, whose keys need a second stage."""
         return self.dq is not None and self.buffers.held.x.pipeline.stages > 1
 
     def open(self, work: WorkTile, number: Int32) -> Held:
@@ -296,7 +296,7 @@ class Consumer:
         return Held(work, number, x, y, statistics)
 
     def advance(self, held: Held, step: Int32, i: Int32) -> None:
-        """The job's `i`-th visit."""
+        """The work tile's `i`-th visit."""
         visit = self.params.nth_visit(held.work, held.number, i)
         last = i + 1 == self.params.visits(held.work)
         weights, dscores = self._compute_scores(held, visit, step, last)
@@ -320,7 +320,7 @@ class Consumer:
     ) -> None:
         """Starts this block's dV and dK, and ends the dQ of the block before."""
         keys, cols, (weights, dscores) = self.buffers.held.x, self.products.scores.cols, scores
-        number = held.number + Int32(first)  # the job before had the other stage, if any
+        number = held.number + Int32(first)  # the tile before had the other stage, if any
         if cols > 64 or self.params.block_info.masks or self.params.score_mods:
             ptx.end_block()  # or ptxas moves so much across the turn that registers spill
         self.ping_pong.wait()
@@ -385,7 +385,7 @@ class Consumer:
         self.params.write(work, Pair(self.dx, self.dy), self.stores, self.buffers.results)
 
     def finish(self, tiles: Int32, steps: Int32) -> None:
-        """After the CTA's last job."""
+        """After the CTA's last work tile."""
         if self.dq and self.dq_crosses_tiles:
             self.dq.settle(steps, self.buffers.held.x, tiles + 1, self.ping_pong)
         cute.arch.cp_async_bulk_wait_group(0, read=True)

@@ -1,7 +1,7 @@
-"""Merges each row's parts into the output, in an order that the lengths alone decide.
+"""Merges each row's partials into the output, in an order that the lengths alone decide.
 
-A warp takes some columns of one row. Its lanes form teams with four columns to a lane; the teams
-take the parts in turn, and then merge with each other.
+A warp takes some columns of one row. Its lanes form subwarps with four columns to a lane; the
+subwarps take the partials in turn, and then merge with each other.
 """
 
 import math
@@ -17,11 +17,11 @@ from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Divisor, Index, ceil_div, minimum, select
 
 WARPS = 4
-IN_FLIGHT = 5  # parts that a lane loads at once
+IN_FLIGHT = 5  # partials that a lane loads at once
 
 
 class Sums(NamedTuple):
-    """As `Softmax` keeps them. An LSE in their place would round away the total of huge scores."""
+    """As `Softmax` keeps them. An LSE instead would round away the row sum of huge scores."""
 
     row_max: Float32
     row_sum: Float32
@@ -97,10 +97,8 @@ class Combine:
             cute.arch.griddepcontrol_wait()
         if sequence < out.shape[0]:
             first, last = ptx.load(gmem.address_of(owners, (sequence, 0)), Int32, 2)
-            sums, exponent = (
-                Sums(Float32(-INFINITY), Float32(0.0), (Float32(0.0),) * 4),
-                Float32(1.0),
-            )
+            sums = Sums(Float32(-INFINITY), Float32(0.0), (Float32(0.0),) * 4)
+            exponent = Float32(1.0)
             for start in cutlass.range(first, last + 1, IN_FLIGHT * subwarps, unroll=1):
                 slots = [sequence + start + subwarp + i * subwarps for i in range(IN_FLIGHT)]
                 sums, exponent = _add_partials(
@@ -117,16 +115,16 @@ class Combine:
     ) -> None:
         sequence, token, head, col = at
         factor = select(sums.row_sum == 0.0, Float32(0.0), cute.arch.rcp_approx(sums.row_sum))
-        log_total = ptx.fma(sums.row_max, exponent, ptx.log2(sums.row_sum)) * math.log(2)
+        row_lse = ptx.fma(sums.row_max, exponent, ptx.log2(sums.row_sum)) * math.log(2)
         if sinks is not None:
-            log_total, left = add_sink(log_total, gmem.read(sinks, [head]))
+            row_lse, left = add_sink(row_lse, gmem.read(sinks, [head]))
             factor *= left
         for i, value in enumerate(sums.values):
             rounded = Int16(ptx.pack(out.element_type, value * factor, value))
             address = gmem.address_of(out, (sequence, token, head, col + i))
             ptx.store(address, [rounded], when=col + i < out.shape[3])
         wanted = (col == 0) & (lse.shape[2] > 0)
-        ptx.store(gmem.address_of(lse, (sequence, head, token)), [log_total], when=wanted)
+        ptx.store(gmem.address_of(lse, (sequence, head, token)), [row_lse], when=wanted)
 
 
 def _add_partials(

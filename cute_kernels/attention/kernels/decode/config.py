@@ -9,7 +9,7 @@ from cute_kernels.gemm.blocks.sizes import HALF_AN_SM, SHORT_NAMES, round_up
 OPTIONS = ("alibi_slopes", "sinks", "softcap")  # the extras that a cache call may have
 EXTRAS = ("kv_valid", *OPTIONS)  # all that these kernels take
 BYTES_AHEAD = 64 * 1024  # for each SM; more would hold up the kernel before
-STATE = 8  # floats after each row of a part
+STATE = 8  # floats after each row of a partial
 
 
 class Cache(NamedTuple):
@@ -29,13 +29,13 @@ class Cache(NamedTuple):
 
 @dataclass(frozen=True)
 class DecodeKernel:
-    """Attends to a part of each sequence; `launch` shows the call."""
+    """Attends to each split of the keys; `attention.decode` shows the call."""
 
     dtype: str
     cache_dtype: str
     dim: int  # padded
     v_dim: int
-    warps: int  # of a team, with 16 rows each; a row is one token's query in one head
+    warps: int  # of a worker, with 16 rows each; a row is one token's query in one head
     arch: int
     cache: tuple[str, ...] = ()  # `Cache.names`
     features: Features = PLAIN
@@ -66,7 +66,7 @@ class DecodeKernel:
 
     @property
     def overlaps(self) -> bool:
-        """Whether it fetches keys while the kernel before ends, and lets `gather` in at once.
+        """Whether it fetches keys while the kernel before ends, and lets `Combine` in at once.
 
         With 8 warps both lose time: an SM then has few registers left for another kernel.
         """
@@ -74,7 +74,7 @@ class DecodeKernel:
 
     @property
     def ahead(self) -> int:
-        """The blocks that a team fetches to L2 while the kernel before ends."""
+        """The blocks that a worker fetches to L2 while the kernel before ends."""
         return max(BYTES_AHEAD // (self.workers * self.keys * self.key_bytes), 1)
 
     @property
@@ -105,7 +105,7 @@ class DecodeKernel:
 
 @dataclass(frozen=True)
 class CombineKernel:
-    """Merges the parts of each sequence, in their order."""
+    """Merges the partials of each sequence, in their order."""
 
     dtype: str
     arch: int

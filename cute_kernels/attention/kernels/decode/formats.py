@@ -28,7 +28,7 @@ def format_of(config: DecodeKernel, cache: Cache) -> Any:
 
 
 def _read_query(row: Int64, k: int, dim: Index, words: int) -> list[Int32]:
-    """This lane's share of what its quad reads from column `k` on. Zeros past the end."""
+    """This lane's part of what its quad reads from column `k` on. Zeros past the end."""
     own = 2 * words * (ptx.lane() & 3)
     text = f"ld.global{'.v2' * (words > 1)}.b32 {ptx.operands(0, words)}, [${words}];"
     address = row + Int64(2 * own) + 2 * k

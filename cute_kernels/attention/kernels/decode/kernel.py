@@ -1,12 +1,12 @@
 """Attention over a cache, on every architecture. Memory bandwidth is the limit.
 
-A *team* takes one stream of keys (`streams`) for one tile of rows. A tile packs the queries of all
-heads that share a KV head, so each key is read once. The teams of a stream are neighbours, and go
-through the same tokens at the same time: together they read whole runs of memory.
+A *worker* takes one split of the keys (`split_kv`) for one tile of rows. A tile packs the queries
+of all heads that share a KV head, so each key is read once. The workers of a split are neighbours,
+and go through the same tokens at the same time: together they read whole runs of memory.
 
-Up to 16 rows, a team is one warp. Each has a ring of `cp.async` stages of its own and waits for no
-other, so there are no warp roles. Teams share a CTA only so that every SM gets as many. A part's
-sums go to a workspace as they are, for `gather` to merge.
+Up to 16 rows, a worker is one warp. Each has `cp.async` stages of its own and waits for no other,
+so there are no warp roles. Workers share a CTA only so that every SM gets as many. A partial's sums
+go to a workspace as they are, for `Combine` to merge.
 """
 
 from dataclasses import dataclass
@@ -46,8 +46,8 @@ class Tensors(NamedTuple):
     q: cute.Tensor
     k: cute.Tensor
     v: cute.Tensor
-    partials: cute.Tensor  # (slots, heads, tokens, the output and then peak, total, exponent)
-    owners: cute.Tensor  # each sequence's first and last stream
+    partials: cute.Tensor  # (slots, heads, tokens, the output, then row max, row sum, exponent)
+    owners: cute.Tensor  # each sequence's first and last split
 
 
 def fake_arguments(config: DecodeKernel) -> tuple[Any, ...]:
@@ -89,18 +89,11 @@ class Params:
         tiles = ceil_div(q_len * group, 16 * config.warps)
         extras = config.features.restore(aux)
         split_scale, score_mods = score_mods_of(extras, scale, transposed=False)
+        divisor = Divisor.of(count)
+        splits = Splits(cache.lengths, added, capacity, batch, q_len, window, divisor, config.keys)
         return Params(
             tensors,
-            Splits(
-                cache.lengths,
-                added,
-                capacity,
-                batch,
-                q_len,
-                window,
-                Divisor.of(count),
-                config.keys,
-            ),
+            splits,
             PagedKV(cache.page_table, Divisor.of(page_size), pages),
             None if extras.kv_valid is None else Padding(None, extras.kv_valid, False),
             format_of(config, cache),
@@ -264,7 +257,7 @@ class Partial:
             self._load(block + stages - 1, end)
             scores, stage = worker.qk.accumulator(), remainder(block, stages)
             params.format.score(worker.qk, scores, q, worker.k.stage(stage), factors)
-            self._shape(scores, block)
+            self._apply_mods_and_mask(scores, block)
             if softmax.advance(scores):
                 softmax.correct(out)
             params.format.weigh(worker.pv, out, scores, worker.v.stage(stage), factors)
@@ -286,12 +279,8 @@ class Partial:
 
     def note_owner(self, is_first: Any, is_last: Any) -> None:
         worker = self.worker
-        leads = (
-            (worker.kv_head == 0)
-            & (worker.first_row == 0)
-            & (worker.qk.warp == 0)
-            & (ptx.lane() == 0)
-        )
+        is_first_tile = (worker.kv_head == 0) & (worker.first_row == 0)
+        leads = is_first_tile & (worker.qk.warp == 0) & (ptx.lane() == 0)
         for side, wanted in enumerate((is_first, is_last)):
             address = gmem.address_of(worker.params.tensors.owners, (self.sequence, side))
             ptx.store(address, [worker.split], when=leads & wanted)
@@ -302,9 +291,8 @@ class Partial:
         key = block * keys + remainder(ptx.lane(), keys)
         is_cached = (key >= self.band.start(0)) & (key < self.band.end(self.band.rows - 1))
         if worker.params.padding:
-            is_cached &= (
-                gmem.read(worker.params.padding.cols, (self.sequence, maximum(key, 0))) != 0
-            )
+            valid = gmem.read(worker.params.padding.cols, (self.sequence, maximum(key, 0)))
+            is_cached &= valid != 0
         return worker.params.paged_kv.token(self.sequence, worker.kv_head, key, is_cached)
 
     def _seen_by_tile(self, first: Index, end: Index) -> tuple[Index, Index]:
@@ -335,7 +323,7 @@ class Partial:
         q.store(worker.q, stmatrix=False)
         return worker.q
 
-    def _shape(self, scores: Accumulator, block: Index) -> None:
+    def _apply_mods_and_mask(self, scores: Accumulator, block: Index) -> None:
         params, rows, first_key = self.worker.params, self.worker.rows, block * self.worker.k.lines
         diagonal = block_info.diagonal(params.splits.window, self.band.rows, self.band.cols)
         params.scale.apply_ahead(scores)

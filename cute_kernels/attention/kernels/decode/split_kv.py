@@ -1,8 +1,8 @@
 """How the keys of a batch are shared out, by the lengths that the device holds.
 
-All sequences' blocks of keys are laid end to end and cut into equal *streams*, so uneven lengths
-cost nothing and one captured graph serves every step. A stream's piece of one sequence is a *part*.
-Both numbers only grow along the way, so their sum gives every part a slot of its own.
+All sequences' blocks of keys are laid end to end and cut into equal *splits*, so uneven lengths
+cost nothing and one captured graph serves every step. A split's piece of one sequence is a
+*partial*. Both numbers only grow along the way, so their sum gives every partial a slot of its own.
 """
 
 from dataclasses import dataclass
@@ -41,8 +41,8 @@ class Splits:
     def blocks(self, length: Index) -> tuple[Index, Index]:
         """The first, and how many.
 
-        They begin with some that no query sees, which stand for the time to start a part. So even
-        an empty sequence has a part, which writes its 0.
+        They begin with some that no query sees, which stand for the time to start a partial. So
+        even an empty sequence has a partial, which writes its 0.
         """
         first, count = self.band(length).blocks(0, (self.q_len, self.keys))
         return first - LEAD, count + LEAD
@@ -63,7 +63,7 @@ class Splits:
 
 
 def span_of(split: Index, splits: Divisor, blocks: Index) -> tuple[Index, Index]:
-    """Among all blocks. Only the last streams can be empty."""
+    """Among all blocks. Only the last splits can be empty."""
     each, rest = splits.divmod(maximum(blocks, splits.value))
     start, end = (i * each + splits.divmod(i * rest)[0] for i in (split, split + 1))
     return minimum(start, blocks), minimum(end, blocks)

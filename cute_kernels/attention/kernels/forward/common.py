@@ -47,10 +47,9 @@ class Params:
     ) -> "Params":
         (q, k, out, lse), extras = tensors, config.features.restore(aux)
         shape = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
+        tile = config.tile.queries, config.tile.keys
         return Params(
-            BlockInfo.of(
-                shape, window, extras, ctas, (config.tile.queries, config.tile.keys), forward=True
-            ),
+            BlockInfo.of(shape, window, extras, ctas, tile, forward=True),
             *score_mods_of(extras, scale, transposed=False),
             Dropout.of(extras, transposed=False),
             extras.sinks,
@@ -61,9 +60,8 @@ class Params:
         )
 
     def kv_origin(self, work: WorkTile, block: Block) -> tuple[Index, ...]:
-        return self.block_info.sequences(work)[1].origin(
-            block.first_col, self.group.divmod(work.head)[0]
-        )
+        keys = self.block_info.sequences(work)[1]
+        return keys.origin(block.first_col, self.group.divmod(work.head)[0])
 
     def apply_mods_and_mask(self, scores: Accumulator, work: WorkTile, block: Block) -> None:
         """From Q·Kᵀ to what the softmax takes."""
@@ -99,18 +97,16 @@ class Params:
     def write_empty(self, work: WorkTile) -> None:
         """By one warp: the result of a tile that sees no key."""
         block_info = self.block_info
-        self.out.until(block_info.sequences(work)[0].end).clear(
-            block_info.origin(work), block_info.tile[0]
-        )
+        store = self.out.until(block_info.sequences(work)[0].end)
+        store.clear(block_info.origin(work), block_info.tile[0])
         for row in range(0, block_info.tile[0], 32):
             self._write_lse(Float32(-INFINITY), work, row + ptx.lane(), True)
 
     def _write_lse(self, value: Float32, work: WorkTile, row: Index, wanted: Flag) -> None:
         """An empty `lse` has no row to write."""
         first, _, head, batch = self.block_info.origin(work)
-        exists = (work.first_row + row < self.block_info.sequences(work)[0].length) & (
-            self.lse.shape[2] > 0
-        )
+        exists = work.first_row + row < self.block_info.sequences(work)[0].length
+        exists = exists & (self.lse.shape[2] > 0)
         address = gmem.address_of(self.lse, (batch, head, first + row))
         ptx.store(address, [value], when=exists & wanted)
 

@@ -6,12 +6,12 @@ Warps
                 second runs. Steps run on across tiles: one tile's last P·V goes with the next one's
                 first Q·Kᵀ.
     producers   Three warps of the last warpgroup load Q, K and V with TMA, each at its own pace.
-                The fourth deals the jobs.
+                The fourth fills the work queue.
 
 Barriers
-    jobs, q     One step for each tile.
+    queue, q    One step for each work tile.
     k, v        One step for each block of keys, counted across tiles.
-    turns       One warpgroup at a time starts its products, so its softmax falls into the others'
+    ping_pong   One warpgroup at a time starts its products, so its softmax falls into the others'
                 time on the tensor cores.
 """
 
@@ -161,7 +161,7 @@ class Forward:
         while work.blocks > 0:
             for i in cutlass.range(work.blocks, unroll=1):
                 block = queue.block_info.block(work, i)
-                # The mask overwrites what K's gaps give, so only V's stream has a landing.
+                # K needs no zero fill: the mask overwrites its scores. Only V has a landing.
                 zero_fill = (
                     queue.block_info.zero_fill(work, block) if const_expr(pipe.landing) else None
                 )
@@ -191,7 +191,7 @@ class Consumer:
     """A consumer warpgroup's registers and steps.
 
     Between steps, `weights` holds the block whose P·V has yet to start. `number` counts the CTA's
-    jobs, and `step` its blocks.
+    work tiles, and `step` its blocks.
     """
 
     params: Params
@@ -235,7 +235,7 @@ class Consumer:
 
     @cute.jit
     def advance(self, work: WorkTile, number: Int32, step: Int32, i: Int32) -> None:
-        """The job's `i`-th block, for `i` > 0."""
+        """The work tile's `i`-th block, for `i` > 0."""
         block = self.params.block_info.block(work, i)
         self._start_scores(self.buffers.q[number], step)
         self._start_output(step - 1, add=i > 1)
@@ -293,6 +293,5 @@ class Consumer:
     def _write(self, work: WorkTile, factors: list[Float32]) -> None:
         block_info = self.params.block_info
         self.params.normalise(self.out, factors)
-        self.store.until(block_info.sequences(work)[0].end).write(
-            self.out, block_info.origin(work), self.buffers.out
-        )
+        store = self.store.until(block_info.sequences(work)[0].end)
+        store.write(self.out, block_info.origin(work), self.buffers.out)

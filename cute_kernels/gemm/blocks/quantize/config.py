@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from cute_kernels.gemm.blocks.sizes import BLOCK
 
 WARP = 32
-SHARED_BLOCK = 128  # threads in a CTA of teams that are no larger than a warp
+SHARED_BLOCK = 128  # threads in a CTA of thread groups that are no larger than a warp
 MAX_GROUP = 512
-MAX_SIZE = 2**31 - 2**16  # of a dimension, and of the count of teams: indices have 32 bits
-REDUCE_BYTES = 4 * WARP  # of shared memory, for each value that a team reduces
+MAX_SIZE = 2**31 - 2**16  # of a dimension, and of the count of groups: indices have 32 bits
+REDUCE_BYTES = 4 * WARP  # of shared memory, for each value that a thread group reduces
 
 PIECE = 8  # elements that a thread of `QuantizeKernel` reads together
 SHORT_PIECES, LONG_PIECES = 4, 8  # that it holds
 SHORT_ROW = 8192  # the longest that takes SHORT_PIECES
-LONG_ROW = MAX_GROUP * LONG_PIECES * PIECE  # the longest that one team holds
-ROW_PART = 16384  # what a team takes of a longer one
+LONG_ROW = MAX_GROUP * LONG_PIECES * PIECE  # the longest that one thread group holds
+ROW_PART = 16384  # what a thread group takes of a longer one
 SQUARE_GROUP = BLOCK * BLOCK // (LONG_PIECES * PIECE)
 ALONE, MEASURE, APPLY = range(3)  # the steps of `QuantizeKernel`
 
@@ -26,9 +26,9 @@ def thread_group_size(threads: int) -> int:
 
 @dataclass(frozen=True)
 class QuantizeKernel:
-    """Called as `kernel(x, values, scale, zero, bounds, team, step)` on tensors of rank 4.
+    """Called as `kernel(x, values, scale, zero, bounds, group_threads, step)` on tensors of rank 4.
 
-    A team of threads holds a tile of `x` in registers. `values` is bytes. `scale` has an element
+    A thread group holds a tile of `x` in registers. `values` is bytes. `scale` has an element
     for each tile, or for each column of one, and `zero` (or None) has the same layout.
 
     Where a block is one tile, the step is ALONE. Otherwise its tiles share their scale by a stride

@@ -1,7 +1,7 @@
 """Quantizing, on every architecture. Memory bandwidth is the limit.
 
-A team loads its tile into registers, finds the bounds of its block, and writes the scale and the
-values. What lies outside the tensor reads as 0, which every block's range includes anyway.
+A thread group loads its tile into registers, finds the bounds of its block, and writes the scale
+and the values. What lies outside the tensor reads as 0, which every block's range includes anyway.
 
 Bounds are the bits of floats without a sign. As integers they have the same order, with NaN on top.
 """
@@ -139,7 +139,7 @@ class Quantize:
         exchange = smem.take(self.config.bounds * BLOCK * 4 * self.by_column)
         if step != MEASURE:
             factors = self.choose(list(map(maximum, known, found)), scale, zero, footprint)
-            self.store(values, footprint, pieces, self.warp_tile(factors, exchange))
+            self.store(values, footprint, pieces, self.per_column(factors, exchange))
 
     def load(self, x: cute.Tensor, footprint: Footprint) -> list[Words]:
         pieces: list[Words] = []
@@ -206,7 +206,7 @@ class Quantize:
         _store_byte(gmem.address_of(zero, footprint.scale), point, footprint.writes_scale)
         return [inverse, point]
 
-    def warp_tile(self, factors: list[Any], exchange: Int32) -> list[list[Any]]:
+    def per_column(self, factors: list[Any], exchange: Int32) -> list[list[Any]]:
         """Each factor for each column of the thread's pieces."""
         if not self.by_column:
             return [[factor] * PIECE for factor in factors]

@@ -1,4 +1,4 @@
-"""A team of threads for each cell of a grid. Small teams share a CTA; a larger one is a CTA."""
+"""A thread group for each cell of a grid. Small groups share a CTA; a larger one is a CTA."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,10 +16,10 @@ Combine = Callable[[Int32, Int32], Int32]
 
 @dataclass(frozen=True)
 class Member:
-    """A thread's place. Threads past the last team stay, for their warp's shuffles."""
+    """A thread's place. Threads past the last group stay, for their warp's shuffles."""
 
     cell: Sequence[Index]
-    rank: Index  # within its team
+    rank: Index  # within its group
     active: Flag
 
 
@@ -57,8 +57,8 @@ class ThreadGroups:
         )
 
     def member(self, block: Index, thread: Index) -> Member:
-        group_threads, rank = self.size.divmod(thread)
-        index = block * self.per_block + group_threads
+        group, rank = self.size.divmod(thread)
+        index = block * self.per_block + group
         active, cell = index < self.count, []
         for extent in reversed(self.inner):
             index, coordinate = extent.divmod(index)
@@ -70,7 +70,7 @@ class ThreadGroups:
 def over_group(
     size: Int32, operation: str, combine: Combine, values: list[Int32], scratch: Int32
 ) -> list[Int32]:
-    """Each value's "max" or "add" over the team, for all its threads. 0 must be neutral."""
+    """Each value's "max" or "add" over the group, for all its threads. 0 must be neutral."""
     values = [_within_warp(size, combine, value) for value in values]
     if size > WARP:
         values = _across_warps(size, operation, values, scratch)
