@@ -1,7 +1,10 @@
 """Check and time one row's contenders."""
 
 import logging
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from statistics import median
 
 import torch
 
@@ -13,6 +16,7 @@ log = logging.getLogger(__name__)
 
 # Rounding to bf16 costs 0.4% of a row's largest value, and attention rounds more than once.
 TOLERANCE = 0.02
+HOST_CALLS = 300  # Few enough to fit the driver's launch queue, so the host never waits.
 BEST = "best"  # Stands for each row's fastest peer.
 
 
@@ -62,7 +66,7 @@ def measure(group: str, row: Row) -> Result:
             if name in row.ours:
                 trace = not isinstance(error, WrongResultError)
                 log.error("FAILED: %s, %s: %s", name, row.name, first_line, exc_info=trace)
-    result.microseconds = timing.host_times(launches, sets[0]) | timing.replay_times(recordings)
+    result.microseconds = host_times(launches, sets[0]) | timing.replay_times(recordings)
     return result
 
 
@@ -77,3 +81,16 @@ def check(row: Row, call: Call, inputs: Inputs, expected: torch.Tensor) -> None:
         tensor.fill_(torch.nan)
     if not error <= TOLERANCE:  # NaN fails too.
         raise WrongResultError(f"relative error {error:.3g} against fp32, over {TOLERANCE}")
+
+
+def host_times(contenders: Mapping[str, Call], inputs: Inputs) -> dict[str, float]:
+    """Each contender's median host time to launch one eager call, in microseconds."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for name in timing.turns(list(contenders)):
+        call = contenders[name]
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(HOST_CALLS):
+            call(*inputs)
+        samples[name].append(1e6 * (time.perf_counter() - start) / HOST_CALLS)
+    return {name: median(times) for name, times in samples.items()}

@@ -6,7 +6,9 @@ The times include merges and sums. Nothing travels: the links' part is modelled,
 """
 
 import json
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import cycle
 from pathlib import Path
 from statistics import median
 from typing import Annotated, Any, NamedTuple
@@ -22,7 +24,6 @@ from typer import Option
 import cute_kernels as ck
 from benchmarks.measure import TOLERANCE
 from cute_kernels.integrations.distributed import steps
-from cute_kernels.integrations.distributed.links import LocalLink
 from cute_kernels.integrations.distributed.schedule import Schedule
 from cute_kernels.integrations.distributed.sequence import shard_of
 from cute_kernels.integrations.distributed.steps import Keys, Queries, Results, Settings
@@ -80,6 +81,25 @@ def run_single(inputs: list[Tensor], dout: Tensor, causal: bool) -> Turn:
     middle = mark()
     gradients = torch.autograd.grad(out, inputs, dout)
     return Turn([start, middle, mark()], [out, *gradients])
+
+
+class LocalLink:
+    """Has every rank's keys and sums at hand. The sums are whole once all ranks have had a turn."""
+
+    def __init__(
+        self, schedule: Schedule, keys: Sequence[Keys], sums: Sequence[Sequence[Tensor]] = ()
+    ) -> None:
+        self.sources, self.keys, self.sums = schedule.sources, keys, sums
+        self.turns = cycle(self.sources)
+
+    def visitors(self) -> Iterator[Keys]:
+        return (self.keys[source] for source in self.sources)
+
+    def receive_sums(self) -> Sequence[Tensor]:
+        return self.sums[next(self.turns)]
+
+    def send_sums(self, sums: Sequence[Tensor]) -> None:
+        """They were added to in place."""
 
 
 def run_rank(schedule: Schedule, link: LocalLink, q: Tensor, dout: Tensor) -> Turn:

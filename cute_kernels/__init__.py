@@ -3,16 +3,15 @@
 from cute_kernels import moved, nn, reference
 from cute_kernels.attention.api import flash_attention, flash_attention_varlen
 from cute_kernels.attention.block_mask.api import BlockMask, prepare_mask
-from cute_kernels.attention.kvcache.api import flash_attention_kvcache
-from cute_kernels.attention.merge.api import merge_attention
-from cute_kernels.attention.packing.api import pack, unpack
+from cute_kernels.attention.kvcache import flash_attention_kvcache
+from cute_kernels.attention.merge import merge_attention
+from cute_kernels.attention.packing import pack, unpack
 from cute_kernels.attention.sdpa import scaled_dot_product_attention
-from cute_kernels.gemm.api import linear, matmul
-from cute_kernels.gemm.grouped.api import grouped_matmul
-from cute_kernels.gemm.int4.api import pack_int4
-from cute_kernels.gemm.int4.weight import Int4Weight
-from cute_kernels.gemm.quantize.api import quantize
-from cute_kernels.gemm.scaled.api import scaled_matmul
+from cute_kernels.gemm.grouped import grouped_matmul
+from cute_kernels.gemm.int4.weight import Int4Weight, pack_int4
+from cute_kernels.gemm.matmul import linear, matmul
+from cute_kernels.gemm.quantize import quantize
+from cute_kernels.gemm.scaled import scaled_matmul
 from cute_kernels.operators.api import compile
 from cute_kernels.operators.attention import AttentionConfig
 from cute_kernels.operators.gemm import GemmConfig

@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import cute_kernels as ck
 from cute_kernels.attention.heuristics import choose_forward_tile
 from cute_kernels.attention.kernels.config import ForwardKernel
+from cute_kernels.attention.kernels.params import Window
 from cute_kernels.gemm.heuristics.problem import GemmProblem
 from cute_kernels.gemm.heuristics.search import choose
 from cute_kernels.gemm.kernels.config import GemmKernel
@@ -104,7 +105,7 @@ def _configs(gpu: Gpu) -> tuple[GemmKernel, ForwardKernel]:
     call = GemmProblem(
         SIZE, SIZE, SIZE, 1, ("bfloat16",) * 2, "bfloat16", True, True, False, "rows", True
     )
-    attention_tile = choose_forward_tile(gpu, DIM, DIM, SIZE, SIZE, BATCH * HEADS, True)
+    attention_tile = choose_forward_tile(gpu, DIM, DIM, SIZE, SIZE, BATCH * HEADS, Window(right=0))
     return (
         choose(gpu, call).kernel,
         ForwardKernel("bfloat16", DIM, DIM, attention_tile),

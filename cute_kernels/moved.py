@@ -6,11 +6,11 @@ from types import ModuleType
 from typing import Any
 
 # A pickled model may hold a public function as an attribute.
-_FUNCTIONS = ("attention.kvcache", "attention.merge", "attention.packing", "gemm")
-_FUNCTIONS += ("gemm.grouped", "gemm.int4", "gemm.quantize", "gemm.scaled")
+_FUNCTIONS = ["attention.kvcache", "attention.merge", "attention.packing", "gemm"]
+_FUNCTIONS += ["gemm.grouped", "gemm.int4", "gemm.quantize", "gemm.scaled"]
 # An operator's pickle held its kernels' configs. It drops them as it loads, and finds them anew.
-_CONFIGS = ("attention.config", "attention.extras", "attention.block_mask.config")
-_CONFIGS += ("attention.decode.config", "gemm.config", "gemm.quantization", "gemm.pointwise.config")
+_CONFIGS = ["attention.config", "attention.extras", "attention.block_mask.config"]
+_CONFIGS += ["attention.decode.config", "gemm.config", "gemm.quantization", "gemm.pointwise.config"]
 
 
 class _Dropped:

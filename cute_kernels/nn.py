@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from cute_kernels.gemm.api import linear
-from cute_kernels.gemm.validation import LINEAR_ACTIVATIONS, check_activation, check_gate
+from cute_kernels.gemm.checks import LINEAR_ACTIVATIONS, check_activation, check_gate
+from cute_kernels.gemm.matmul import linear
 
 __all__ = ["Linear"]
 

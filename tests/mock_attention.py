@@ -11,21 +11,27 @@ from cute_kernels.attention.kernels.params import OPEN
 from cute_kernels.reference import dropout
 
 
-def check_extras(q, k, window, extras):
+def check_options(q, k, window, options):
     batch, q_len, heads, _ = q.shape
     k_len = k.shape[1]
     assert all(type(x) is int and 0 <= x <= OPEN for x in window) and window.bottom_right <= 1
-    assert extras.block_lists is None and extras.counter is None
-    assert (extras.cu_seqlens_q is None) == (extras.cu_seqlens_k is None)
-    assert (extras.mask_bits is None) == (extras.mask_cells is None)
-    assert (extras.seed is None) == (extras.dropout_p is None)
-    assert extras.seed is None or (type(extras.dropout_p) is float and 0 < extras.dropout_p <= 1)
-    assert extras.softcap is None or (type(extras.softcap) is float and extras.softcap > 0)
-    assert extras.segment_ids is None or q_len == k_len
-    if extras.cu_seqlens_q is not None:
-        dense = extras.q_valid, extras.kv_valid, extras.segment_ids, extras.mask_bits, extras.bias
+    assert options.block_lists is None and options.counter is None
+    assert (options.cu_seqlens_q is None) == (options.cu_seqlens_k is None)
+    assert (options.mask_bits is None) == (options.mask_cells is None)
+    assert (options.seed is None) == (options.dropout_p is None)
+    assert options.seed is None or (type(options.dropout_p) is float and 0 < options.dropout_p <= 1)
+    assert options.softcap is None or (type(options.softcap) is float and options.softcap > 0)
+    assert options.segment_ids is None or q_len == k_len
+    if options.cu_seqlens_q is not None:
+        dense = (
+            options.q_valid,
+            options.kv_valid,
+            options.segment_ids,
+            options.mask_bits,
+            options.bias,
+        )
         assert batch == 1 and all(x is None for x in dense)
-        batch = len(extras.cu_seqlens_q) - 1
+        batch = len(options.cu_seqlens_q) - 1
     kinds = {
         "cu_seqlens_q": ([torch.int32], (batch + 1,)),
         "cu_seqlens_k": ([torch.int32], (batch + 1,)),
@@ -40,7 +46,7 @@ def check_extras(q, k, window, extras):
         "seed": ([torch.int64], (1,)),
     }
     for name, (dtypes, shape) in kinds.items():
-        if (tensor := getattr(extras, name)) is not None:
+        if (tensor := getattr(options, name)) is not None:
             assert tensor.dtype in dtypes and tensor.numel() and not tensor.is_neg(), name
             assert all(n in (1, full) for n, full in zip(tensor.shape, shape, strict=True)), name
 
@@ -56,14 +62,14 @@ class Problem(NamedTuple):
     gain: object  # of dropout
 
 
-def forward(q, k, v, out, lse, scale, window, extras):
+def forward(q, k, v, out, lse, scale, window, options):
     sums = torch.full(q.transpose(1, 2).shape[:3], -math.inf)
     out.zero_()
-    for rows, _, p in _problems(q, k, v, scale, window, extras):
+    for rows, _, p in _problems(q, k, v, scale, window, options):
         blind = (p.scores == -math.inf).all(3, keepdim=True)
         logits = p.scores
-        if extras.sinks is not None:
-            logits = torch.cat([logits, extras.sinks[:, None, None].expand(blind.shape)], 3)
+        if options.sinks is not None:
+            logits = torch.cat([logits, options.sinks[:, None, None].expand(blind.shape)], 3)
         weights = (logits - logits.amax(3, keepdim=True)).exp().masked_fill(blind, 0)
         total = weights.sum(3, keepdim=True).clamp(min=1)
         kept = (weights[..., : p.k.shape[2]] * (p.gain != 0)).to(out.dtype).float()
@@ -73,7 +79,7 @@ def forward(q, k, v, out, lse, scale, window, extras):
         lse.copy_(sums)
 
 
-def backward(tensors, scale, window, extras):
+def backward(tensors, scale, window, options):
     """Writes dq, dk and dv, and returns the gradients of the scores and of the sinks."""
     q, k, v, out, dout, lse, dlse, dq, dk, dv = tensors
 
@@ -86,7 +92,7 @@ def backward(tensors, scale, window, extras):
     for gradient in dq, dk, dv:
         gradient.zero_()
     dscores = None
-    for rows, cols, p in _problems(q, k, v, scale, window, extras):
+    for rows, cols, p in _problems(q, k, v, scale, window, options):
         hidden, incoming = p.scores == -math.inf, dout[:, :, rows]
         weights = (p.scores - lse[..., rows, None]).exp().masked_fill(hidden, 0)
         dscores = weights * (incoming @ p.v.mT * p.gain - delta[..., rows, None])
@@ -96,9 +102,9 @@ def backward(tensors, scale, window, extras):
         per_head = dproducts.mT @ p.q * scale, rounded(weights * p.gain).mT @ incoming
         for gradient, each in zip((dk, dv), per_head, strict=True):
             gradient[:, cols] = rounded(each).unflatten(1, (-1, group)).sum(2).transpose(1, 2)
-    if extras.sinks is None:
+    if options.sinks is None:
         return dscores, None
-    shares = (extras.sinks[:, None] - lse).exp().masked_fill(blind, 0)
+    shares = (options.sinks[:, None] - lse).exp().masked_fill(blind, 0)
     return dscores, -(shares * delta).sum((0, 2))
 
 
@@ -106,49 +112,51 @@ def _heads_first(tensor):
     return tensor.float().transpose(1, 2).contiguous()
 
 
-def _problems(q, k, v, scale, window, extras):
+def _problems(q, k, v, scale, window, options):
     """Yields the rows, the columns and the `Problem` of each part that has scores."""
     k, v = (t.repeat_interleave(q.shape[2] // t.shape[2], dim=2) for t in (k, v))
-    if extras.cu_seqlens_q is None:
-        yield slice(None), slice(None), _problem(q, k, v, scale, window, extras, 0)
+    if options.cu_seqlens_q is None:
+        yield slice(None), slice(None), _problem(q, k, v, scale, window, options, 0)
         return
     spans = (
         [slice(*ends) for ends in pairwise(offsets.clamp(min=0).tolist())]
-        for offsets in (extras.cu_seqlens_q, extras.cu_seqlens_k)
+        for offsets in (options.cu_seqlens_q, options.cu_seqlens_k)
     )
     for i, (rows, cols) in enumerate(zip(*spans, strict=True)):
-        own, slopes = (q[:, rows], k[:, cols], v[:, cols]), extras.alibi_slopes
-        seen = extras if slopes is None else extras._replace(alibi_slopes=slopes[[i % len(slopes)]])
+        own, slopes = (q[:, rows], k[:, cols], v[:, cols]), options.alibi_slopes
+        seen = (
+            options if slopes is None else options._replace(alibi_slopes=slopes[[i % len(slopes)]])
+        )
         if own[0].numel() and own[1].numel():
             yield rows, cols, _problem(*own, scale, window, seen, i)
 
 
-def _problem(q, k, v, scale, window, extras, first_batch):
+def _problem(q, k, v, scale, window, options, first_batch):
     q, k, v = map(_heads_first, (q, k, v))
     q_len, k_len = q.shape[2], k.shape[2]
     diagonal = torch.arange(q_len)[:, None] + window.bottom_right * (k_len - q_len)
     offset = torch.arange(k_len) - diagonal
     hidden = (offset < -window.left) | (offset > window.right)
-    if extras.q_valid is not None:
-        padding = extras.q_valid[:, None, :, None] == 0
+    if options.q_valid is not None:
+        padding = options.q_valid[:, None, :, None] == 0
         q, hidden = q.masked_fill(padding, 0), hidden | padding
-    if extras.kv_valid is not None:
-        padding = extras.kv_valid[:, None, :, None] == 0
+    if options.kv_valid is not None:
+        padding = options.kv_valid[:, None, :, None] == 0
         k, v, hidden = k.masked_fill(padding, 0), v.masked_fill(padding, 0), hidden | padding.mT
-    if extras.segment_ids is not None:
-        ids = extras.segment_ids[:, None, :, None]
+    if options.segment_ids is not None:
+        ids = options.segment_ids[:, None, :, None]
         hidden = hidden | (ids != ids.mT)
-    if extras.mask_bits is not None:
-        hidden = hidden | ~unpack_bits(extras.mask_bits, k_len)
+    if options.mask_bits is not None:
+        hidden = hidden | ~unpack_bits(options.mask_bits, k_len)
 
     scores, slope, gain = q @ k.mT * scale, 1, torch.ones(())
-    if extras.softcap is not None:
-        squashed = (scores / extras.softcap).tanh()
-        scores, slope = extras.softcap * squashed, 1 - squashed**2
-    if extras.bias is not None:
-        scores = scores + extras.bias
-    if extras.alibi_slopes is not None:
-        scores = scores - extras.alibi_slopes[..., None, None] * offset.abs()
-    if (p := extras.dropout_p) is not None:
-        gain = dropout.kept(extras.seed, p, scores.shape, first_batch) * (p < 1 and 1 / (1 - p))
+    if options.softcap is not None:
+        squashed = (scores / options.softcap).tanh()
+        scores, slope = options.softcap * squashed, 1 - squashed**2
+    if options.bias is not None:
+        scores = scores + options.bias
+    if options.alibi_slopes is not None:
+        scores = scores - options.alibi_slopes[..., None, None] * offset.abs()
+    if (p := options.dropout_p) is not None:
+        gain = dropout.kept(options.seed, p, scores.shape, first_batch) * (p < 1 and 1 / (1 - p))
     return Problem(q, k, v, scores.masked_fill(hidden, -math.inf), slope, gain)

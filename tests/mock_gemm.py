@@ -7,7 +7,14 @@ from cute_kernels.gemm.kernels.config import FP8
 HALF = ("float16", "bfloat16")
 
 
-def check_extras(call, a, b, more):
+def aux_of(call):
+    """The names in a kernel's last argument."""
+    terms = call.epilogue
+    names = ["alpha"] * terms.alpha + ["c", "beta"] * bool(terms.c) + ["bias"] * bool(terms.bias)
+    return *names, *["offs"] * bool(call.groups), *call.quantization.aux(call.dtypes)
+
+
+def check_aux(call, a, b, more):
     quantization, (left, right) = call.quantization, call.dtypes
     if a.itemsize == 1:
         assert left == right == "int8" or (left in FP8 and right in FP8)

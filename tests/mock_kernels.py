@@ -4,7 +4,7 @@ The real kernels check nothing. These assert all that they rely on, then compute
 """
 
 import math
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 from unittest.mock import patch
@@ -12,12 +12,12 @@ from unittest.mock import patch
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from cute_kernels.attention import backward_launch, forward_launch
-from cute_kernels.attention.block_mask.api import unpack_bits
-from cute_kernels.attention.decode import launch as decode_launch
+from cute_kernels.attention import backward, decode, forward, packing
+from cute_kernels.attention.block_mask.api import pack_mask, transpose_mask
 from cute_kernels.attention.kernels.config import AppendKernel, MergeKernel
-from cute_kernels.attention.kernels.params import Extras, Window
+from cute_kernels.attention.kernels.params import COMMON, Options, Window
 from cute_kernels.gemm import launch as gemm_launch
+from cute_kernels.gemm import operands, quantize
 from cute_kernels.gemm.heuristics.problem import GemmProblem
 from cute_kernels.gemm.kernels.config import ActivationKernel
 from cute_kernels.reference.gemm import ACTIVATIONS
@@ -27,6 +27,10 @@ from cute_kernels.runtime.gpu import TARGETS
 from cute_kernels.runtime.staging import layout_of
 from tests import mock_attention, mock_gemm, mock_kvcache
 
+# These run their reference. Their own tests check their launches.
+_UNMOCKED = [pack_mask, transpose_mask, quantize.op, operands.row_sums, operands.dequantize]
+_UNMOCKED += [packing.number_tokens, packing.gather_rows, packing.scatter_rows]
+
 
 class Launch(NamedTuple):
     config: object
@@ -35,21 +39,21 @@ class Launch(NamedTuple):
 
 
 class Forward(NamedTuple):
-    """The arguments of `forward_launch.prepare`, whose kernels count as one launch."""
+    """The arguments of `forward.prepare_kernels`, whose kernels count as one launch."""
 
     dtype: torch.dtype
     shapes: list
     window: Window
-    extras: Extras  # as `_kinds` describes them
+    options: Options  # as `_kinds` describes them
 
 
 class Backward(NamedTuple):
-    """Likewise for `backward_launch.prepare`."""
+    """Likewise for `backward.prepare_kernels`."""
 
     dtype: torch.dtype
     shapes: list
     window: Window
-    extras: Extras
+    options: Options
     deterministic: bool
     wants_dbias: bool
 
@@ -59,34 +63,44 @@ def installed(gpu=TARGETS["sm_90"]):
     """Plan CPU tensors as if they were on `gpu`. Yields the list of launches."""
     launches = []
 
-    def launch(config, *arguments, **more):
-        tensors = [x for x in tree_leaves((arguments, more)) if isinstance(x, torch.Tensor)]
+    def launch(config, *arguments):
+        tensors = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)]
         shapes, pointers = [tuple(t.shape) for t in tensors], [t.data_ptr() for t in tensors]
         launches.append(Launch(config, shapes, pointers))
         # Like a real kernel, write through `.data`, behind the back of the version counter.
         raw = tree_map_only(torch.Tensor, lambda tensor: tensor.data, arguments)
         with torch.autocast("cpu", enabled=False):
-            return _KERNELS[type(config)](config, *raw, **more)
+            return _KERNELS[type(config)](config, *raw)
 
-    def prepare(kind, given_gpu, q, k, v, window, extras, *flags):
-        assert given_gpu is gpu and type(window) is Window and type(extras) is Extras
+    def prepare(kind, given_gpu, q, k, v, options, *wants_dbias):
+        assert given_gpu is gpu and type(options) is Options
+        flags = wants_dbias and (options.deterministic, *wants_dbias)
         assert all(type(flag) is bool for flag in flags)
         shapes = [t.shape for t in (q, k, v)]
-        return partial(launch, kind(q.dtype, shapes, window, _kinds(extras), *flags))
+        return partial(launch, kind(q.dtype, shapes, options.window, _kinds(options), *flags))
 
     def prepare_decode(given_gpu, *arguments):
         assert given_gpu is gpu
         return partial(launch, mock_kvcache.describe(*arguments))
 
-    with (
-        patch.object(plans, "gpu_for", lambda device: gpu),
-        patch.object(compiler, "load", lambda config, target: partial(launch, config)),
-        patch.object(forward_launch, "prepare", partial(prepare, Forward)),
-        patch.object(backward_launch, "prepare", partial(prepare, Backward)),
-        patch.object(decode_launch, "prepare", prepare_decode),
-        patch.object(gemm_launch, "prepare", lambda gpu, call: partial(launch, call)),
-        patch.dict(plans.PLANS, clear=True),
-    ):
+    def prepare_gemm(given_gpu, problem):
+        return partial(launch, problem), mock_gemm.aux_of(problem)
+
+    def prepare_reference(op, given_gpu, *values):
+        return partial(op.run_reference, len(values) - len(op.names))
+
+    with ExitStack() as stack:
+        for patched in (
+            patch.object(plans, "gpu_for", lambda device: gpu),
+            patch.object(compiler, "load", lambda config, target: partial(launch, config)),
+            patch.object(forward, "prepare_kernels", partial(prepare, Forward)),
+            patch.object(backward, "prepare_kernels", partial(prepare, Backward)),
+            patch.object(decode, "prepare_kernels", prepare_decode),
+            patch.object(gemm_launch, "prepare_kernel", prepare_gemm),
+            *[patch.object(op, "prepare", partial(prepare_reference, op)) for op in _UNMOCKED],
+            patch.dict(plans.PLANS, clear=True),
+        ):
+            stack.enter_context(patched)
         yield launches
 
 
@@ -108,7 +122,9 @@ def _check_apart(out, *inputs):
     assert all(other_end <= start or end <= other for other, other_end in map(ends, inputs))
 
 
-def _gemm(call, a, b, out, alpha, beta, c, bias, **more):
+def _gemm(call, a, b, out, aux):
+    more = dict(zip(mock_gemm.aux_of(call), aux or (), strict=True))
+    alpha, beta, c, bias = map(more.pop, ("alpha", "beta", "c", "bias"), (1.0, 1.0, None, None))
     epilogue, batch = call.epilogue, out.shape[:-2]
     columns = call.n * (2 if epilogue.gated else 1)
     assert call.out_dtype in ("float16", "bfloat16", "float32")
@@ -121,7 +137,7 @@ def _gemm(call, a, b, out, alpha, beta, c, bias, **more):
     _check_addressable(b, call.dtypes[1], -2 if call.b_k_major else -1)
     _check_output(call, out)
     _check_apart(out, a, b, *more.values())
-    mock_gemm.check_extras(call, a, b, more)
+    mock_gemm.check_aux(call, a, b, more)
 
     assert type(alpha) is type(beta) is float and epilogue.alpha == (alpha != 1)
     for tensor, dtype in (c, epilogue.c), (bias, epilogue.bias):
@@ -174,37 +190,38 @@ def _activation(config, x, y, dx=None):
         y.copy_(function(x.float()))
 
 
-def _kinds(extras):
-    """All that `prepare` may read of the extras."""
-    return Extras(*((x.shape, x.dtype) if torch.is_tensor(x) else type(x) for x in extras))
+def _kinds(options):
+    """All that `prepare_kernels` may read of the table's options."""
+    return Options(*COMMON.values(), *mock_kvcache.kinds(options[len(COMMON) :]))
 
 
-def _check_attention(config, q, k, v, scale, extras, *others):
+def _check_attention(config, q, k, v, scale, options, *others):
     assert config.dtype in (torch.float16, torch.bfloat16)
     assert type(scale) is float and math.isfinite(scale)
-    assert [q.shape, k.shape, v.shape] == config.shapes and _kinds(extras) == config.extras
+    assert [q.shape, k.shape, v.shape] == config.shapes and _kinds(options) == config.options
     for tensor in q, k, v, *others:
         assert tensor.ndim == 4 and tensor.shape[3] % 8 == 0 and tensor.shape[3] <= 256
         _check_addressable(tensor, plans.dtype_name(config.dtype), -1)
-    mock_attention.check_extras(q, k, config.window, extras)
+    mock_attention.check_options(q, k, config.window, options)
 
 
-def _attention(config, q, k, v, out, lse, scale, extras):
-    extras = extras or Extras()
-    _check_attention(config, q, k, v, scale, extras, out)
+def _attention(config, q, k, v, out, lse, scale, options):
+    options = options or Options()
+    _check_attention(config, q, k, v, scale, options, out)
     _check_apart(out, q, k, v)
     batch, q_len, heads, _ = q.shape
     assert out.shape == (batch, q_len, heads, v.shape[3])
     assert lse.dtype == torch.float32 and lse.is_contiguous()
     assert lse.shape in ((0, 0, 0), (batch, heads, q_len))
-    mock_attention.forward(q, k, v, out, lse, scale, config.window, extras)
+    mock_attention.forward(q, k, v, out, lse, scale, config.window, options)
 
 
 def _attention_backward(config, *arguments):
-    *tensors, scale, extras, mask_bits_t = arguments
+    inputs, (*gradients, dbias, dsinks), scale, options = arguments
+    tensors = [*inputs, *gradients]
     q, k, v, out, dout, lse, dlse, dq, dk, dv = tensors
-    extras = extras or Extras()
-    _check_attention(config, q, k, v, scale, extras, out, dout, dq, dk, dv)
+    options = options or Options()
+    _check_attention(config, q, k, v, scale, options, out, dout, dq, dk, dv)
     assert [dq.shape, dk.shape, dv.shape] == config.shapes
     assert out.shape == dout.shape == (*q.shape[:3], v.shape[3])
     batch, q_len, heads, _ = q.shape
@@ -213,12 +230,12 @@ def _attention_backward(config, *arguments):
         assert tensor.dtype == torch.float32 and tensor.is_contiguous()
         assert tensor.data_ptr() % 16 == 0 and not tensor.is_neg()
     assert dlse.data_ptr() or not dlse.numel()
-    assert (mask_bits_t is None) == (extras.mask_bits is None)
-    if mask_bits_t is not None:
-        by_queries = unpack_bits(extras.mask_bits, k.shape[1])
-        assert (unpack_bits(mask_bits_t, q_len).mT == by_queries).all()
-    dscores, dsinks = mock_attention.backward(tensors, scale, config.window, extras)
-    return dscores.sum_to_size(extras.bias.shape) if config.wants_dbias else None, dsinks
+    assert (dbias is not None, dsinks is None) == (config.wants_dbias, options.sinks is None)
+    dscores, sink_sums = mock_attention.backward(tensors, scale, config.window, options)
+    if dbias is not None:
+        dbias.copy_(dscores.sum_to_size(options.bias.shape))
+    if dsinks is not None:
+        dsinks.copy_(sink_sums)
 
 
 def _merge(config, outs, lses, out, lse, douts=(), dlses=()):

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from cute_kernels.attention.kernels.decode.config import EXTRAS, Cache
-from cute_kernels.attention.kernels.params import Extras, Window
+from cute_kernels.attention.kernels.decode.config import SUPPORTS, Cache
+from cute_kernels.attention.kernels.params import COMMON, Options, Window
 from cute_kernels.reference.quantize import LARGEST, quantize
 from cute_kernels.runtime.plans import dtype_name
 from cute_kernels.runtime.staging import layout_of
@@ -14,29 +14,34 @@ from tests import mock_attention
 
 
 class Decode(NamedTuple):
-    """The arguments of `decode.launch.prepare`, whose kernels count as one launch."""
+    """The arguments of `decode.prepare_kernels`, whose kernels count as one launch."""
 
     tensors: list  # as `kinds` describes them
     window: Window
     cache: list
-    extras: list
+    options: list
 
 
 def kinds(values):
-    """All that `prepare` may read."""
-    return [(x.shape, x.dtype) if torch.is_tensor(x) else type(x) for x in values]
+    """All that `prepare_kernels` may read. A launch views bools as bytes."""
+    return [
+        (x.shape, torch.uint8 if x.dtype == torch.bool else x.dtype)
+        if torch.is_tensor(x)
+        else type(x)
+        for x in values
+    ]
 
 
-def describe(q, k, v, window, cache, extras):
-    assert type(window) is Window and type(cache) is Cache and type(extras) is Extras
-    return Decode(kinds((q, k, v)), window, kinds(cache), kinds(extras))
+def describe(q, k, v, cache, options):
+    assert type(cache) is Cache and type(options) is Options
+    return Decode(kinds((q, k, v)), options.window, kinds(cache), kinds(options[len(COMMON) :]))
 
 
-def decode(config, q, k, v, out, lse, scale, cache, added, extras):
-    extras = extras or Extras()
-    assert describe(q, k, v, config.window, cache, extras) == config
-    assert set(extras.names) <= set(EXTRAS)
-    mock_attention.check_extras(q, k, config.window, extras)
+def decode(config, q, k, v, out, lse, scale, options, cache, added):
+    options = options or Options()
+    assert describe(q, k, v, cache, options)._replace(window=config.window) == config
+    assert set(options.names) <= SUPPORTS
+    mock_attention.check_options(q, k, config.window, options)
     assert type(scale) is float and math.isfinite(scale)
     assert type(added) is int and 0 <= added <= _capacity(k, cache)
     _check_cache(q, k, v, cache)
@@ -62,8 +67,8 @@ def decode(config, q, k, v, out, lse, scale, cache, added, extras):
             keys = _read(k, cache.k_scale, cache.k_zero, rows, torch.float32)
             values = _read(v, cache.v_scale, cache.v_zero, rows, q.dtype)
             keys, values = (x.where(exists[:, None, None], 0)[None] for x in (keys, values))
-            batched = {name: getattr(extras, name) for name in ("alibi_slopes", "kv_valid")}
-            own = extras._replace(
+            batched = {name: getattr(options, name) for name in ("alibi_slopes", "kv_valid")}
+            own = options._replace(
                 **{n: x[[i % len(x)]] for n, x in batched.items() if x is not None}
             )
             mock_attention.forward(q[[i]], keys, values, wide, sums, scale, config.window, own)

@@ -9,6 +9,7 @@ import torch
 from torch.nn.attention.flex_attention import flex_attention
 from typer.testing import CliRunner
 
+import benchmarks.measure
 import benchmarks.row
 import cute_kernels as ck
 from benchmarks import pages, plots
@@ -43,7 +44,7 @@ from tests.simulated_gpu import SimulatedGpu
 @pytest.fixture
 def gpu(monkeypatch):
     monkeypatch.setattr(benchmarks.row, "DEVICE", "cpu")
-    monkeypatch.setattr(timing, "HOST_CALLS", 2)
+    monkeypatch.setattr(benchmarks.measure, "HOST_CALLS", 2)
     monkeypatch.delenv("CUTE_KERNELS_ARCH", raising=False)
     for peer in "quack.gemm_interface", "flash_attn.cute":
         monkeypatch.setitem(sys.modules, peer, None)

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 
-from cute_kernels.attention.backward_launch import kernels
+from cute_kernels.attention.backward import kernels
 from cute_kernels.attention.heuristics import all_forward_tiles
 from cute_kernels.attention.kernels.config import ForwardKernel, PrePostKernel, padded_dim
 from cute_kernels.attention.kernels.decode.config import DecodeKernel

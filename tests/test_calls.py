@@ -127,9 +127,8 @@ def test_a_mode_sees_the_op(launches, fn, mode):
 def test_a_plain_call_skips_the_op_and_is_planned_once(launches, fn, monkeypatch):
     tensors = inputs(fn, "cpu")
     fn(*tensors)
-    api = sys.modules[fn.__module__]
-    monkeypatch.delattr(api, "ops")
-    monkeypatch.delattr(api.plan, "validate")
+    monkeypatch.setattr(torch.library.CustomOpDef, "__call__", None)
+    monkeypatch.setattr(plans.Planned, "_plan", None)
     monkeypatch.setattr(torch.Tensor, "as_strided", None)
     fn(*inputs(fn, "cpu"))
     assert len(launches) == 2

@@ -4,6 +4,7 @@ from itertools import groupby
 import pytest
 import torch
 
+from benchmarks.measure import host_times
 from cute_kernels.runtime import timing
 from tests.simulated_gpu import SimulatedGpu
 
@@ -77,7 +78,7 @@ def test_host_time_is_per_call(monkeypatch):
     gpu = SimulatedGpu(monkeypatch)
     monkeypatch.setattr(time, "perf_counter", lambda: gpu.now / 1e6)
     contenders = {"a": lambda x: gpu.launch(4), "b": lambda x: gpu.launch(11)}
-    assert timing.host_times(contenders, ONE_SET[0]) == pytest.approx({"a": 4, "b": 11})
+    assert host_times(contenders, ONE_SET[0]) == pytest.approx({"a": 4, "b": 11})
 
 
 @pytest.mark.gpu

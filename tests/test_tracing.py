@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import cute_kernels as ck
 from cute_kernels.runtime import plans
+from cute_kernels.runtime.gpu import TARGETS
+from cute_kernels.runtime.overrides import DryRun
 from tests.harness import check_equal, on
 
 BF16, FP32, INT8 = torch.bfloat16, torch.float32, torch.int8
@@ -345,3 +347,22 @@ def test_export_save_and_load(name):
     for sizes in SIZES[1:]:
         inputs = draw(name, sizes, "cpu")
         check_equal(run(loaded, inputs), run(function, inputs))
+
+
+@every_row
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_a_dry_run_finds_every_ops_kernels(name, target):
+    inputs, calls = draw(name, SIZES[0], "cpu"), calls_of(name, "cpu")
+    for op, arguments in calls.items():
+        with DryRun(TARGETS[target]).active() as dry_run:
+            op(*tree_map_only(torch.Tensor, torch.Tensor.detach, arguments))
+        assert dry_run.kernels, op
+    with DryRun(TARGETS[target]).active() as on_cpu:
+        run(TABLE[name][0], inputs)
+    if name != "int4_linear":  # whose weight is not among the inputs
+        with DryRun(TARGETS[target]).active() as on_meta:
+            run(
+                TABLE[name][0],
+                [x.detach().to("meta").requires_grad_(x.requires_grad) for x in inputs],
+            )
+        assert on_meta.kernels == on_cpu.kernels

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from random import Random
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,7 +45,7 @@ def quantized_row(step: Step, dtype: torch.dtype) -> Row:
 
     def ours(*inputs: Tensor) -> Tensor:
         q, _, _, lengths, k, v, *rest = inputs
-        factors = dict(zip(("k_scale", "v_scale", "k_zero", "v_zero"), rest, strict=False))
+        factors: Any = dict(zip(("k_scale", "v_scale", "k_zero", "v_zero"), rest, strict=False))
         return ck.flash_attention_kvcache(q, k, v, lengths, return_lse=False, **factors)
 
     row = decode_row(step, {"16-bit": contiguous})

@@ -1,41 +1,78 @@
 """The public attention functions, for dense and for packed batches."""
 
-from typing import Any, Literal, SupportsFloat, SupportsIndex, overload
+from collections.abc import Sequence
+from typing import Any, Literal, SupportsFloat, SupportsIndex, TypedDict, overload
 
 from torch import Tensor
+from typing_extensions import Unpack
 
-from cute_kernels.attention import for_onnx, ops, plan, scalars
-from cute_kernels.attention.arguments import Given, check_offsets, to_extras
+from cute_kernels.attention import forward
 from cute_kernels.attention.block_mask.api import BlockMask
-from cute_kernels.attention.options import MASKS, Options
+from cute_kernels.attention.kernels.params import OP_FIELDS, Options
+from cute_kernels.attention.options import check_offsets, checked, common
 from cute_kernels.reference.attention import Causal, Sides
-from cute_kernels.runtime.checks import as_float, check_tensors
-from cute_kernels.runtime.dispatch import (
-    SUBCLASS_RULES,
-    autocast,
-    exports_onnx,
-    is_plain,
-    refuse_tangents,
-    subclass_rule,
-)
-from cute_kernels.runtime.torch_internals import is_any_autocast_enabled
+from cute_kernels.runtime.checks import as_count, as_float, check_tensors
+from cute_kernels.runtime.dispatch import autocast, is_plain, refuse_onnx
 
-_DEFAULTS = {mask: Options(mask, None, False) for mask in MASKS.values()}
+
+class ScoreOptions(TypedDict, total=False):
+    """Those that every attention function takes."""
+
+    causal: Causal
+    scale: SupportsFloat | None
+    window: Sides | None
+    alibi_slopes: Tensor | None
+    softcap: SupportsFloat | None
+    sinks: Tensor | None
+
+
+class TrainingOptions(ScoreOptions, total=False):
+    dropout_p: SupportsFloat
+    deterministic: bool
+
+
+class AttentionOptions(TrainingOptions, total=False):
+    q_valid: Tensor | None
+    kv_valid: Tensor | None
+    segment_ids: Tensor | None
+    attn_mask: Tensor | BlockMask | None
+    bias: Tensor | None
+
+
+class VarlenOptions(TrainingOptions, total=False):
+    max_seqlen_q: SupportsIndex | None
+    max_seqlen_k: SupportsIndex | None
 
 
 @overload
 def flash_attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **options: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[AttentionOptions],
 ) -> Tensor: ...
 
 
 @overload
 def flash_attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[AttentionOptions],
 ) -> tuple[Tensor, Tensor]: ...
 
 
-def flash_attention(  # type: ignore[misc]  # the overloads do not spell out the options
+@overload
+def flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Unpack[AttentionOptions]
+) -> Tensor | tuple[Tensor, Tensor]: ...
+
+
+def flash_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -85,29 +122,26 @@ def flash_attention(  # type: ignore[misc]  # the overloads do not spell out the
         (batch, q_len, heads, v_dim), in `q`'s dimension order in memory. A query that sees no key
         gives 0, and an LSE of -inf.
     """
-    options = _options(causal, scale, window, deterministic)
+    fields = common(causal, scale, window, deterministic)
     no_masks = q_valid is None and kv_valid is None and segment_ids is None and attn_mask is None
     plain_scores = bias is None and alibi_slopes is None and softcap is None and sinks is None
-    if not (no_masks and plain_scores and dropout_p == 0):
-        given = Given(
-            q_valid=q_valid,
-            kv_valid=kv_valid,
-            segment_ids=segment_ids,
-            attn_mask=attn_mask,
-            bias=bias,
-            alibi_slopes=alibi_slopes,
-            softcap=softcap,
-            sinks=sinks,
-            dropout_p=dropout_p,
-        )
-        out, lse = _attend(*_operands(q, k, v), options, given, return_lse)
-    elif is_plain(q, k, v):
-        out, lse = plan.run(q, k, v, options, return_lse)
-    elif exports_onnx() or (SUBCLASS_RULES and subclass_rule("attention", q, k, v)):
-        out, lse = _attend(*_operands(q, k, v), options, Given(), return_lse)
-    else:
-        out, lse = ops.flash_attention(*_operands(q, k, v), *options.flat())
-    return (out, lse) if return_lse else out
+    if no_masks and plain_scores and dropout_p == 0:
+        if is_plain(q, k, v):
+            return (forward.op.run if return_lse else forward.op.run_first)(q, k, v, *fields)
+        return attend(autocast(q), autocast(k), autocast(v), fields, return_lse)
+    options = Options(
+        *fields,
+        q_valid=q_valid,
+        kv_valid=kv_valid,
+        segment_ids=segment_ids,
+        attn_mask=attn_mask,
+        bias=bias,
+        alibi_slopes=alibi_slopes,
+        softcap=softcap,
+        sinks=sinks,
+        dropout_p=as_float("dropout_p", dropout_p),
+    )
+    return attend(*operands(q, k, v), options, return_lse)
 
 
 @overload
@@ -119,7 +153,7 @@ def flash_attention_varlen(
     cu_seqlens_k: Tensor,
     *,
     return_lse: Literal[False] = False,
-    **options: Any,
+    **options: Unpack[VarlenOptions],
 ) -> Tensor: ...
 
 
@@ -132,11 +166,24 @@ def flash_attention_varlen(
     cu_seqlens_k: Tensor,
     *,
     return_lse: Literal[True],
-    **options: Any,
+    **options: Unpack[VarlenOptions],
 ) -> tuple[Tensor, Tensor]: ...
 
 
-def flash_attention_varlen(  # type: ignore[misc]
+@overload
+def flash_attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    return_lse: bool,
+    **options: Unpack[VarlenOptions],
+) -> Tensor | tuple[Tensor, Tensor]: ...
+
+
+def flash_attention_varlen(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -167,59 +214,59 @@ def flash_attention_varlen(  # type: ignore[misc]
         (tokens, heads, v_dim), and with `return_lse` the LSE as (heads, tokens). Tokens outside
         every sequence give 0 and -inf.
     """
-    options = _options(causal, scale, window, deterministic)
-    q, k, v = _operands(q, k, v)
+    fields = common(causal, scale, window, deterministic)
+    q, k, v = operands(q, k, v)
     if not q.ndim == k.ndim == v.ndim == 3:
         raise ValueError(
             f"q has shape {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}; "
             "each must have 3 dimensions, (tokens, heads, dim)"
         )
     check_offsets(q, cu_seqlens_q, cu_seqlens_k)
-    scalars.check_bound("max_seqlen_q", max_seqlen_q)
-    scalars.check_bound("max_seqlen_k", max_seqlen_k)
-    given = Given(
+    _check_bound("max_seqlen_q", max_seqlen_q)
+    _check_bound("max_seqlen_k", max_seqlen_k)
+    refuse_onnx("flash_attention_varlen", "use flash_attention with segment_ids")
+    options = Options(
+        *fields,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         alibi_slopes=alibi_slopes,
         softcap=softcap,
         sinks=sinks,
-        dropout_p=dropout_p,
+        dropout_p=as_float("dropout_p", dropout_p),
     )
-    out, lse = _attend(q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), options, given, return_lse)
+    results = attend(q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), options, return_lse)
     # The gradient of `squeeze`, unlike that of indexing, is a view.
-    return (out.squeeze(0), lse.squeeze(0)) if return_lse else out.squeeze(0)
+    return (results[0].squeeze(0), results[1].squeeze(0)) if return_lse else results.squeeze(0)
 
 
-def _options(causal: Any, scale: Any, window: Any, deterministic: Any) -> Options:
-    mask = MASKS.get(causal)
-    if mask is None:
-        raise ValueError(f'causal is {causal!r}; it must be False, True or "top_left"')
-    if scale is None and window is None and not deterministic:
-        return _DEFAULTS[mask]  # to spare a plain call's host time
-    if scale is not None and type(scale) is not float:
-        scale = as_float("scale", scale)
-    left, right = (None, None) if window is None else scalars.window_sides(window)
-    return Options(mask, scale, bool(deterministic), left, right)
+def _check_bound(name: str, value: Any) -> None:
+    """A bound that nothing uses may also stay on the device, as `lengths.max()` does."""
+    if not isinstance(value, Tensor) or value.ndim != 0 or value.is_floating_point():
+        as_count(name, value)
 
 
-def _operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     check_tensors(q=q, k=k, v=v)
-    refuse_tangents("flash_attention", q=q, k=k, v=v)
-    if not is_any_autocast_enabled():
-        return q, k, v
     return autocast(q), autocast(k), autocast(v)
 
 
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, given: Given, return_lse: bool
-) -> tuple[Tensor, Tensor]:
-    plan.validate(q, k, v)
-    if SUBCLASS_RULES and (rule := subclass_rule("attention", q, k, v, *given)):
-        return rule(q, k, v, options, given)
-    if exports_onnx():
-        return for_onnx.attend(q, k, v, options, given)
-    extras = to_extras(q, k, given)
-    options = options._replace(extras=extras)
-    if is_plain(q, k, v, *[x for x in extras if x is not None and isinstance(x, Tensor)]):
-        return plan.run(q, k, v, options, return_lse)
-    return ops.flash_attention(q, k, v, *options.flat())
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Sequence[Any],
+    return_lse: bool,
+    out: Tensor | None = None,
+) -> Any:
+    """Takes `Options` as a caller gave them, or only their `common` fields."""
+    op, tensors = forward.op, [q, k, v]
+    if isinstance(options, Options):
+        forward.check_qkv(q, k, v)
+        options = checked(q, k, options)[:OP_FIELDS]
+        tensors += [x for x in options if isinstance(x, Tensor)]
+    if out is not None:
+        return op.into(out, q, k, v, *options, first_only=not return_lse)
+    if is_plain(*tensors):
+        return op.run(q, k, v, *options) if return_lse else op.run_first(q, k, v, *options)
+    results = op(q, k, v, *options)
+    return results if return_lse else results[0]

@@ -1,9 +1,12 @@
-"""Which tiles an attention call gets. Lists run from best to worst; the first that fits wins."""
+"""Which kernels and tiles a call gets. Lists run from best to worst; the first that fits wins."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 
 from cute_kernels.attention.kernels.config import BackwardTile, ForwardTile
-from cute_kernels.attention.kernels.params import PLAIN, Features, Window
+from cute_kernels.attention.kernels.decode.config import SUPPORTS, DecodeKernel
+from cute_kernels.attention.kernels.params import OPEN, PLAIN, Features, Window
+from cute_kernels.gemm.blocks.sizes import ceil_div
 from cute_kernels.runtime.gpu import Gpu
 
 # In narrow heads the exponentials take about as long as the products, and more warpgroups hide them
@@ -20,11 +23,14 @@ NARROW_SM90 = {
         ForwardTile(90, 128, 128, 8, 2, q_stages=2, store_slots=2): 0.9,
     },
 }
-# Wider products read less of shared memory, but these leave no room for the next job's keys.
+# Wider products read less of shared memory, but these leave no room for the next work tile's keys.
 WIDE_STEPS_SM90 = BackwardTile(90, 128, 80, 8, 2, held_stages=1, store_slots=2)
-HUNGRY = ("bias", "seed")  # extras that need many registers in every block
+HUNGRY = ("bias", "seed")  # options that need many registers in every block
 SHORT_ROW = 6  # keys, for each element of the head dim
 LONG_WORK = 5000  # queries that see a key
+# From here on the decode kernels win, which pack heads into a tile and split the keys.
+SHORT_QUERY, LONG_KEYS = 16, 512
+MIN_KEYS = 32  # of a split
 
 
 def all_forward_tiles(
@@ -34,7 +40,7 @@ def all_forward_tiles(
         hungry = features.has_any(*HUNGRY, "alibi_slopes", "segment_ids")
         warps = 8 if hungry else 12 if "block_lists" in features else 16  # registers run short
         if features.names and max(dim, v_dim) > 64:
-            warps = 8  # the taller tile is tested without extras only
+            warps = 8  # the taller tile is tested without options only
         return tuple(tile for tile in narrow if tile.warps <= warps)
     candidates = (_forward_sm90 if gpu.arch == 90 else _forward_sm80)(dim, v_dim, features)
     return (next(tile for tile in candidates if tile.smem_bytes(dim, v_dim) <= gpu.smem_limit),)
@@ -52,17 +58,20 @@ def choose_forward_tile(
     q_len: int,
     k_len: int,
     heads: int,
-    causal: bool,
+    window: Window,
     features: Features = PLAIN,
 ) -> ForwardTile:
     """`heads` counts those of all batches. Packed sequences give their mean lengths."""
     speeds = _narrow_tiles(gpu, dim, v_dim)
+    if window.left < OPEN:
+        k_len = min(k_len, window.left + window.right + 1)
+    causal = window.right == 0 and window.left >= k_len
 
     def cost(tile: ForwardTile) -> float:
         uncertain = features.has_any("cu_seqlens_q", "block_lists")  # these lose half a tile
-        count = q_len / tile.queries + 0.5 if uncertain else -(-q_len // tile.queries)
-        keys = float(-(-k_len // tile.keys) * tile.keys)
-        rounds: float = -(-count * heads // gpu.sm_count)
+        count = q_len / tile.queries + 0.5 if uncertain else ceil_div(q_len, tile.queries)
+        keys = float(ceil_div(k_len, tile.keys) * tile.keys)
+        rounds: float = math.ceil(count * heads / gpu.sm_count)
         if causal and rounds > 1:  # tiles of unequal cost fill the last round
             keys -= (min(count * tile.queries, keys) - tile.queries) / 2
             rounds = count * heads / gpu.sm_count
@@ -126,7 +135,7 @@ def backward_passes(
     else:  # a warpgroup has no registers for both
         names = ["k", "v", "q"]
 
-    # Under a mask that reads a tensor, a job's length is not known here.
+    # Under a mask that reads a tensor, a work tile's length is not known here.
     is_plain = features == features.only("cu_seqlens_q", "cu_seqlens_k", "counter")
     long_work = long_work and is_plain
 
@@ -147,8 +156,8 @@ def _backward_sm90(
     if gradients == "qkv":
         if long_work and min(dim, v_dim) > 64:
             yield WIDE_STEPS_SM90
-        # dQ comes in parts of 64 x 64 at most, and needs the last job's K. A warpgroup of its own
-        # would leave the others too few registers, and atomic adds from registers are slower.
+        # dQ comes in parts of 64 x 64 at most, and needs the last work tile's K. A warpgroup of its
+        # own would leave the others too few registers, and atomic adds from registers are slower.
         yield BackwardTile(90, 128, 128 if max(dim, v_dim) <= 64 and not hungry else 64, 8, 2, 2, 2)
         return
     held = (dim * (gradients != "v") + v_dim * ("v" in gradients)) // 2
@@ -181,3 +190,25 @@ def group_parts(gpu: Gpu, key_tiles: int, group: int) -> int:
     """Among how many CTAs a group of query heads is split, so that no SM stays idle."""
     divisors = [parts for parts in range(1, group + 1) if group % parts == 0]
     return next((parts for parts in divisors if key_tiles * parts >= 3 * gpu.sm_count), group)
+
+
+def decodes(q_len: int, k_len: int, options: Iterable[str]) -> bool:
+    """Whether a call without a cache takes the decode kernels."""
+    return q_len <= SHORT_QUERY and k_len >= LONG_KEYS and SUPPORTS.issuperset(options)
+
+
+def decode_warps(rows: int) -> int:
+    """Of a worker, for so many queries in all the heads that share a KV head."""
+    return 1 if rows <= 16 else 4
+
+
+def decode_splits(gpu: Gpu, config: DecodeKernel, tiles: int, batch: int, keys: int) -> int:
+    """If it idles few workers, so many that sequences of equal length start with a split."""
+    most = min(gpu.sm_count * config.workers // tiles, batch * keys // MIN_KEYS)
+    fitting = (n for n in range(most, int(0.9 * most), -1) if n % batch == 0 or batch % n == 0)
+    return next(fitting, max(most, 1))
+
+
+def combine_lanes(splits: int, batch: int) -> int:
+    """The more partials a row has, the fewer columns of it one warp merges."""
+    return 32 if splits <= 4 * batch else 8 if splits <= 32 * batch else 2

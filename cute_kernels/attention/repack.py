@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_kernels.attention.kernels.params import Extras
-from cute_kernels.runtime.staging import has_usable_pointer, layout_of
+from cute_kernels.attention.kernels.params import Options
+from cute_kernels.runtime.plans import Launch
+from cute_kernels.runtime.staging import has_aligned_rows
 
 DIM_STEP = 8
 
@@ -21,53 +22,54 @@ def kernel_shape(tensor: Tensor) -> tuple[int, ...]:
     return *rows, max(dim + -dim % DIM_STEP, DIM_STEP)
 
 
-def stand_ins(*tensors: Tensor) -> list[Tensor]:
+def stand_ins(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Tensors with the dtypes, devices and shapes that a kernel will get."""
-    return [
-        t if t.shape == kernel_shape(t) else t.new_empty(()).expand(kernel_shape(t))
-        for t in tensors
-    ]
+    q, k, v = (
+        x if x.shape == kernel_shape(x) else x.new_empty(()).expand(kernel_shape(x))
+        for x in (q, k, v)
+    )
+    return q, k, v
 
 
-def kernel_extras(extras: Extras) -> Extras:
-    """Extras are read by element, so any strides do."""
-    return Extras._make([x if x is None or type(x) is float else _readable(x) for x in extras])
+def for_kernels(options: Options) -> Callable[[Sequence[Any]], Options] | None:
+    """Gives a function from an op's fields like these to the options as kernels take them.
 
+    It gives None if there are none of the table's. Kernels read by element, so any strides do.
+    """
+    tensors = [(i, x) for i, x in enumerate(options) if isinstance(x, Tensor)]
+    changed = [i for i, x in tensors if x.dtype == torch.bool or x.is_neg()]
 
-def _readable(tensor: Tensor) -> Tensor:
-    if tensor.dtype == torch.bool:
-        return tensor.view(torch.uint8)
-    return tensor.resolve_neg() if tensor.is_neg() else tensor
+    def convert(fields: Sequence[Any]) -> Options:
+        fields = list(fields)
+        for i in changed:
+            x = fields[i]
+            fields[i] = x.view(torch.uint8) if x.dtype == torch.bool else x.resolve_neg()
+        return Options(*fields)
 
-
-def has_aligned_rows(tensor: Tensor) -> bool:
-    return has_usable_pointer(tensor) and layout_of(tensor).has_aligned_rows(tensor.itemsize)
+    return convert if options.names else None
 
 
 def is_addressable(tensor: Tensor) -> bool:
     return has_aligned_rows(tensor) and tensor.shape == kernel_shape(tensor)
 
 
-def staged(
-    launch: Callable[..., Any], inputs: Sequence[Tensor], outputs: range
-) -> Callable[..., Any]:
-    """`launch`, for first arguments laid out like `inputs` and new results at `outputs`."""
-    # Results are dense and have an input's dim, so they are addressable if all inputs are.
-    repacked = [i for i, tensor in enumerate(inputs) if not is_addressable(tensor)]
-    if not repacked:
+def staged(launch: Launch, outputs: dict[int, Tensor], inputs: dict[int, Tensor]) -> Launch:
+    """`launch`, for arguments at these places that are laid out like these tensors."""
+    read, written = (
+        [i for i, x in side.items() if not is_addressable(x)] for side in (inputs, outputs)
+    )
+    if not (read or written):
         return launch
 
-    def launch_staged(*arguments: Any) -> Any:
+    def launch_staged(*arguments: Any) -> None:
         passed = list(arguments)
-        for i in repacked:
+        for i in read:
             passed[i] = widened(arguments[i], kernel_shape(arguments[i])[3])
-        narrow = [i for i in outputs if arguments[i].shape != kernel_shape(arguments[i])]
-        for i in narrow:
+        for i in written:
             passed[i] = arguments[i].new_empty(kernel_shape(arguments[i]))
-        result = launch(*passed)
-        for i in narrow:
+        launch(*passed)
+        for i in written:
             arguments[i].copy_(passed[i][..., : arguments[i].shape[3]])
-        return result
 
     return launch_staged
 

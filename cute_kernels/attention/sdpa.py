@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.attention.api import flash_attention
-from cute_kernels.attention.arguments import check_broadcast
+from cute_kernels.attention.options import check_broadcast
 from cute_kernels.reference.attention import Causal
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import autocast

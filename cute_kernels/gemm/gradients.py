@@ -16,7 +16,7 @@ from torch import Tensor
 from cute_kernels.runtime.dispatch import is_observed
 from cute_kernels.runtime.layout import Layout, dense_like, padded
 
-Matmul = Callable[..., Tensor]  # `ops.matmul`
+Matmul = Callable[..., Tensor]  # `matmul`'s op
 Sizes = tuple[int, ...]
 
 

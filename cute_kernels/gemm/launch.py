@@ -1,53 +1,264 @@
-"""From a described GEMM call to its kernel."""
+"""From the tensors of a plain, scaled, grouped or int4 product, by name, to its launch.
+
+What the kernel cannot take is changed, one step at a time, into a product that it can. All that
+depends on shapes and strides is decided here, once, so a launch only does what is left.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from math import prod
+from operator import itemgetter, methodcaller
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from cute_kernels.gemm import operands
+from cute_kernels.gemm.blocks.sizes import BLOCK
 from cute_kernels.gemm.heuristics import search
 from cute_kernels.gemm.heuristics.problem import GemmProblem
-from cute_kernels.gemm.kernels.config import COUNTER_BYTES
+from cute_kernels.gemm.kernels.config import (
+    COUNTER_BYTES,
+    FACTORS,
+    GATES,
+    SPLIT,
+    Epilogue,
+    Granularity,
+    Quantization,
+)
+from cute_kernels.gemm.operands import Arguments
+from cute_kernels.gemm.views import Operand, factor_of, operands_of, to_views
 from cute_kernels.runtime import compiler, overrides
 from cute_kernels.runtime.gpu import Gpu
+from cute_kernels.runtime.layout import Layout, padded
+from cute_kernels.runtime.plans import Launch, Result, dtype_name
+from cute_kernels.runtime.staging import Repack, has_usable_pointer, layout_of
+
+Step = Callable[[Any], Any]  # from an argument of the call towards one of the kernel
+Fitted = dict[str, tuple[Operand, Layout]]  # with the kernel's view of each
 
 
-def prepare(gpu: Gpu, call: GemmProblem) -> Callable[..., None]:
-    """Gives `launch(a, b, out, alpha, beta, c, bias, **more)`.
+class Kernel(Protocol):
+    def __call__(
+        self, a: Tensor, b: Tensor, out: Tensor, aux: tuple[Any, ...] | None, /
+    ) -> None: ...
+
+
+class Product(NamedTuple):
+    """What a product is besides its arguments."""
+
+    gpu: Gpu
+    activation: str = ""
+    fast_accum: bool = False
+    groups: str = ""  # as `GemmProblem` has them
+    group_size: int = 0  # with one, `b` is the words of an int4 weight
+
+
+def prepare(product: Product, arguments: Arguments) -> Launch:
+    """Gives `launch(*values)`, for values laid out like these and in their order.
+
+    It reads `a`, `b` and `out`, which is not empty, and any of `c`, `bias`, `alpha`, `beta`, `offs`
+    and `FACTORS` that is not None. Other names only hold their places.
+    """
+    a, b = arguments["a"], arguments["b"]
+    if product.group_size:
+        return _prepare_views(product, arguments)
+    if a.shape[-1] == 0:
+        return after(operands.with_depth, product, arguments)
+    if arguments.get("bias") is not None and b.ndim == 1 < a.ndim:  # a bias lies along b's columns
+        return after(lambda xs: xs | {"a": xs["b"], "b": xs["a"].mT}, product, arguments)
+    if names := operands.unconverted(arguments):
+        return after(partial(operands.converted, names), product, arguments)
+    if 1 in (a.itemsize, b.itemsize) and not _is_fused(product, arguments):
+        return after(operands.dequantized, product, arguments)
+    return _prepare_views(product, arguments)
+
+
+def after(change: Callable[[Arguments], Arguments], product: Product, like: Arguments) -> Launch:
+    """Computes the product of the changed arguments, whose layouts the first call shows."""
+    names, inner = tuple(like), None
+
+    def launch(*values: Any) -> None:
+        nonlocal inner
+        arguments = change(dict(zip(names, values, strict=True)))
+        inner = inner or prepare(product, arguments)
+        inner(*arguments.values())
+
+    return launch
+
+
+def _is_fused(product: Product, arguments: Arguments) -> bool:
+    a, b = arguments["a"], arguments["b"]
+    granularities: dict[str, Any] = {
+        name: _granularity(name, layout_of(arguments[name]), tuple(arguments[name[-1]].shape))
+        for name in FACTORS
+        if arguments.get(name) is not None
+    }
+    # Only `b` is decoded, and that swaps the operands, which groups do not allow.
+    if a.itemsize < b.itemsize or (a.itemsize > b.itemsize and product.groups):
+        return False
+    return Quantization(**granularities).is_fused((dtype_name(a.dtype), dtype_name(b.dtype)))
+
+
+def _granularity(name: str, factor: Layout, operand: tuple[int, ...]) -> Granularity:
+    rows, columns = (
+        "one" if own == 1 else "each" if own == size else "blocks"
+        for own, size in zip((1, 1, *factor.unexpanded.shape)[-2:], operand[-2:], strict=True)
+    )
+    return Granularity(rows, columns) if name[-1] == "a" else Granularity(columns, rows)
+
+
+def _prepare_views(product: Product, arguments: Arguments) -> Launch:
+    """For a product that the kernel takes, once its tensors are viewed or repacked."""
+    given = {name: x for name, x in arguments.items() if x is not None}
+    if given.get("beta") == 0:
+        given.pop("c", None)
+    fitted = _fitted(product, given)
+    kernel, aux = prepare_kernel(product.gpu, _describe(product, given, fitted))
+    names, places = ("a", "b", "out", *aux), {name: i for i, name in enumerate(arguments)}
+    pick = itemgetter(*[places[name.removeprefix("sums_")] for name in names])
+    # An operand's sums start from what the kernel gets of it.
+    steps = [
+        (i, names.index(name.removeprefix("sums_")), step)
+        for i, name in enumerate(names)
+        for step in _steps(product, name, given, fitted)
+    ]
+    a_at, b_at, out_at = (places[name] for name in names[:3])
+
+    def launch_plain(*values: Any) -> None:
+        kernel(values[a_at], values[b_at], values[out_at], None)
+
+    def launch(*values: Any) -> None:
+        picked = [*pick(values)]
+        for i, source, step in steps:
+            picked[i] = step(picked[source])
+        kernel(picked[0], picked[1], picked[2], tuple(picked[3:]) or None)
+
+    inner = launch if steps or aux else launch_plain
+    repack = fitted["out"][0].repack
+    return partial(_through_buffer, inner, out_at, repack) if repack else inner
+
+
+def _through_buffer(launch: Launch, place: int, repack: Repack, *values: Any) -> None:
+    buffer = repack.allocate(values[place])
+    launch(*values[:place], buffer, *values[place + 1 :])
+    repack.write(values[place], buffer)
+
+
+def _fitted(product: Product, given: Arguments) -> Fitted:
+    a, b, out = given["a"], given["b"], given["out"]
+    if product.group_size:
+        layout = padded((out.shape[-1], a.shape[-1]), a.itemsize).transposed
+        b = Result.of(layout, a.dtype).stand_in()
+    batch = (1, len(given["offs"])) if product.groups else ()
+    named = dict(
+        zip(("a", "b", "out", "c"), operands_of(a, b, out, given.get("c"), batch), strict=False)
+    )
+    # A group may start at any row, but a load only at 16 bytes.
+    if product.groups == "rows" or product.group_size:
+        named["a"] = named["a"]._replace(k_major=True)
+    named |= {name: factor_of(given[name], named[name[-1]]) for name in FACTORS if name in given}
+    flat = product.activation in GATES or bool(product.group_size)
+    found = to_views(list(named.values()), flat, grouped=bool(batch))
+    return dict(zip(named, zip(*found, strict=True), strict=True))
+
+
+def _steps(product: Product, name: str, given: Arguments, fitted: Fitted) -> list[Step]:
+    if name in ("alpha", "beta"):
+        return [float]
+    if name == "bias":
+        return _bias_steps(given[name], fitted["b"][1].shape[-1], bool(product.groups))
+    if name.startswith("sums"):
+        return [partial(operands.sums_along_k, name[-1], fitted[name[-1]][1])]
+    if name == "b" and product.group_size:
+        fits = given[name].is_contiguous() and has_usable_pointer(given[name])
+        return [] if fits else [lambda words: words.new_empty(words.shape).copy_(words)]
+    if name not in fitted:
+        return []
+    operand, view = fitted[name]
+    view = view.unexpanded if name in FACTORS else view
+    steps: list[Step] = [operand.repack.read] if operand.repack and name != "out" else []
+    return steps if view.same_as(operand.memory) else [*steps, methodcaller("as_strided", *view)]
+
+
+def _bias_steps(bias: Tensor, width: int, grouped: bool) -> list[Step]:
+    steps: list[Step] = [Tensor.resolve_neg] * bias.is_neg()
+    if grouped:
+        return steps + [methodcaller("unsqueeze", 0)] * (bias.ndim == 1)
+    return steps + [lambda bias: bias.view(-1).expand(width)] * (bias.shape != (width,))
+
+
+def _describe(product: Product, given: Arguments, fitted: Fitted) -> GemmProblem:
+    a, b, out = given["a"], given["b"], given["out"]
+    views = {name: view for name, (_, view) in fitted.items()}
+    *batch, m, n = views["out"].shape
+    order, aligned = _store_order(views["out"], out.itemsize)
+    c, bias = (dtype_name(given[name].dtype) if name in given else "" for name in ("c", "bias"))
+    granularities: dict[str, Any] = {
+        name: _granularity(name, views[name], views[name[-1]].shape)
+        for name in FACTORS
+        if name in given
+    }
+    fast = product.fast_accum and a.is_floating_point() and a.itemsize == 1
+    return GemmProblem(
+        m=m,
+        n=n,
+        k=a.shape[-1],
+        batches=prod(batch),
+        dtypes=(dtype_name(a.dtype), "int4" if product.group_size else dtype_name(b.dtype)),
+        out_dtype=dtype_name(out.dtype),
+        a_k_major=views["a"].has_aligned_rows(a.itemsize),
+        b_k_major=views["b"].transposed.has_aligned_rows(fitted["b"][0].itemsize),
+        batched=bool(batch),
+        out_order=order,
+        out_aligned=aligned and (has_usable_pointer(out) or bool(fitted["out"][0].repack)),
+        epilogue=Epilogue(given.get("alpha", 1) != 1, c, bias, product.activation),
+        quantization=Quantization(
+            **granularities, fast_accum=fast, group_size=min(product.group_size, BLOCK)
+        ),
+        groups=product.groups,
+    )
+
+
+def _store_order(out: Layout, itemsize: int) -> tuple[str, bool]:
+    """Along what `out` is contiguous, and whether those lines have aligned pitches."""
+    if out.has_aligned_rows(itemsize):
+        return "rows", True
+    if out.transposed.has_aligned_rows(itemsize):
+        return "cols", True
+    return "rows" if out.steps[-1] == 1 else "cols" if out.steps[-2] == 1 else "none", False
+
+
+def prepare_kernel(gpu: Gpu, problem: GemmProblem) -> tuple[Kernel, tuple[str, ...]]:
+    """Gives the kernel, and the names of what it takes in `aux`.
 
     The operands and `out` are matrices or, if `batched`, have two equal batch dimensions in front.
     The addresses of `a` and `b` and all their strides but one are multiples of 16 bytes, and no
-    size is 0. Two 8-bit operands are both K-major. `more` holds, at any strides:
+    size is 0. Two 8-bit operands are both K-major. An int4 `b` is its packed words, and not
+    batched. At any strides, `aux` has:
 
-    - What `call.quantization.extras` names, each with its operand's rank and order of dimensions.
+    - The epilogue's terms. `c` has the rank of `out`, and `bias` is (N,).
+    - What `problem.quantization.aux` names, each with its operand's rank and order of dimensions.
       A dimension of size 1 broadcasts. Scales and zero points are fp32. Sums are int32, over K.
     - With `groups`, `offs`. The batch is then (1, groups), and a tensor that all groups share is
       expanded. `bias` is (groups or 1, N).
-
-    An int4 `b` is its packed words, and not batched.
     """
-    candidate = overrides.pick(search.choose(gpu, call), search.ranked(gpu, call))
-    config, tile, launch_shape = candidate.kernel, candidate.kernel.tile, candidate.launch_shape
-    kernel, names = compiler.load(config, gpu.target), config.aux
+    candidate = overrides.pick(search.choose(gpu, problem), search.ranked(gpu, problem))
+    config, tile, shape = candidate.kernel, candidate.kernel.tile, candidate.launch_shape
+    kernel = compiler.load(config, gpu.target)
+    if tile.arch == 90:
+        kernel = partial(kernel, tuple(shape))
+    names = tuple(_other_side(x) if config.swapped else x for x in config.aux if x not in SPLIT)
+    if not config.split:
+        return kernel, names
+    split = candidate.whole, candidate.parts, candidate.lead
     piece_bytes = tile.warps * COUNTER_BYTES + candidate.parts * tile.m * tile.n * 4
-    workspace_bytes = candidate.tails * launch_shape.down * launch_shape.across * piece_bytes
-    numbers = [tuple(launch_shape)] * (tile.arch == 90)
-    split = {"whole": candidate.whole, "parts": candidate.parts, "lead": candidate.lead}
-    if config.swapped:
-        names = tuple(_other_side(name) for name in names)
+    size = candidate.tails * shape.down * shape.across * piece_bytes
 
-    def launch(
-        a: Tensor, b: Tensor, out: Tensor, alpha: Any, beta: Any, c: Any, bias: Any, **more: Any
-    ) -> None:
-        if not names:
-            return kernel(a, b, out, *numbers, None)
-        given = {"alpha": alpha, "beta": beta, "c": c, "bias": bias, **more}
-        if config.split:
-            given.update(split, workspace=a.new_empty(workspace_bytes, dtype=torch.uint8))
-        return kernel(a, b, out, *numbers, tuple([given[name] for name in names]))
+    def launch_split(a: Tensor, b: Tensor, out: Tensor, aux: Any, /) -> None:
+        kernel(a, b, out, (*(aux or ()), *split, a.new_empty(size, dtype=torch.uint8)))
 
-    return launch
+    return launch_split, names
 
 
 def _other_side(name: str) -> str:

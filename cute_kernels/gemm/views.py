@@ -13,7 +13,7 @@ from torch import Tensor
 from cute_kernels.runtime.layout import MAX_SIZE, Layout, padded
 from cute_kernels.runtime.staging import Repack, has_usable_pointer, layout_of
 
-A, B, OUT, C = range(4)
+A, B, OUT = range(3)
 
 Rows = Literal["result", "blocks", "depth"]  # the result's rows, blocks of those, or K
 
@@ -68,23 +68,26 @@ def factor_of(factor: Tensor, owner: Operand) -> Operand:
 
 
 def to_views(
-    operands: list[Operand], gated: bool = False, grouped: bool = False
+    operands: list[Operand], flat: bool = False, grouped: bool = False
 ) -> tuple[list[Operand], list[Layout]]:
-    """The operands with the fewest bytes repacked, and the kernel's view of each."""
-    if views := _kernel_views(operands, gated, grouped):
+    """The operands with the fewest bytes repacked, and the kernel's view of each.
+
+    The kernel of a `flat` product, one that is gated or has an int4 weight, takes no batches.
+    """
+    if views := _kernel_views(operands, flat, grouped):
         return operands, views
-    forms = [_forms(x, i, gated) for i, x in enumerate(operands)]
+    forms = [_forms(x, i, flat) for i, x in enumerate(operands)]
     choices = sorted(map(list, product(*forms)), key=lambda xs: sum(x.copied_bytes for x in xs))
-    return next((xs, views) for xs in choices if (views := _kernel_views(xs, gated, grouped)))
+    return next((xs, views) for xs in choices if (views := _kernel_views(xs, flat, grouped)))
 
 
-def _forms(operand: Operand, index: int, gated: bool) -> list[Operand]:
+def _forms(operand: Operand, index: int, flat: bool) -> list[Operand]:
     """In place, copied, or expanded. Expanding everything always fits."""
-    if index > B and operand.usable_pointer and len(operand.matrices.shape) <= 4 and not gated:
+    if index > B and operand.usable_pointer and len(operand.matrices.shape) <= 4 and not flat:
         return [operand]
-    # A gated product needs K innermost: in b for the kernel, and in a so that every batch folds
+    # A flat product needs K innermost: in b for its kernel, and in a so that every batch folds
     # into the rows.
-    by_columns = index == B if gated or operand.k_major else _prefers_columns(operand.matrices)
+    by_columns = index == B if flat or operand.k_major else _prefers_columns(operand.matrices)
     return [operand, *(_repacked(operand, by_columns, expand) for expand in (False, True))]
 
 
@@ -110,16 +113,16 @@ def _repacked(operand: Operand, by_columns: bool, expand: bool) -> Operand:
     return operand._replace(memory=buffer, matrices=matrices, usable_pointer=True, repack=repack)
 
 
-def _kernel_views(operands: list[Operand], gated: bool, grouped: bool) -> list[Layout] | None:
+def _kernel_views(operands: list[Operand], flat: bool, grouped: bool) -> list[Layout] | None:
     """The views of the operands that the kernel can address, if there are any."""
-    views = [x.matrices for x in operands] if grouped else _merge_batches(operands, gated)
+    views = [x.matrices for x in operands] if grouped else _merge_batches(operands, flat)
     rank, along_k = len(views[OUT].shape), (views[A], views[B].transposed)
     aligned = all(
         view.has_aligned_rows(x.itemsize)
         or (not x.k_major and view.transposed.has_aligned_rows(x.itemsize))
         for x, view in zip(operands[:OUT], along_k, strict=True)
     )
-    shaped = rank == 2 and along_k[B].has_aligned_rows(operands[B].itemsize) if gated else rank <= 4
+    shaped = rank == 2 and along_k[B].has_aligned_rows(operands[B].itemsize) if flat else rank <= 4
     return views if aligned and shaped and all(x.usable_pointer for x in operands) else None
 
 
@@ -134,7 +137,7 @@ class _Axis(NamedTuple):
         return _Axis(self.size * size, self.steps)
 
 
-def _merge_batches(operands: list[Operand], gated: bool) -> list[Layout]:
+def _merge_batches(operands: list[Operand], flat: bool) -> list[Layout]:
     """The same product with batches folded into the rows, and merged, where strides allow."""
     layouts, kinds = [x.matrices for x in operands], [x.rows for x in operands]
     *batch_shape, m, _ = layouts[OUT].shape
@@ -143,7 +146,7 @@ def _merge_batches(operands: list[Operand], gated: bool) -> list[Layout]:
     rows = _Axis(m, tuple(x.matrices.steps[-2] if x.rows == "result" else 0 for x in operands))
     batch: list[_Axis] = []  # outermost first
     for axis in sorted(axes, key=lambda axis: axis.steps[OUT]):
-        has_room = gated or rows.size * axis.size <= MAX_SIZE  # a gated product has no batches
+        has_room = flat or rows.size * axis.size <= MAX_SIZE
         if rows.size == 1 and not any(axis.steps[i] for i, x in enumerate(kinds) if x == "depth"):
             rows = axis
         elif axis.continues(rows) and "blocks" not in kinds and has_room:

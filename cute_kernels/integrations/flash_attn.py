@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 import cute_kernels as ck
-from cute_kernels.attention.kvcache.validation import check_shapes
-from cute_kernels.attention.scalars import as_count
+from cute_kernels.attention.kvcache_checks import check_shapes
 from cute_kernels.integrations import paging
 from cute_kernels.integrations.conventions import as_window, refuse, unbind
 from cute_kernels.integrations.rotary import rotate
 from cute_kernels.reference.kvcache import capacity_of
-from cute_kernels.runtime.checks import check_tensors
+from cute_kernels.runtime.checks import as_count, check_tensors
 
 Window = Sequence[int]
 Result = Any  # the output, or a tuple that starts with it

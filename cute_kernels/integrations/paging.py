@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import cute_kernels as ck
-from cute_kernels.attention.arguments import check_offsets
+from cute_kernels.attention.options import check_offsets
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 from torch.nn.functional import pad
 
 import cute_kernels as ck
-from cute_kernels.attention.arguments import check_kind, check_offsets
+from cute_kernels.attention.options import check_kind, check_offsets
 from cute_kernels.integrations.conventions import refuse
 
 Hidden = Tensor | Sequence[Tensor] | None

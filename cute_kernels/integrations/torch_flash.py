@@ -11,11 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import register_flash_attention_impl
 
-from cute_kernels.attention import backward_plan, plan
-from cute_kernels.attention.arguments import check_offsets
-from cute_kernels.attention.kernels.params import Extras
-from cute_kernels.attention.options import MASKS, Options
-from cute_kernels.attention.scalars import dropout_p as as_probability
+from cute_kernels.attention import backward, forward
+from cute_kernels.attention.kernels.params import OP_FIELDS, Options
+from cute_kernels.attention.options import MASKS, check_offsets, probability
 from cute_kernels.integrations.conventions import as_window, refuse
 from cute_kernels.reference.dropout import draw_seed
 from cute_kernels.runtime import torch_internals
@@ -73,11 +71,11 @@ def _forward(
     # Only the backward reads the generator's state, so it may hold our seed.
     state = draw_seed(query.device).repeat(2) if dropout_p else query.new_empty(2, dtype=torch.long)
     state = state.view(torch.uint64)
-    options = _options(query, cum_seq_q, cum_seq_k, dropout_p, is_causal, state, **scores)
+    fields = _fields(query, cum_seq_q, cum_seq_k, dropout_p, is_causal, state, **scores)
     if cum_seq_q is None:
-        out, lse = plan.run(query, key, value, options, return_lse=True)
+        out, lse = forward.op.run(query, key, value, *fields)
     else:
-        out, lse = (x[0] for x in plan.run(query[None], key[None], value[None], options, True))
+        out, lse = (x[0] for x in forward.op.run(query[None], key[None], value[None], *fields))
     return _laid_out_like(out, query), lse, state, state.new_empty(()), query.new_empty(0)
 
 
@@ -106,12 +104,12 @@ def _backward(
     grad_logsumexp: Tensor | None = None,
     **scores: Any,
 ) -> tuple[Tensor, ...]:
-    options = _options(query, cum_seq_q, cum_seq_k, dropout_p, is_causal, rng_state, **scores)
+    fields = _fields(query, cum_seq_q, cum_seq_k, dropout_p, is_causal, rng_state, **scores)
     packed = cum_seq_q is not None
     tensors = [x[None] if packed else x for x in (query, key, value, out, grad_out, logsumexp)]
     q, k, v, out, dout, lse = tensors
     dlse = grad_logsumexp[None] if packed and grad_logsumexp is not None else grad_logsumexp
-    gradients: Any = backward_plan.run(q, k, v, out, dout, lse, dlse, options, False)[:3]
+    gradients = backward.op.run(q, k, v, out, dout, lse, dlse, False, *fields)[:3]
     gradients = [x[0] for x in gradients] if packed else gradients
     return tuple(map(_laid_out_like, gradients, (query, key, value)))
 
@@ -142,7 +140,7 @@ def _sdpa_backward(*args: Any, scale: float | None = None) -> tuple[Tensor, ...]
     return tuple(map(_laid_out_like, gradients, args[1:4]))
 
 
-def _options(
+def _fields(
     query: Tensor,
     cum_seq_q: Tensor | None,
     cum_seq_k: Tensor | None,
@@ -152,7 +150,7 @@ def _options(
     scale: float | None = None,
     window_size_left: int | None = None,
     window_size_right: int | None = None,
-) -> Options:
+) -> tuple[Any, ...]:
     """These operators align a causal mask with the last key, unlike SDPA itself."""
     given: dict[str, Any] = {}
     if cum_seq_q is not None or cum_seq_k is not None:
@@ -160,9 +158,12 @@ def _options(
         given = {"cu_seqlens_q": cum_seq_q, "cu_seqlens_k": cum_seq_k}
         given = {name: offsets.int() for name, offsets in given.items()}
     if dropout_p:
-        given |= {"dropout_p": as_probability(dropout_p), "seed": state.view(torch.long)[:1]}
+        given |= {
+            "dropout_p": probability("dropout_p", dropout_p),
+            "seed": state.view(torch.long)[:1],
+        }
     left, right = as_window((window_size_left, window_size_right)) or (None, None)
-    return Options(MASKS[is_causal], scale, False, left, right, Extras(**given) if given else None)
+    return Options(MASKS[is_causal], scale, False, left, right, **given)[:OP_FIELDS]
 
 
 def _laid_out_like(result: Tensor, tensor: Tensor) -> Tensor:

@@ -8,27 +8,25 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from cute_kernels.attention import plan, scalars
-from cute_kernels.attention.api import flash_attention, flash_attention_varlen
-from cute_kernels.attention.arguments import Given, check_offsets, to_extras
-from cute_kernels.attention.block_mask.api import BlockMask
-from cute_kernels.attention.kernels.config import MAX_DIM
-from cute_kernels.attention.options import MASKS, Options
-from cute_kernels.attention.repack import DIM_STEP
-from cute_kernels.operators import fields, placement
-from cute_kernels.operators.base import Operator, without_autocast
+from cute_kernels.attention import api
+from cute_kernels.attention.kernels.config import MAX_DIM, PACKED_SUPPORTS
+from cute_kernels.attention.kernels.params import OPTIONS, Options
+from cute_kernels.attention.options import (
+    KINDS,
+    MASKS,
+    NUMBERS,
+    check_offsets,
+    common,
+    window_sides,
+)
+from cute_kernels.operators import fields
+from cute_kernels.operators.base import Operator
 from cute_kernels.reference.attention import Causal
 from cute_kernels.runtime import overrides
-from cute_kernels.runtime.checks import check_tensors
-from cute_kernels.runtime.dispatch import autocast, is_observed, refuse_gradients
+from cute_kernels.runtime.checks import check_destination, check_tensors
+from cute_kernels.runtime.dispatch import autocast
 from cute_kernels.runtime.torch_internals import is_any_autocast_enabled
 
-# The tensors that may come with q, k and v, and the field that says whether each does.
-TENSORS = {"cu_seqlens_q": "layout", "cu_seqlens_k": "layout"} | {
-    name: name
-    for name in ("q_valid", "kv_valid", "segment_ids", "attn_mask", "bias", "alibi_slopes", "sinks")
-}
-DENSE_ONLY = ("q_valid", "kv_valid", "segment_ids", "attn_mask", "bias")
 # Apart from the tile, plans compare lengths and amounts of work with thresholds. These lie on both
 # sides of each, and are closest where a few queries are packed into a tile.
 BATCHES = (1, 4096)
@@ -86,16 +84,28 @@ class AttentionConfig:
             v_dim=None if v_dim == dim else v_dim,
             dtype=fields.dtype("dtype", self.dtype, fields.HALF),
             scale=None if self.scale is None else fields.number("scale", self.scale),
-            window=None if self.window is None else scalars.window_sides(self.window),
-            softcap=scalars.softcap(self.softcap),
-            dropout_p=scalars.dropout_p(self.dropout_p) or 0.0,
+            window=None if self.window is None else window_sides(self.window),
             bias=fields.dtype("bias", self.bias, (None, *fields.FLOATS)),
         )
+        for name in _NUMBERS:
+            value = getattr(self, name)
+            value = value if value is None else NUMBERS[OPTIONS[name].takes](name, value)
+            fields.settle(
+                self, **{name: getattr(AttentionConfig, name) if value is None else value}
+            )
         fields.one_of("layout", self.layout, ("bshd", "bhsd", "thd"))
         fields.one_of("causal", self.causal, tuple(MASKS))
-        for name in DENSE_ONLY if self.layout == "thd" else ():
-            if getattr(self, name):
+        for name in _FIELDS if self.layout == "thd" else ():
+            if getattr(self, name) and name not in PACKED_SUPPORTS:
                 fields.refuse(self, name, f'the layout "thd" takes no {name}')
+
+
+# The options that a config has a field for.
+_FIELDS = [name for name in OPTIONS if name in AttentionConfig.__dataclass_fields__]
+_NUMBERS = [name for name in _FIELDS if not OPTIONS[name].dtype]
+# The tensors that may come with q, k and v, and the field that says whether each does.
+TENSORS = {"cu_seqlens_q": "layout", "cu_seqlens_k": "layout"}
+TENSORS |= {name: name for name in _FIELDS if OPTIONS[name].dtype}
 
 
 class AttentionOperator(Operator[AttentionConfig]):
@@ -118,9 +128,7 @@ class AttentionOperator(Operator[AttentionConfig]):
         given = self._given(tensors)
         if out is not None:
             fields.match_dtype(config, "dtype", "out", out)
-            self._check_destination(out, q, (*q.shape[:-1], v.shape[-1]))
-            present = {name: x for name, x in tensors.items() if isinstance(x, Tensor)}
-            refuse_gradients("an operator with out=", q=q, k=k, v=v, out=out, **present)
+            check_destination(out, q, (*q.shape[:-1], v.shape[-1]), q.dtype)
         if config.layout == "bhsd":
             return self._transposed(out, q, k, v, given)
         result, lse = self._launch(out, q, k, v, *given)
@@ -149,48 +157,30 @@ class AttentionOperator(Operator[AttentionConfig]):
             raise TypeError(f"attn_mask is {mask.dtype}; an operator takes bool, or a BlockMask")
         return [tensors.get(name) for name in TENSORS]
 
-    def _run(self, out: Tensor | None, *inputs: Any) -> tuple[Tensor, Any]:
-        if out is None:
-            return self._attend(inputs, self.config.deterministic)
-        if _can_write(out, inputs):
-            return out, self._attend_into(out, inputs)
-        with without_autocast(out):
-            result, lse = self._attend(inputs, False)
-        return out.copy_(result), lse
-
-    def _attend(self, inputs: tuple[Any, ...], deterministic: bool) -> tuple[Tensor, Any]:
-        config = self.config
-        function: Any = flash_attention_varlen if config.layout == "thd" else flash_attention
-        result = function(
-            *inputs[:3],
-            **{name: x for name, x in zip(TENSORS, inputs[3:], strict=True) if x is not None},
-            causal=config.causal,
-            scale=config.scale,
-            window=config.window,
-            softcap=config.softcap,
-            dropout_p=config.dropout_p,
-            deterministic=deterministic,
-            return_lse=config.return_lse,
+    def _run(
+        self, out: Tensor | None, *inputs: Any, deterministic: bool = False
+    ) -> tuple[Tensor, Any]:
+        config, (q, k, v) = self.config, inputs[:3]
+        named = {name: x for name, x in zip(TENSORS, inputs[3:], strict=True) if x is not None}
+        named |= {name: x for name in _NUMBERS if (x := getattr(config, name))}
+        fields = common(
+            config.causal, config.scale, config.window, config.deterministic or deterministic
         )
-        return result if config.return_lse else (result, None)
-
-    def _attend_into(self, out: Tensor, inputs: tuple[Any, ...]) -> Tensor:
-        """Returns the LSE."""
-        config, packed = self.config, self.config.layout == "thd"
-        q, k, v, target = (x.unsqueeze(0) if packed else x for x in (*inputs[:3], out))
-        extras = None
-        if config.softcap or config.dropout_p or any(x is not None for x in inputs[3:]):
-            tensors = dict(zip(TENSORS, inputs[3:], strict=True))
-            given = Given(**tensors, softcap=config.softcap, dropout_p=config.dropout_p)
-            plan.validate(q, k, v)
-            if packed:
-                check_offsets(q, given.cu_seqlens_q, given.cu_seqlens_k)
-            extras = to_extras(q, k, given)
-        left, right = config.window or (None, None)
-        options = Options(MASKS[config.causal], config.scale, False, left, right, extras)
-        _, lse = plan.run(q, k, v, options, config.return_lse, target)
-        torch.autograd.graph.increment_version(out)
-        return lse.squeeze(0) if packed else lse
+        options = Options(*fields, **named) if named else fields
+        if config.layout != "thd":
+            result = api.attend(q, k, v, options, config.return_lse, out)
+            return result if config.return_lse else (result, None)
+        check_offsets(q, named["cu_seqlens_q"], named["cu_seqlens_k"])
+        result = api.attend(
+            q.unsqueeze(0),
+            k.unsqueeze(0),
+            v.unsqueeze(0),
+            options,
+            config.return_lse,
+            out if out is None else out[None],
+        )
+        result, lse = result if config.return_lse else (result, None)
+        return result.squeeze(0) if out is None else out, lse if lse is None else lse.squeeze(0)
 
     def _sizes(self, *inputs: Any) -> dict[str, int]:
         q, k, _, offsets = inputs[:4]
@@ -214,7 +204,7 @@ class AttentionOperator(Operator[AttentionConfig]):
         if self.config.bias:
             tensors["bias"] = tensors["bias"].detach().requires_grad_()
         for deterministic in dict.fromkeys([self.config.deterministic, True]):
-            result, _ = self._attend((*leaves, *tensors.values()), deterministic)
+            result, _ = self._run(None, *leaves, *tensors.values(), deterministic=deterministic)
             torch.autograd.grad(result, leaves, torch.empty_like(result))
 
 
@@ -229,19 +219,18 @@ def _probes(config: AttentionConfig) -> Iterator[tuple[Any, ...]]:
     def new(dtype: Any, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="meta")
 
+    def option(name: str, sizes: dict[str, int]) -> Tensor:
+        """One that broadcasts is the same for all batches and heads."""
+        row = OPTIONS[name]
+        dtype = config.bias if name == "bias" else KINDS[row.takes].dtypes[0]
+        shared = ("batch", "heads") if row.shapes == "broadcast" else ()
+        return new(dtype, *[sizes[dim] for dim in row.dims if dim not in shared])
+
     heads, kv_heads, packed = config.heads, config.kv_heads or config.heads, config.layout == "thd"
     for batch, q_len, k_len in product(BATCHES, Q_LENGTHS, K_LENGTHS):
         k_len = q_len if config.segment_ids else k_len
         queries, keys = ((batch * n,) if packed else (batch, n) for n in (q_len, k_len))
-        tensors = {
-            "q_valid": new(torch.bool, batch, q_len),
-            "kv_valid": new(torch.bool, batch, k_len),
-            "segment_ids": new(torch.int32, batch, q_len),
-            "attn_mask": new(torch.bool, q_len, k_len),
-            "bias": new(config.bias, q_len, k_len),
-            "alibi_slopes": new(torch.float32, heads),
-            "sinks": new(torch.float32, heads),
-        }
+        sizes = {"batch": batch, "heads": heads, "q_len": q_len, "k_len": k_len, "seq": q_len}
         offsets = new(torch.int32, batch + 1) if packed else None
         yield (
             new(config.dtype, *queries, heads, config.dim),
@@ -249,7 +238,7 @@ def _probes(config: AttentionConfig) -> Iterator[tuple[Any, ...]]:
             new(config.dtype, *keys, kv_heads, config.v_dim or config.dim),
             offsets,
             offsets,
-            *[tensors[name] if getattr(config, name) else None for name in list(TENSORS)[2:]],
+            *[option(name, sizes) if getattr(config, name) else None for name in list(TENSORS)[2:]],
         )
 
 
@@ -265,12 +254,3 @@ def _check_operands(config: AttentionConfig, q: Tensor, k: Tensor, v: Tensor) ->
         for field, size in (heads, shape[config.layout.index("h")]), (dim, shape[-1]):
             if size != getattr(config, field):
                 fields.refuse(config, field, f"{name} has shape {tuple(shape)} as {config.layout}")
-
-
-def _can_write(out: Tensor, inputs: tuple[Any, ...]) -> bool:
-    """Whether the kernel can address `out`, and would overwrite nothing that it is yet to read."""
-    tensors = [x for x in inputs if isinstance(x, Tensor)]
-    tensors += [t for x in inputs if isinstance(x, BlockMask) for t in (x.bits, x.cells)]
-    if is_observed((out, *tensors)) or out.shape[-1] % DIM_STEP:
-        return False
-    return placement.has_aligned_rows(out) and placement.is_apart(out, tensors)

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from cute_kernels.gemm.validation import check_devices
-from cute_kernels.operators import fields, placement, tuning, tuning_file
+from cute_kernels.operators import fields, tuning, tuning_file
 from cute_kernels.runtime import compiler, overrides, plans
 from cute_kernels.runtime.compiler import Build, KernelConfig
 from cute_kernels.runtime.gpu import Gpu
@@ -77,10 +76,9 @@ class Operator(ABC, Generic[Config]):
         dry_run = overrides.DryRun(self._gpu)
 
         def probe() -> None:
-            overrides.DRY_RUN.set(dry_run)
-            self._probe(dry_run)
+            with dry_run.active():
+                self._probe(dry_run)
 
-        plans.PLANS.clear()  # the plan of an earlier call on meta tensors would hide its kernels
         with ThreadPoolExecutor(1) as thread:  # which has none of the caller's modes
             thread.submit(probe).result()
         return tuple(dry_run.kernels)
@@ -126,13 +124,6 @@ class Operator(ABC, Generic[Config]):
             )
             raise ValueError(f"{device} is {found}, but the operator's target is {wanted}")
 
-    def _check_destination(self, out: Tensor, beside: Tensor, shape: tuple[int, ...]) -> None:
-        check_devices(beside, out=out)
-        if out.shape != shape:
-            raise ValueError(f"out has shape {tuple(out.shape)}; the result has shape {shape}")
-        if not is_traced(out):
-            placement.check_distinct_elements(out)
-
     def _override(self, inputs: tuple[Any, ...]) -> overrides.TileOverride | None:
         sizes = {name: tuning.size_class(size) for name, size in self._sizes(*inputs).items()}
         key = inputs[0].device, *sizes.values()
@@ -174,11 +165,8 @@ class Operator(ABC, Generic[Config]):
 
         gpu = plans.gpu_for(inputs[0].device)
         assert gpu is not None
-        token = overrides.DRY_RUN.set(overrides.DRY_RUN.get() or overrides.DryRun(gpu))
-        try:
+        with (overrides.DRY_RUN.get() or overrides.DryRun(gpu)).active():
             overrides.overridden(note, self._run, None, *inputs)
-        finally:
-            overrides.DRY_RUN.reset(token)
         return found
 
     def _stored_form(self, choice: Any) -> dict[str, Any]:

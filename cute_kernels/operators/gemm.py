@@ -9,15 +9,16 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from cute_kernels.gemm.api import linear, matmul
+from cute_kernels.gemm.checks import LINEAR_ACTIVATIONS, activated_shape
 from cute_kernels.gemm.heuristics.search import Candidate
 from cute_kernels.gemm.kernels.config import GATES
-from cute_kernels.gemm.validation import LINEAR_ACTIVATIONS, activated_shape
-from cute_kernels.operators import fields, placement
-from cute_kernels.operators.base import Operator, is_traced, without_autocast
+from cute_kernels.gemm.matmul import linear, matmul, op
+from cute_kernels.operators import fields
+from cute_kernels.operators.base import Operator, is_traced
 from cute_kernels.runtime import overrides
 from cute_kernels.runtime.checks import check_tensors
-from cute_kernels.runtime.dispatch import autocast, refuse_gradients
+from cute_kernels.runtime.dispatch import autocast
+from cute_kernels.runtime.staging import has_aligned_rows
 from cute_kernels.runtime.torch_internals import is_any_autocast_enabled
 
 Order = Literal["row_major", "column_major"]
@@ -105,7 +106,7 @@ class GemmOperator(Operator[GemmConfig]):
         if out is None and is_any_autocast_enabled():
             a, b = autocast(a), autocast(b)
             if self.config.out_dtype is None:
-                bias, c = (autocast(x) if isinstance(x, Tensor) else x for x in (bias, c))
+                bias, c = autocast(bias), autocast(c)
         _check_inputs(self.config, a, b, bias, c)
         if out is not None:
             _check_out(self.config, out)
@@ -116,18 +117,9 @@ class GemmOperator(Operator[GemmConfig]):
         if config.activation in GATES:
             if out is None:
                 return linear(a, b.T, bias, activation=config.activation)
-            return self._copied(out, a, b, bias, c)
+            return op.into(out, a, b, None, bias, config.activation, 1.0, 1.0, a.dtype)
         terms: Any = {"alpha": config.alpha, "beta": config.beta, "activation": config.activation}
         return matmul(a, b, bias=bias, c=c, out=out, out_dtype=config.out_dtype, **terms)
-
-    def _copied(self, out: Tensor, *inputs: Any) -> Tensor:
-        """`linear` has no `out`."""
-        named = zip(("out", "a", "b", "bias"), (out, *inputs), strict=False)
-        refuse_gradients("an operator with out=", **{k: x for k, x in named if x is not None})
-        a, b = inputs[:2]
-        self._check_destination(out, a, (len(a), b.shape[1] // 2))
-        with without_autocast(a):
-            return out.copy_(self._run(None, *inputs))
 
     def _sizes(self, *inputs: Any) -> dict[str, int]:
         (*batch, m, k), n = inputs[0].shape, inputs[1].shape[-1]
@@ -226,6 +218,6 @@ def _check_out(config: GemmConfig, out: Tensor) -> None:
     fields.match_dtype(config, "out_dtype" if config.out_dtype else "dtype", "out", out)
     if not config.aligned or is_traced(out):
         return
-    if out.numel() and out.ndim and not placement.has_aligned_rows(out):
+    if out.numel() and out.ndim and not has_aligned_rows(out):
         found = f"out, with strides {out.stride()}, lacks contiguous rows at multiples of 16 bytes"
         fields.refuse(config, "aligned", found)

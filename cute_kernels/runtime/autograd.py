@@ -1,69 +1,12 @@
-"""One forward and one backward function, offered to each part of PyTorch in the form it needs."""
+"""What the ops' backward functions share."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
-from torch.compiler import is_dynamo_compiling
 
-from cute_kernels.runtime.dispatch import is_observed, is_plain
-from cute_kernels.runtime.torch_internals import (
-    are_transforms_active,
-    is_zero_tensor,
-    unwrap_dead_wrappers,
-)
-
-
-def differentiable(
-    name: str,
-    schema: str,
-    run: Callable[..., Any],
-    fake: Callable[..., Any],
-    save: Callable[..., None],
-    backward: Callable[..., Any],
-) -> Callable[..., Any]:
-    """Registers `run` as an op, and returns a function that takes the cheapest valid way to it.
-
-    `save(ctx, inputs, output)` and `backward(ctx, *gradients)` are as in `torch.autograd.Function`.
-    """
-    op = torch.library.custom_op(f"cute_kernels::{name}", run, mutates_args=(), schema=schema)
-    op.register_fake(fake)
-    op.register_autograd(backward, setup_context=save)
-
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        output = run(*inputs)
-        save(ctx, inputs, output)
-        return output
-
-    # `torch.func` takes only the form with `setup_context`, whose calls cost far more host time.
-    eager = _function(name, forward=forward, backward=backward)
-    transformed = _function(
-        name, forward=lambda *inputs: op(*inputs), setup_context=save, backward=backward
-    )
-    transformed.generate_vmap_rule = True
-
-    def call(*inputs: Any) -> Any:
-        if is_dynamo_compiling():
-            return op(*inputs)
-        if are_transforms_active():
-            return transformed.apply(*inputs)
-        tensors = tuple([x for x in inputs if isinstance(x, Tensor)])
-        if is_plain(*tensors):
-            return run(*unwrap_dead_wrappers(inputs))  # which a finished `torch.func.vjp` leaves
-        return op(*inputs) if is_observed(tensors) else eager.apply(*inputs)
-
-    return call
-
-
-def _function(name: str, **methods: Callable[..., Any]) -> Any:
-    members = {key: staticmethod(method) for key, method in methods.items()}
-    return type(name.title().replace("_", ""), (Function,), members)
-
-
-def save_nothing(ctx: Any, inputs: Any, output: Any) -> None:
-    pass
+from cute_kernels.runtime.torch_internals import is_zero_tensor
 
 
 def no_second_derivative(function: str) -> Callable[..., NoReturn]:

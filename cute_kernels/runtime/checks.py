@@ -1,12 +1,15 @@
 """The checks and conversions of arguments that every function shares."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cute_kernels.runtime.dispatch import refuse_gradients
+from cute_kernels.runtime.layout import MAX_SIZE
 
+_INTEGERS: tuple[type, ...] = (int, torch.SymInt)
 _HALF = (torch.float16, torch.bfloat16)
 # A model under test on the CPU is often left in full precision.
 DTYPES = {"cuda": _HALF, "meta": _HALF, "cpu": (*_HALF, torch.float32, torch.float64)}
@@ -42,6 +45,32 @@ def check_operands(**operands: Tensor) -> None:
         )
 
 
+def check_devices(beside: Tensor, **others: Tensor | None) -> None:
+    for name, tensor in others.items():
+        if tensor is not None and tensor.device != beside.device:
+            raise ValueError(
+                f"{name} is on {tensor.device}; it must be on the inputs' device, {beside.device}"
+            )
+
+
+def check_destination(
+    out: Tensor, beside: Tensor, shape: Sequence[int], dtype: torch.dtype
+) -> None:
+    check_devices(beside, out=out)
+    if tuple(out.shape) != tuple(shape):
+        raise ValueError(f"out has shape {tuple(out.shape)}; the result has shape {tuple(shape)}")
+    if out.dtype != dtype:
+        raise TypeError(f"out is {out.dtype}; the result is {dtype}")
+
+
+def check_size(name: str, tensor: Tensor) -> None:
+    if max(tensor.shape, default=0) > MAX_SIZE:
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}; on a GPU each size must be at most "
+            "2^31 - 2^16, so compute it in parts"
+        )
+
+
 def as_float(name: str, value: Any) -> float:
     return torch.sym_float(as_number(name, value))
 
@@ -60,3 +89,15 @@ def as_number(name: str, value: Any) -> Any:
     elif getattr(value, "ndim", None) != 0:  # as NumPy's numbers have it
         raise TypeError(f"{name} is {value!r}; it must be a number or a 0-d CPU tensor")
     return value.item()
+
+
+def as_count(name: str, value: Any) -> int | None:
+    """An integer from 0 up, or None."""
+    if value is None:
+        return None
+    count: int = as_number(name, value)
+    if not isinstance(count, _INTEGERS):
+        raise TypeError(f"{name} is {value!r}; it must be an integer, or None for no limit")
+    if count < 0:
+        raise ValueError(f"{name} is {count}; it must be at least 0, or None for no limit")
+    return count

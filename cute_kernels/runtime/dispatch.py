@@ -25,7 +25,7 @@ from cute_kernels.runtime.torch_internals import (
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 # By function and tensor subclass, what takes over a whole call, autograd included. Empty until an
-# integration is imported, so callers test it before they pay for `subclass_rule`.
+# integration is imported.
 SUBCLASS_RULES: dict[tuple[str, type], Callable[..., Any]] = {}
 
 
@@ -55,7 +55,7 @@ def is_observed(tensors: tuple[Tensor, ...]) -> bool:
 
 
 def subclass_rule(function: str, *arguments: object) -> Callable[..., Any] | None:
-    for argument in arguments:
+    for argument in arguments if SUBCLASS_RULES else ():
         if (function, type(argument)) in SUBCLASS_RULES:
             return SUBCLASS_RULES[function, type(argument)]
     return None
@@ -71,8 +71,10 @@ def refuse_onnx(what: str, advice: str) -> None:
         raise NotImplementedError(f"{what} cannot be exported to ONNX; {advice}")
 
 
-def autocast(tensor: Tensor) -> Tensor:
-    """The tensor as autocast hands it to torch's own matmul and attention."""
+def autocast(tensor: Any) -> Any:
+    """A tensor as autocast hands it to torch's own matmul and attention, or anything else."""
+    if not (is_any_autocast_enabled() and isinstance(tensor, Tensor)):
+        return tensor
     device = tensor.device.type
     eligible = device in ("cuda", "cpu") and tensor.is_floating_point()
     if eligible and tensor.dtype != torch.float64 and torch.is_autocast_enabled(device):

@@ -1,10 +1,11 @@
 """Two ways to steer planning from outside, for one thread and without touching its rules.
 
-A picker overrides the choice of a tile. A rehearsal plans meta tensors as if they were on a GPU,
-and notes the kernels that the plans ask for.
+An override replaces the choice of a tile. A dry run plans as if any tensor were on some GPU,
+launches nothing, and notes the kernels that the plans ask for. Both are part of every plan's key.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -13,11 +14,10 @@ from cute_kernels.runtime.gpu import Gpu
 
 T = TypeVar("T")
 
-# Takes the rule's choice and all candidates. It is part of the key of each plan that it can steer.
-TileOverride = Callable[[Any, Iterable[Any]], Any]
+TileOverride = Callable[[Any, Iterable[Any]], Any]  # takes the rule's choice and all candidates
 
 
-@dataclass
+@dataclass(eq=False)
 class DryRun:
     gpu: Gpu
     kernels: dict[Any, None] = field(default_factory=dict)  # an ordered set
@@ -26,10 +26,17 @@ class DryRun:
         self.kernels[config] = None
         return lambda *arguments: None
 
+    @contextmanager
+    def active(self) -> Iterator["DryRun"]:
+        token = DRY_RUN.set(self)
+        try:
+            yield self
+        finally:
+            DRY_RUN.reset(token)
 
-OVERRIDE: ContextVar[TileOverride | None] = ContextVar("picker", default=None)
-DRY_RUN: ContextVar[DryRun | None] = ContextVar("rehearsal", default=None)
-current_override = OVERRIDE.get
+
+OVERRIDE: ContextVar[TileOverride | None] = ContextVar("override", default=None)
+DRY_RUN: ContextVar[DryRun | None] = ContextVar("dry_run", default=None)
 
 
 def pick(rule: T, candidates: Iterable[T]) -> T:

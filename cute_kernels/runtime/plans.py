@@ -1,31 +1,220 @@
-"""The cache of launch plans: all that a call's shapes, strides and options decide, worked out once.
+"""Plans: all that a call's shapes, strides and options decide, worked out once.
 
-A key holds everything that validation and planning read, so a hit needs no checks.
+A key holds everything that checking and planning read, so a hit needs no checks.
 Neither keys nor plans hold a caller's tensor.
 """
 
-from collections.abc import Hashable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
+from cute_kernels.runtime.checks import check_destination, check_size
 from cute_kernels.runtime.gpu import Gpu, current_gpu, plan_cache
-from cute_kernels.runtime.layout import ALIGNMENT
-from cute_kernels.runtime.overrides import DRY_RUN
+from cute_kernels.runtime.layout import ALIGNMENT, Layout
+from cute_kernels.runtime.overrides import DRY_RUN, OVERRIDE
+from cute_kernels.runtime.staging import check_writable, layout_of
 
 MAX_PLANS = 4096
 PLANS: dict[Hashable, Any] = plan_cache()
 
-Plan = TypeVar("Plan")
+_override, _dry_run = OVERRIDE.get, DRY_RUN.get
+_META = torch.empty(0, device="meta")
+
+
+class Result(NamedTuple):
+    """A tensor that a call returns. Under a tracer its sizes may be symbolic."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    strides: tuple[int, ...] | None = None  # or contiguous
+
+    @staticmethod
+    def of(layout: Layout, dtype: torch.dtype) -> "Result":
+        return Result(layout.shape, dtype, layout.strides)
+
+    def new(self, beside: Tensor) -> Tensor:
+        if self.strides is None:
+            return beside.new_empty(self.shape, dtype=self.dtype)
+        return beside.new_empty_strided(self.shape, self.strides, dtype=self.dtype)
+
+    def stand_in(self) -> Tensor:
+        """Without memory. Its address, 0, is aligned like a new tensor's."""
+        return self.new(_META)
+
+
+class Launch(Protocol):
+    """Fills the results, which come first, from the call's arguments. None is a result unwanted."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> object: ...
 
 
 def signature(t: Tensor) -> Hashable:
     return t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT, t.is_neg()
 
 
-def remember(key: Hashable, plan: Plan) -> Plan:
-    if DRY_RUN.get():  # its kernels do nothing
+def key_of(*arguments: Any) -> Hashable:
+    """Serves any op, but takes three times as long as a key that is written for one."""
+    return tuple([signature(x) if isinstance(x, Tensor) else x for x in arguments])
+
+
+@dataclass(eq=False)
+class Planned:
+    """A function of positional arguments, of which the first is a tensor, on plain tensors.
+
+    Args:
+        names: of its arguments.
+        check: `(*arguments)` gives a `Result` or None for each result, or raises. It also runs on
+            fake tensors.
+        prepare: `(gpu, *results, *arguments)` gives the `Launch` for tensors laid out like these.
+        reference: `(*arguments)` gives the results, on the CPU.
+        key: `(*arguments)` gives all that `check` and `prepare` read.
+        constant: `(*arguments)` gives each result's value where that takes no kernel, else None.
+        mutates: the arguments that it writes.
+        in_place: an argument that may be `out` itself.
+        returns_one: whether it returns its only result, rather than a tuple.
+    """
+
+    names: Sequence[str]
+    check: Callable[..., Sequence[Result | None]]
+    prepare: Callable[..., Launch]
+    reference: Callable[..., Any]
+    key: Callable[..., Hashable] = key_of
+    constant: Callable[..., Sequence[float] | None] | None = None
+    mutates: Sequence[str] = ()
+    in_place: str = ""
+    returns_one: bool = True
+
+    def run(self, *arguments: Any) -> Any:
+        key = self, _override(), _dry_run(), self.key(*arguments)
+        return (PLANS.get(key) or _remember(key, self._plan(arguments)))(*arguments)
+
+    def run_first(self, *arguments: Any) -> Tensor:
+        """The first result alone. The others are not computed."""
+        key = self, _override(), _dry_run(), self.key(*arguments), None
+        return (PLANS.get(key) or _remember(key, self._plan(arguments, True)))(*arguments)
+
+    def run_into(self, out: Tensor, *arguments: Any, first_only: bool = False) -> Any:
+        """With the first result in `out`: any view of its shape, even one of an argument."""
+        key = self, _override(), _dry_run(), self.key(*arguments), signature(out), first_only
+        plan = PLANS.get(key) or _remember(key, self._plan_into(out, arguments, first_only))
+        return plan(out, *arguments)
+
+    def _plan(self, arguments: tuple[Any, ...], first_only: bool = False) -> Callable[..., Any]:
+        first, *others = self.check(*arguments)
+        assert first is not None
+        others = [None] * len(others) if first_only else others
+        like = first.stand_in()
+        launch = self._launch([like, *[x and x.stand_in() for x in others]], arguments)
+        shape, strides = first.shape, like.stride()
+        is_single, is_alike = first_only or self.returns_one, first.dtype == arguments[0].dtype
+
+        def plan_one(*arguments: Any) -> Tensor:
+            out = arguments[0].new_empty_strided(shape, strides)  # a dtype would cost host time
+            launch(out, *others, *arguments)
+            return out
+
+        def plan(*arguments: Any) -> Any:
+            results = [x and x.new(arguments[0]) for x in (first, *others)]
+            launch(*results, *arguments)
+            return results[0] if is_single else tuple(results)
+
+        return plan_one if is_single and is_alike else plan
+
+    def _plan_into(
+        self, out: Tensor, arguments: tuple[Any, ...], first_only: bool
+    ) -> Callable[..., Any]:
+        first, *others = self.check(*arguments)
+        assert first is not None
+        check_destination(out, arguments[0], first.shape, first.dtype)
+        check_writable("out", out)
+        others = [None] * len(others) if first_only else others
+        launch = self._launch([out, *[x and x.stand_in() for x in others]], arguments)
+        overlaps, is_single = self._overlap_test(out, arguments), first_only or self.returns_one
+
+        def plan(out: Tensor, *arguments: Any) -> Any:
+            if overlaps(out, arguments):
+                if is_single:
+                    return out.copy_(self.run_first(*arguments))
+                result, *rest = self.run(*arguments)
+                return out.copy_(result), *rest
+            rest = others and [x and x.new(out) for x in others]
+            launch(out, *rest, *arguments)
+            increment_version(out)
+            return out if is_single else (out, *rest)
+
+        return plan
+
+    def _overlap_test(self, out: Tensor, arguments: tuple[Any, ...]) -> Callable[..., bool]:
+        """Gives whether writing such an `out` could change what is still to be read."""
+        layout = layout_of(out)
+        size, inputs = layout.span * out.itemsize, []
+        for i, (name, x) in enumerate(zip(self.names, arguments, strict=False)):
+            if isinstance(x, Tensor) and x.device == out.device:
+                may_be_out = name == self.in_place and x.dtype == out.dtype
+                may_be_out = may_be_out and layout_of(x).broadcast_to(layout.shape).same_as(layout)
+                inputs.append((i, layout_of(x).span * x.itemsize, may_be_out))
+
+        def overlaps(out: Tensor, arguments: tuple[Any, ...]) -> bool:
+            start = out.data_ptr()
+            for i, extent, may_be_out in inputs:
+                offset = arguments[i].data_ptr() - start
+                if -extent < offset < size and (offset or not may_be_out):
+                    return True
+            return False
+
+        return (lambda out, arguments: False) if out.is_meta else overlaps
+
+    def _launch(self, results: list[Tensor | None], arguments: tuple[Any, ...]) -> Launch:
+        named = zip(self.names, arguments, strict=False)
+        tensors = {name: x for name, x in named if isinstance(x, Tensor)}
+        written = {name: tensors[name] for name in self.mutates if name in tensors}
+        for name, tensor in written.items():
+            check_writable(name.removeprefix("new_"), tensor, in_place=True)
+        is_empty = not any(x.numel() for x in results if x is not None)
+        if (is_empty and not written) or (arguments[0].is_meta and not _dry_run()):
+            return _do_nothing
+        if values := self.constant and self.constant(*arguments):
+            return partial(_fill, values)
+        if (gpu := gpu_for(arguments[0].device)) is None:
+            return partial(self.run_reference, len(results))
+        for name, tensor in tensors.items():
+            check_size(name, tensor)
+        launch = self.prepare(gpu, *results, *arguments)
+        places = [len(results) + self.names.index(name) for name in written]
+        return partial(_mutate, launch, places) if places else launch
+
+    def run_reference(self, count: int, *tensors: Any) -> None:
+        """A `Launch` of `count` results."""
+        found = self.reference(*tensors[count:])
+        for result, values in zip(
+            tensors[:count], [found] if self.returns_one else found, strict=True
+        ):
+            if result is not None:
+                result.copy_(values)
+
+
+def _do_nothing(*arguments: Any) -> None:
+    pass
+
+
+def _fill(values: Sequence[float], *results: Any) -> None:
+    for value, result in zip(values, results, strict=False):
+        if result is not None:
+            result.fill_(value)
+
+
+def _mutate(launch: Launch, places: list[int], *arguments: Any) -> None:
+    launch(*arguments)
+    increment_version([arguments[i] for i in places])
+
+
+def _remember(key: Hashable, plan: Callable[..., Any]) -> Callable[..., Any]:
+    if _dry_run():  # its kernels do nothing
         return plan
     # Starting over costs no compile, and spares every hit the bookkeeping of an LRU.
     if len(PLANS) >= MAX_PLANS:
@@ -36,14 +225,9 @@ def remember(key: Hashable, plan: Plan) -> Plan:
 
 def gpu_for(device: torch.device) -> Gpu | None:
     """The GPU to plan for, or None where the reference runs."""
-    if dry_run := DRY_RUN.get():
+    if dry_run := _dry_run():
         return dry_run.gpu
     return current_gpu(device.index) if device.type == "cuda" else None
-
-
-def is_placeholder(tensor: Tensor) -> bool:
-    """A meta tensor needs no kernel, unless a rehearsal is asking which it would get."""
-    return tensor.is_meta and not DRY_RUN.get()
 
 
 def dtype_name(dtype: torch.dtype) -> Any:

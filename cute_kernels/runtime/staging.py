@@ -1,6 +1,7 @@
-"""The prepared copy and view that take a caller's tensor to the form a kernel needs."""
+"""Whether a kernel can address a caller's tensor, and the prepared copy for one that it cannot."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from torch import Tensor
 
@@ -14,6 +15,28 @@ def layout_of(tensor: Tensor) -> Layout:
 def has_usable_pointer(tensor: Tensor) -> bool:
     """DLPack drops the negative bit, so a lazily negated view is copied like a misaligned one."""
     return tensor.data_ptr() % ALIGNMENT == 0 and not tensor.is_neg()
+
+
+def has_aligned_rows(tensor: Tensor) -> bool:
+    return has_usable_pointer(tensor) and _has_aligned_pitches(
+        tensor.shape, tensor.stride(), tensor.itemsize
+    )
+
+
+@lru_cache(maxsize=1024)  # an operator asks in every call
+def _has_aligned_pitches(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
+    return Layout(shape, strides).has_aligned_rows(itemsize)
+
+
+def check_writable(name: str, tensor: Tensor, in_place: bool = False) -> None:
+    """`in_place` is for a tensor that no temporary can stand in for."""
+    if not tensor.is_contiguous() and layout_of(tensor).overlaps_itself():
+        raise ValueError(
+            f"{name}, of shape {tuple(tensor.shape)} and strides {tensor.stride()}, has elements "
+            "that share memory; to write it, pass a tensor that is not expanded or unfolded"
+        )
+    if in_place and tensor.is_neg():
+        raise ValueError(f"{name} is lazily negated; to write it, pass {name}.resolve_neg()")
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,6 @@ Contenders therefore take turns, and only times from the same call can be compar
 """
 
 import functools
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
@@ -21,7 +20,6 @@ Call = Callable[..., Any]
 ROUNDS = 7
 REPLAY_US = 12_000
 GRAPH_CALLS = 512  # Enough to dwarf the gap between two graphs, and quick to capture.
-HOST_CALLS = 300  # Few enough to fit the driver's launch queue, so the host never waits.
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,7 @@ def record(call: Call, sets: Sequence[Inputs]) -> Recording:
 def replay_times(recordings: Mapping[str, Recording]) -> dict[str, float]:
     """Each recording's median GPU time per call, in microseconds."""
     # All replays are queued before any is waited for, so the GPU never idles between them.
-    replays = [(name, *_replay(recordings[name])) for name in _turns(list(recordings))]
+    replays = [(name, *_replay(recordings[name])) for name in turns(list(recordings))]
     torch.cuda.synchronize()
     samples: dict[str, list[float]] = {name: [] for name in recordings}
     for name, start, end in replays:
@@ -75,20 +73,7 @@ def replay_times(recordings: Mapping[str, Recording]) -> dict[str, float]:
     return {name: median(times) for name, times in samples.items()}
 
 
-def host_times(contenders: Mapping[str, Call], inputs: Inputs) -> dict[str, float]:
-    """Each contender's median host time to launch one eager call, in microseconds."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for name in _turns(list(contenders)):
-        call = contenders[name]
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(HOST_CALLS):
-            call(*inputs)
-        samples[name].append(1e6 * (time.perf_counter() - start) / HOST_CALLS)
-    return {name: median(times) for name, times in samples.items()}
-
-
-def _turns(names: list[str]) -> Iterator[str]:
+def turns(names: list[str]) -> Iterator[str]:
     """ROUNDS rounds of all names, each round starting one name later than the last."""
     for first in range(ROUNDS):
         for turn in range(len(names)):

@@ -7,7 +7,6 @@ import torch
 from torch.utils import _pytree as pytree
 
 import cute_kernels as ck
-from cute_kernels.attention.block_mask import plan
 from cute_kernels.attention.block_mask.api import transposed_bits, unpack_bits
 from cute_kernels.attention.kernels.config import PackKernel, TransposeKernel
 from cute_kernels.reference.block_mask import classify_cells, pack_bits
@@ -176,9 +175,8 @@ def test_block_mask_passes_in_and_out_of_compiled_functions(device):
 
 def test_one_kernel_serves_every_layout(monkeypatch):
     seen = []
-    monkeypatch.setattr(plan, "gpu_for", lambda device: TARGETS["sm_90"])
+    monkeypatch.setattr(plans, "gpu_for", lambda device: TARGETS["sm_90"])
     monkeypatch.setattr(compiler, "load", lambda c, target: lambda *a: seen.append((c, a[-1])))
-    monkeypatch.setattr(plan, "PLANS", {})
     monkeypatch.setattr(plans, "PLANS", {})
     for view in VIEWS.values():
         ck.prepare_mask(view(draw(2, 3, 150, 272, device="cpu")))

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 import cute_kernels as ck
 from cute_kernels.attention.kernels.config import MergeKernel
-from cute_kernels.attention.merge.api import MAX_SEPARATE
+from cute_kernels.attention.merge import MAX_SEPARATE
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.compiler import build
 from tests.harness import (

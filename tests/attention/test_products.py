@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from cute_kernels.attention import backward_launch, heuristics
+from cute_kernels.attention import backward, heuristics
 from cute_kernels.attention.kernels.config import ForwardKernel
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import TARGETS, current_gpu
@@ -18,9 +18,7 @@ def forward_products(gpu, dim):
 
 
 def backward_products(gpu, dim):
-    (config,) = backward_launch.kernels(
-        gpu, "bfloat16", dim, dim, separate_dq=False, long_work=True
-    )
+    (config,) = backward.kernels(gpu, "bfloat16", dim, dim, separate_dq=False, long_work=True)
     tile = config.tile
     yield "s_dp", Product(config, 0, config.dim, "nt")
     yield "dk", Product(config, 1, tile.passing, "nn", from_registers=gpu.arch == 90)

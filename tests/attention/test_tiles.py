@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 
 from cute_kernels.attention import heuristics
-from cute_kernels.attention.backward_launch import kernels
+from cute_kernels.attention.backward import kernels
 from cute_kernels.attention.kernels.params import OPEN, Features, Window
 from cute_kernels.runtime.gpu import TARGETS
 
@@ -18,7 +18,9 @@ CAUSAL = Window(OPEN, 0)
 def test_every_head_dim_has_tiles_that_fit_with_options(gpu, names):
     features = Features.of(gpu.arch, names)
     for dim, v_dim, separate_dq in product(range(16, 257, 16), range(16, 257, 16), (False, True)):
-        forward = heuristics.choose_forward_tile(gpu, dim, v_dim, 1000, 1000, 8, True, features)
+        forward = heuristics.choose_forward_tile(
+            gpu, dim, v_dim, 1000, 1000, 8, Window(right=0), features
+        )
         assert forward.smem_bytes(dim, v_dim) <= gpu.smem_limit
         passes = kernels(gpu, "float16", dim, v_dim, separate_dq, features, "bias" in names)
         assert max(config.smem_bytes for config in passes) <= gpu.smem_limit

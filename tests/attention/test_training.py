@@ -13,7 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import cute_kernels as ck
-from cute_kernels.attention import backward_plan
+from cute_kernels.attention import backward
 from cute_kernels.runtime import plans
 from tests import mock_kernels
 from tests.harness import (
@@ -111,7 +111,7 @@ def test_deterministic_algorithms_give_the_deterministic_gradients(device):
 
 def test_eager_training_skips_the_ops_and_is_planned_once(launches, monkeypatch):
     gradients(attend, *draw("cpu"))
-    monkeypatch.delattr(backward_plan, "_make_plan")
+    monkeypatch.setattr(backward.op, "check", None)
     monkeypatch.setattr(torch.library.CustomOpDef, "__call__", None)
     gradients(attend, *draw("cpu"))
     assert len(launches) == 4

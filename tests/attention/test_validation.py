@@ -67,7 +67,7 @@ def both(names, *shape):
         ({"alibi_slopes": t(4).requires_grad_()}, ValueError, "alibi_slopes requires a gradient"),
         ({"sinks": t(2)}, ValueError, r"\(heads,\) = \(4,\)"),
         ({"sinks": t(4, device="meta")}, ValueError, "sinks is on meta"),
-        ({"softcap": 0}, ValueError, "None for no cap"),
+        ({"softcap": 0}, ValueError, "positive and finite, or None"),
         ({"softcap": math.inf}, ValueError, "positive and finite"),
         ({"dropout_p": 1.5}, ValueError, "from 0 to 1"),
         ({"dropout_p": math.nan}, ValueError, "from 0 to 1"),

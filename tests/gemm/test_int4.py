@@ -51,19 +51,20 @@ def mock_prepare(gpu, call):
     """Asserts what the kernel relies on."""
     assert min(call.m, call.n, call.k) > 0 and not call.epilogue.gated
 
-    def kernel(x, words, out, alpha, beta, c, bias):
+    def kernel(x, words, out, aux):
+        (bias,) = aux or [None]
         sizes = call.n, call.k, call.quantization.group_size
         assert x.shape == (call.m, call.k) and x.stride(1) == 1 and x.stride(0) % 8 == 0
         assert words.shape == format.words_shape(*sizes) and words.is_contiguous()
         assert all(t.data_ptr() % 16 == 0 and not t.is_neg() for t in (x, words, out))
         assert out.shape == (call.m, call.n) and out.is_contiguous()
-        assert call.out_aligned == (call.n % 8 == 0)
+        assert call.out_aligned == (call.n % 8 == 0 or 1 in (call.m, call.n))
         assert bias is None or (bias.shape == (call.n,) and not bias.is_neg())
         assert call.epilogue.bias == ("" if bias is None else plans.dtype_name(bias.dtype))
         weight = dequantize(words, *sizes, x.dtype)
         out.copy_(ck.reference.linear(x, weight, bias, activation=call.epilogue.activation))
 
-    return kernel
+    return kernel, ("bias",) * bool(call.epilogue.bias)
 
 
 @pytest.fixture
@@ -72,7 +73,7 @@ def device(device):
     if device == "cuda" or plans.gpu_for(torch.device(device)) is None:
         yield device
         return
-    with patch.object(launch, "prepare", mock_prepare):
+    with patch.object(launch, "prepare_kernel", mock_prepare):
         yield device
 
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from cute_kernels.gemm.activation import activate
 from cute_kernels.gemm.kernels.config import ActivationKernel
-from cute_kernels.gemm.pointwise.ops import activate
 from cute_kernels.reference.gemm import ACTIVATIONS
 from cute_kernels.runtime import compiler
 from tests.harness import on

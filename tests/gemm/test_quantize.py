@@ -14,9 +14,9 @@ from cute_kernels.gemm.blocks.quantize import config
 from cute_kernels.gemm.blocks.quantize.config import QuantizeKernel
 from cute_kernels.gemm.blocks.quantize.kernels import Footprint
 from cute_kernels.gemm.blocks.quantize.thread_groups import ThreadGroups
+from cute_kernels.gemm.heuristics.tiling import result_layouts, tiling
 from cute_kernels.gemm.kernels.config import DequantizeKernel, RowSumsKernel
-from cute_kernels.gemm.quantize import passes, plan
-from cute_kernels.gemm.quantize.tiling import result_layouts, tiling
+from cute_kernels.gemm.operands import dequantize, row_sums
 from cute_kernels.reference.quantize import LARGEST, dequantized
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
@@ -205,7 +205,7 @@ def test_row_sums(device):
         pitch = length + -length % 16 + 16
         x = torch.randint(-128, 128, (2, 7, 3, pitch), dtype=INT8).to(device)[..., :length]
         for view in x, x.transpose(1, 2), x[0, :, 0], x[:1].expand_as(x), x[0, 0, :1].clone():
-            check_equal(passes.row_sums(view), view.sum(-1, keepdim=True).int())
+            check_equal(row_sums.run(view), view.sum(-1, keepdim=True).int())
 
 
 @pytest.mark.memcheck
@@ -225,7 +225,7 @@ def test_dequantize(device, source, dtype, has_scale, has_zero):
         for view in lambda x: x, lambda x: x.mT, lambda x: x[0, 0]:
             inputs = [None if x is None else view(x) for x in (values, scale, zero)]
             expected = dequantized(*inputs).to(dtype)
-            check_equal(passes.dequantize(*inputs, dtype), expected, equal_nan=True)
+            check_equal(dequantize.run(*inputs, dtype), expected, equal_nan=True)
 
 
 # Index arithmetic.
@@ -300,8 +300,7 @@ def test_threads_take_each_element_once_with_its_own_scale(x, block, short_teams
 def launched(monkeypatch):
     """The kernels that CPU tensors would launch on an A100, with their arguments checked."""
     configs = []
-    for module in plan, passes:
-        monkeypatch.setattr(module, "gpu_for", lambda device: TARGETS["sm_80"])
+    monkeypatch.setattr(plans, "gpu_for", lambda device: TARGETS["sm_80"])
     monkeypatch.setattr(compiler, "load", signatures.checking_load(configs))
     plans.PLANS.clear()
     yield configs
@@ -338,15 +337,15 @@ def test_unaligned_rows_are_read_by_element(launched):
 
 def test_the_passes_fit_their_kernels(launched):
     values = torch.empty(4, 32, dtype=INT8)
-    passes.row_sums(values)
-    passes.dequantize(values.view(E4M3).T, torch.ones(1, 4), None, FP16)
-    passes.dequantize(values[None, None], None, torch.ones(1, 1, 1, 1), BF16)
+    row_sums.run(values)
+    dequantize.run(values.view(E4M3).T, torch.ones(1, 4), None, FP16)
+    dequantize.run(values[None, None], None, torch.ones(1, 1, 1, 1), BF16)
     assert len(launched) == 3
 
 
 def test_sizes_past_32_bits_are_refused(launched):
-    x = torch.empty((), dtype=BF16, device="meta")
-    with pytest.raises(ValueError, match="no size may exceed"):
+    x = torch.empty((), dtype=BF16)
+    with pytest.raises(ValueError, match="each size must be at most"):
         ck.quantize(x.expand(2**31), INT8, block=(1, None))
     with pytest.raises(ValueError, match="too many blocks"):
         ck.quantize(x.expand(2**16, 2**16), INT8, block=(1, 1))

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import cute_kernels as ck
+from cute_kernels.gemm import scaled
 from cute_kernels.gemm.heuristics import search
 from cute_kernels.gemm.kernels.config import Granularity, Quantization
-from cute_kernels.gemm.scaled import plan
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
 from tests import mock_kernels
@@ -125,8 +125,7 @@ def test_a_repeated_call_is_not_planned_again_and_keeps_no_tensor(launches, monk
         assert all(storage.expired() for storage in storages)
     finally:
         gc.enable()
-    monkeypatch.delattr(plan, "validate")
-    monkeypatch.delattr(plan.writers, "prepare")
+    monkeypatch.setattr(scaled.op, "check", None)
     a, b = CASES["int8 zeros"].draw(integers, "cpu")
     check_scaled(scaled_matmul(a, b), a, b, exact=True)
 
@@ -147,7 +146,7 @@ def test_launches_fit_their_kernels(target, monkeypatch):
     for case in CASES.values():
         scaled_matmul(*case.draw(integers, "cpu"), bias=torch.zeros(case.n))
     plans.PLANS.clear()
-    assert len(launched) == len(CASES)
+    assert sum(kernel.name.startswith("gemm") for kernel in launched) == len(CASES)
 
 
 # Errors.

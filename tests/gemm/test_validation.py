@@ -115,12 +115,8 @@ def test_the_cpu_also_takes_full_precision(dtype):
 
 def kernels_of(function, *shapes):
     """Planned for a GPU, on tensors without memory."""
-    dry_run = overrides.DryRun(TARGETS["sm_90"])
-    token = overrides.DRY_RUN.set(dry_run)
-    try:
+    with overrides.DryRun(TARGETS["sm_90"]).active() as dry_run:
         function(*(t(*shape, device="meta") for shape in shapes))
-    finally:
-        overrides.DRY_RUN.reset(token)
     return list(dry_run.kernels)
 
 

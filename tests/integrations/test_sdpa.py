@@ -14,7 +14,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import cute_kernels as ck
-from cute_kernels.attention import plan
+from cute_kernels.attention import forward
 from cute_kernels.integrations.sdpa import _log_once, disable_routing, enable_routing, route_sdpa
 from tests.harness import check_equal, check_error, normal, on
 
@@ -24,8 +24,8 @@ host_side = on("mock", "native")
 @pytest.fixture
 def served(monkeypatch):
     """A list that grows with each forward of ours."""
-    calls, run = [], plan.run
-    monkeypatch.setattr(plan, "run", lambda *a, **k: calls.append(None) or run(*a, **k))
+    calls, key = [], forward.op.key
+    monkeypatch.setattr(forward.op, "key", lambda *a: calls.append(None) or key(*a))
     torch.compiler.reset()
     with torch.compiler.config.patch(force_disable_caches=True):
         yield calls

@@ -10,7 +10,7 @@ from torch.nn import attention, functional
 from torch.nn.attention.varlen import varlen_attn
 
 import cute_kernels as ck
-from cute_kernels.attention import backward_plan
+from cute_kernels.attention import backward
 from cute_kernels.integrations import torch_flash
 from tests.harness import VIEWS, check_equal, check_gradients_result, gradients, normal, on
 
@@ -173,8 +173,8 @@ def test_sdpa_reaches_the_kernels(device, mode, monkeypatch):
         inputs = [x.transpose(1, 2) for x in inputs]
         return [functional.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)]
 
-    calls, run = [], backward_plan.run
-    monkeypatch.setattr(backward_plan, "run", lambda *a: calls.append(None) or run(*a))
+    calls, run = [], backward.op.run
+    monkeypatch.setattr(backward.op, "run", lambda *a: calls.append(None) or run(*a))
     inputs, dout = qkv(device, 200, 200), normal(2, 200, 4, 64, device=device)
     torch.compiler.reset()
     function = torch.compile(attend, fullgraph=True, mode=mode) if mode else attend

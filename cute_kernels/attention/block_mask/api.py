@@ -1,4 +1,4 @@
-"""Packing a tensor mask, once for all the calls that share it. `config` describes the format."""
+"""Packing a tensor mask, once for all the calls that share it. `block_sparse` has the format."""
 
 from dataclasses import dataclass
 from typing import cast
@@ -6,11 +6,18 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from cute_kernels.attention.block_mask import ops, plan
-from cute_kernels.attention.kernels.config import CELL, GROUP
+from cute_kernels.attention.kernels.config import CELL, GROUP, PackKernel, TransposeKernel
+from cute_kernels.gemm.blocks.sizes import ceil_div
 from cute_kernels.reference import block_mask as reference
+from cute_kernels.runtime import compiler
 from cute_kernels.runtime.checks import check_tensors
-from cute_kernels.runtime.dispatch import SUBCLASS_RULES, exports_onnx, is_observed, subclass_rule
+from cute_kernels.runtime.dispatch import exports_onnx, subclass_rule
+from cute_kernels.runtime.gpu import Gpu
+from cute_kernels.runtime.op import define_op
+from cute_kernels.runtime.plans import Launch, Result, dtype_name, signature
+from cute_kernels.runtime.staging import has_aligned_rows
+
+_FLAG_DTYPES = {1: torch.uint8, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +42,7 @@ def prepare_mask(attn_mask: Tensor | BlockMask) -> BlockMask:
     if isinstance(attn_mask, BlockMask):
         return attn_mask
     _validate(attn_mask)
-    if SUBCLASS_RULES and (rule := subclass_rule("prepare_mask", attn_mask)):
+    if rule := subclass_rule("prepare_mask", attn_mask):
         return rule(attn_mask)
     mask = attn_mask if attn_mask.ndim == 4 else attn_mask[(None,) * (4 - attn_mask.ndim)]
     if exports_onnx():  # there the reference attends, and it takes the tensor
@@ -44,7 +51,7 @@ def prepare_mask(attn_mask: Tensor | BlockMask) -> BlockMask:
     for dim, stride in enumerate(mask.stride()):
         if stride == 0 and shape[dim] > 1:
             mask = mask.narrow(dim, 0, 1)
-    return BlockMask(shape, *(ops.pack_mask if is_observed((mask,)) else plan.pack)(mask))
+    return BlockMask(shape, *pack_mask(mask))
 
 
 def transposed_bits(bits: Tensor, cells: Tensor, rows: int, cols: int) -> Tensor:
@@ -52,8 +59,7 @@ def transposed_bits(bits: Tensor, cells: Tensor, rows: int, cols: int) -> Tensor
     if bits.shape[2] not in (1, rows):
         raise ValueError(f"bits has {bits.shape[2]} rows; it must have 1 or {rows}")
     own_cols = 1 if cols > CELL * cells.shape[3] else cols
-    transpose = ops.transpose_mask if is_observed((bits, cells)) else plan.transpose
-    return transpose(bits, cells, own_cols)
+    return transpose_mask(bits, cells, own_cols)
 
 
 def unpack_bits(bits: Tensor, cols: int) -> Tensor:
@@ -77,3 +83,61 @@ def _validate(mask: Tensor) -> None:
         )
     if not (mask.is_cuda or mask.is_cpu or mask.is_meta):
         raise ValueError(f"attn_mask is on {mask.device}; use a CUDA or CPU tensor")
+
+
+def as_flags(tensor: Tensor) -> Tensor:
+    """Bools or integers, in a dtype that kernels read. Only those of 16 bits are copied."""
+    if tensor.itemsize not in _FLAG_DTYPES:
+        tensor = tensor.bool()
+    return tensor.resolve_neg().view(_FLAG_DTYPES[tensor.itemsize])
+
+
+def _check_pack(mask: Tensor) -> list[Result]:
+    batch, heads, rows, cols = mask.shape
+    groups, cells = ceil_div(cols, GROUP), (ceil_div(rows, CELL), ceil_div(cols, CELL))
+    if torch.compiler.is_exporting() and not (type(rows) is type(cols) is int):
+        # A tracer asks of each size whether it is 1. For a count of blocks, the answer would tie
+        # the program to lengths on one side of a block's, so these counts are left unknown.
+        unknown = torch.library.get_ctx().new_dynamic_size
+        groups, cells = unknown(), (unknown(), unknown())
+    return [
+        Result((batch, heads, rows, groups, 4), torch.int32),
+        Result((batch, heads, *cells), torch.uint8),
+    ]
+
+
+def _prepare_pack(gpu: Gpu, bits: Tensor, cells: Tensor, mask: Tensor) -> Launch:
+    flags = as_flags(mask)
+    vectors = int(has_aligned_rows(flags) and flags.itemsize == 1)
+    kernel = compiler.load(PackKernel(dtype_name(flags.dtype), gpu.arch), gpu.target)
+    return lambda bits, cells, mask: kernel(as_flags(mask), bits, cells, vectors)
+
+
+def _check_transpose(bits: Tensor, cells: Tensor, cols: int) -> list[Result]:
+    batch, heads, rows, *_ = bits.shape
+    return [Result((batch, heads, cols, ceil_div(rows, GROUP), 4), bits.dtype)]
+
+
+def _prepare_transpose(gpu: Gpu, *values: Tensor) -> Launch:
+    kernel = compiler.load(TransposeKernel(gpu.arch), gpu.target)
+    return lambda transposed, bits, cells, cols: kernel(bits.contiguous(), cells, transposed)
+
+
+pack_mask = define_op(
+    "pack_mask",
+    "(Tensor mask) -> (Tensor, Tensor)",
+    key=signature,
+    check=_check_pack,
+    prepare=_prepare_pack,
+    reference=lambda mask: (
+        reference.pack_bits(mask.bool()),
+        reference.classify_cells(mask.bool()),
+    ),
+)
+transpose_mask = define_op(
+    "transpose_mask",
+    "(Tensor bits, Tensor cells, SymInt cols) -> Tensor",
+    check=_check_transpose,
+    prepare=_prepare_transpose,
+    reference=lambda bits, cells, cols: reference.pack_bits(reference.unpack_bits(bits, cols).mT),
+)

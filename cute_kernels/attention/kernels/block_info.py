@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from cutlass import Constexpr, Int32, cute
 
 from cute_kernels.attention.kernels.mask import Band, Corner, Padding, hide, masks_of
-from cute_kernels.attention.kernels.params import Extras, Window
+from cute_kernels.attention.kernels.params import Options, Window
 from cute_kernels.attention.kernels.scheduler import TileIndex, TileScheduler
 from cute_kernels.attention.kernels.seqlen import SeqlenInfo, Sequence
 from cute_kernels.device import gmem, ptx
@@ -66,7 +66,7 @@ class BlockInfo:
     def of(
         shape: tuple[Index, ...],
         window: Window,
-        extras: Extras,
+        options: Options,
         ctas: Index,
         tile: tuple[int, int],
         transposed: bool = False,
@@ -74,14 +74,14 @@ class BlockInfo:
     ) -> "BlockInfo":
         """`shape` is (batch, heads, q_len, k_len)."""
         batch, heads, q_len, k_len = shape
-        sides = SeqlenInfo(q_len, extras.cu_seqlens_q), SeqlenInfo(k_len, extras.cu_seqlens_k)
+        sides = SeqlenInfo(q_len, options.cu_seqlens_q), SeqlenInfo(k_len, options.cu_seqlens_k)
         rows, cols = sides[::-1] if transposed else sides
         triangle = (window.right < q_len - 1) & (2 * window.left > k_len)
-        uneven = triangle | (extras.cu_seqlens_q is not None)
+        uneven = triangle | (options.cu_seqlens_q is not None)
         scheduler = TileScheduler.of(batch, heads, rows.slots(tile[0]), ctas, uneven)
-        masks, lists = masks_of(extras, transposed, forward), extras.block_lists
+        masks, lists = masks_of(options, transposed, forward), options.block_lists
         return BlockInfo(
-            rows, cols, window, masks, lists, extras.counter, scheduler, tile, transposed
+            rows, cols, window, masks, lists, options.counter, scheduler, tile, transposed
         )
 
     @property

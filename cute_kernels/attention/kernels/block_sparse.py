@@ -20,7 +20,7 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64, const_expr, cute
 
-from cute_kernels.attention.kernels.arguments import fake_extras, fake_window
+from cute_kernels.attention.kernels.arguments import fake_aux, fake_window
 from cute_kernels.attention.kernels.block_info import band_of, nth_block
 from cute_kernels.attention.kernels.config import (
     CELL,
@@ -305,7 +305,7 @@ class ListBlocks:
 
     def arguments(self) -> tuple[Any, ...]:
         lists = gmem.fake_tensor("int32", 4, align=4)
-        return lists, Int32(0), Int32(0), fake_window(), fake_extras(self.config.features)
+        return lists, Int32(0), Int32(0), fake_window(), fake_aux(self.config.features)
 
     @cute.jit
     def __call__(
@@ -317,12 +317,12 @@ class ListBlocks:
         aux: tuple,
         stream: CUstream,
     ) -> None:
-        config, extras = self.config, self.config.features.restore(aux)
+        config, options = self.config, self.config.features.restore(aux)
         lengths = (k_len, q_len) if const_expr(config.transposed) else (q_len, k_len)
         band = band_of(Window(*window), *lengths, config.transposed)
         self.kernel.set_name_prefix(config.name)
-        masks = masks_of(extras, config.transposed, config.forward)
-        self.kernel(band, masks, lists, extras.counter).launch(
+        masks = masks_of(options, config.transposed, config.forward)
+        self.kernel(band, masks, lists, options.counter).launch(
             grid=(lists.shape[0] * lists.shape[1] * lists.shape[2], 1, 1),
             block=(32 * LIST_WARPS, 1, 1),
             use_pdl=config.arch == 90,

@@ -11,6 +11,10 @@ from cute_kernels.gemm.blocks.quantize.config import PIECE, REDUCE_BYTES, thread
 from cute_kernels.gemm.blocks.sizes import BARRIER_BYTES, SHORT_NAMES, STORE_SLOT_BYTES, round_up
 
 MAX_DIM = 256
+# The forward and backward kernels take every option, but with packed sequences only these.
+PACKED_SUPPORTS = frozenset(
+    {"cu_seqlens_q", "cu_seqlens_k", "alibi_slopes", "sinks", "seed", "dropout_p", "softcap"}
+)
 STATISTICS_OVERRUN = 128  # the most queries whose statistics a tile reads, from any that exists
 
 GROUP = 128  # columns of a packed mask in four words; see `block_sparse`
@@ -54,7 +58,7 @@ class ForwardTile:
 
 @dataclass(frozen=True)
 class ForwardKernel:
-    """Called as `kernel((q, k, v), out, lse, scale, window, sm_count, features.pick(extras))`.
+    """Called as `kernel((q, k, v), out, lse, scale, window, sm_count, features.pick(options))`.
 
     The first four are (batch, seq, heads, dim) and contiguous along `dim`; addresses and the other
     strides are multiples of 16 bytes. `lse` is (batch, heads, seq), or empty if it is not wanted.
@@ -174,7 +178,7 @@ class PrePostKernel:
 
 @dataclass(frozen=True)
 class ListKernel:
-    """Called as `kernel(lists, q_len, k_len, window, features.pick(extras))`."""
+    """Called as `kernel(lists, q_len, k_len, window, features.pick(options))`."""
 
     tile: tuple[int, int]  # rows, columns
     transposed: bool

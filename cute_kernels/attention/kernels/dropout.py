@@ -11,7 +11,7 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, Uint32, cute
 
 from cute_kernels.attention.kernels.mask import Bits, Corner
-from cute_kernels.attention.kernels.params import Extras
+from cute_kernels.attention.kernels.params import Options
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Index, select
 from cute_kernels.gemm.blocks.fragments import WarpTile
@@ -30,12 +30,12 @@ class Dropout:
     transposed: Constexpr[bool]
 
     @staticmethod
-    def of(extras: Extras, transposed: bool) -> "Dropout | None":
-        if extras.seed is None:
+    def of(options: Options, transposed: bool) -> "Dropout | None":
+        if options.seed is None:
             return None
-        p = extras.dropout_p
+        p = options.dropout_p
         gain = select(p < 1.0, 1.0 / (1.0 - p), 0.0)
-        return Dropout(extras.seed, Int32(p * 65536.0 + 0.5), Float32(gain), transposed)
+        return Dropout(options.seed, Int32(p * 65536.0 + 0.5), Float32(gain), transposed)
 
     def kept(self, warp_tile: WarpTile, corner: Corner) -> Bits:
         seed, bits = gmem.read(self.seed, [0]), {}

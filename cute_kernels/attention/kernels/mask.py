@@ -16,7 +16,7 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
 from cute_kernels.attention.kernels.config import CELL
-from cute_kernels.attention.kernels.params import Extras
+from cute_kernels.attention.kernels.params import Options
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import (
     Flag,
@@ -107,12 +107,14 @@ def thread_cols_before(end: Index, quad_lane: Index) -> Index:
     return 2 * (end >> 3) + clamp((end & 7) - 2 * quad_lane, 0, 2)
 
 
-def masks_of(extras: Extras, transposed: bool, forward: bool) -> tuple[Any, ...]:
-    valid = (extras.kv_valid, extras.q_valid) if transposed else (extras.q_valid, extras.kv_valid)
+def masks_of(options: Options, transposed: bool, forward: bool) -> tuple[Any, ...]:
+    valid = (
+        (options.kv_valid, options.q_valid) if transposed else (options.q_valid, options.kv_valid)
+    )
     is_padded = any(side is not None for side in valid)
     masks: list[Any] = [Padding(*valid, hides_rows=not forward)] * is_padded
-    masks += [Segments(extras.segment_ids)] * (extras.segment_ids is not None)
-    masks += [TensorMask(extras.mask_bits, extras.mask_cells)] * (extras.mask_bits is not None)
+    masks += [Segments(options.segment_ids)] * (options.segment_ids is not None)
+    masks += [TensorMask(options.mask_bits, options.mask_cells)] * (options.mask_bits is not None)
     return tuple(masks)
 
 

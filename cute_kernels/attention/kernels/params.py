@@ -1,8 +1,13 @@
-"""What an attention call hands its kernels beyond q, k and v. Pure Python."""
+"""Attention's options, in one table. Pure Python.
 
+From it come the checks and conversions, the ops' schemas, the plans' keys, what the backward saves,
+the kernels' arguments and names, the labels for DTensors, and an operator's tensors and probes.
+"""
+
+from collections import namedtuple
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 OPEN = 2**29  # a window's side without a limit
 
@@ -18,48 +23,93 @@ class Window(NamedTuple):
     bottom_right: Any = 1
 
 
-class Extras(NamedTuple):
-    """Each is None when unused. Tensors have any strides, and a dimension of size 1 broadcasts."""
+class Option(NamedTuple):
+    """A tensor or a number beside q, k and v. It is None when unused.
 
-    cu_seqlens_q: Any = None  # int32 (sequences + 1,); the batch is 1 then
-    cu_seqlens_k: Any = None
-    q_valid: Any = None  # uint8 (batch, q_len)
-    kv_valid: Any = None  # uint8 (batch, k_len)
-    segment_ids: Any = None  # int32 (batch, q_len)
-    mask_bits: Any = None  # int32 (batch, heads, rows, words, 4), with the walk's rows
-    mask_cells: Any = None  # uint8 (batch, heads, rows / 64, cols / 64), likewise
-    bias: Any = None  # fp16, bf16 or fp32 (batch, heads, q_len, k_len)
-    alibi_slopes: Any = None  # fp32 (batch or sequences, heads)
-    sinks: Any = None  # fp32 (heads,)
-    seed: Any = None  # int64 (1,), with `dropout_p`
-    dropout_p: Any = None  # a float in (0, 1]
-    softcap: Any = None  # a positive float
-    # The fields above are op arguments, which saved programs pass by position: a new one goes last.
-    # `forward_launch` and `backward_launch` add these:
-    block_lists: Any = None  # int32 (batch, heads, tiles, 1 + blocks), from `block_lists`
-    counter: Any = None  # int32 (1,), at 0: hands out tiles of unequal cost on SM90
+    Kernels read a tensor at any strides, and there a dimension of size 1 broadcasts.
+    """
+
+    name: str
+    dtype: str = ""  # as kernels take it; "any" is fp16, bf16 or fp32, and a number has none
+    dims: tuple[str, ...] = ()
+    takes: str = ""  # what a caller gives, a key of `options.KINDS`; without one it is derived
+    shapes: str = "any batch"  # of 1 too; or "no batch" too; or all that "broadcast"
+    gradient: bool = False
+    block_sparse: bool = False  # a mask that can hide whole blocks
+    named: bool = True  # in a kernel's name, unless another option implies it
+
+
+_SCORES = ("batch", "heads", "q_len", "k_len")
+_CELLS = ("batch", "heads", "rows", "cols")
+
+# The arguments of the ops. Saved programs pass them by position, so a new row goes last.
+OP_OPTIONS = (
+    Option("cu_seqlens_q", "int32", ("offsets",), "integers"),  # the batch is 1 then
+    Option("cu_seqlens_k", "int32", ("offsets",), "integers", named=False),
+    Option("q_valid", "uint8", ("batch", "q_len"), "flags", block_sparse=True),
+    Option("kv_valid", "uint8", ("batch", "k_len"), "flags", block_sparse=True),
+    Option("segment_ids", "int32", ("batch", "seq"), "ids", block_sparse=True),
+    Option("mask_bits", "int32", (*_CELLS, "words"), block_sparse=True),  # see `block_sparse`
+    Option("mask_cells", "uint8", _CELLS, block_sparse=True, named=False),
+    Option("bias", "any", _SCORES, "scores", shapes="broadcast", gradient=True),
+    Option("alibi_slopes", "float32", ("batch", "heads"), "floats", shapes="no batch"),
+    Option("sinks", "float32", ("heads",), "floats", gradient=True),
+    Option("seed", "int64", ("one",), named=False),
+    Option("dropout_p", takes="probability"),
+    Option("softcap", takes="positive"),
+)
+_OTHERS = (
+    Option("attn_mask", "uint8", _SCORES, "mask", shapes="broadcast"),  # becomes bits and cells
+    # A launch adds these. The counter is 0, and hands out tiles of unequal cost on SM90.
+    Option("block_lists", "int32", ("batch", "heads", "tiles", "entries"), named=False),
+    Option("counter", "int32", ("one",), named=False),
+)
+OPTIONS = {option.name: option for option in (*OP_OPTIONS, *_OTHERS)}
+BLOCK_SPARSE = tuple(name for name, option in OPTIONS.items() if option.block_sparse)
+
+# Every call has these. `causal` is "none", "bottom_right" or "top_left".
+COMMON = {"causal": "none", "scale": None, "deterministic": False, "left": None, "right": None}
+OP_FIELDS = len(COMMON) + len(OP_OPTIONS)
+
+_Fields: Any = cast(Any, namedtuple)(
+    "_Fields", (*COMMON, *OPTIONS), defaults=(*COMMON.values(), *[None] * len(OPTIONS))
+)
+
+
+class Options(_Fields):
+    """All that a call asks for. An op takes the first `OP_FIELDS` one by one, or the first few."""
+
+    __slots__ = ()
+
+    @property
+    def window(self) -> Window:
+        left, right = (OPEN if s is None else min(s, OPEN) for s in (self.left, self.right))
+        return Window(left, right if self.causal == "none" else 0, int(self.causal != "top_left"))
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(name for name in self._fields if getattr(self, name) is not None)
+        """Of the table's options that it has."""
+        return tuple(
+            name for name, x in zip(OPTIONS, self[len(COMMON) :], strict=True) if x is not None
+        )
 
 
 @dataclass(frozen=True)
 class Features:
-    """Which extras a kernel is compiled for."""
+    """Which options a kernel is compiled for."""
 
-    names: tuple[str, ...] = ()  # in the order of the fields
+    names: tuple[str, ...] = ()  # in the table's order
     bias_dtype: str = ""
 
     @staticmethod
     def of(arch: int, given: Iterable[str], bias_dtype: str = "") -> "Features":
-        """For the extras that a call gives, and those that the launch will add."""
+        """For the options that a call gives, and those that the launch will add."""
         names = set(given)
-        if names.intersection(LISTED):
+        if names.intersection(BLOCK_SPARSE):
             names.add("block_lists")
         if arch == 90 and names & {"block_lists", "cu_seqlens_q"}:
             names.add("counter")
-        return Features(tuple(name for name in Extras._fields if name in names), bias_dtype)
+        return Features(tuple(name for name in OPTIONS if name in names), bias_dtype)
 
     def __contains__(self, name: str) -> bool:
         return name in self.names
@@ -75,16 +125,15 @@ class Features:
 
     @property
     def name(self) -> str:
-        return "".join(f"_{name}" for name in self.names if name not in _IMPLIED)
+        return "".join(f"_{name}" for name in self.names if OPTIONS[name].named)
 
-    def pick(self, extras: Extras) -> tuple[Any, ...] | None:
+    def pick(self, options: Options) -> tuple[Any, ...] | None:
         """What the kernel takes as its last argument."""
-        return tuple(getattr(extras, name) for name in self.names) or None
+        return tuple(getattr(options, name) for name in self.names) or None
 
-    def restore(self, aux: tuple[Any, ...] | None) -> Extras:
-        return Extras(**dict(zip(self.names, aux or (), strict=True)))
+    def restore(self, aux: tuple[Any, ...] | None) -> Options:
+        """In the kernel. The scale and the window come apart from these."""
+        return Options(**dict(zip(self.names, aux or (), strict=True)))
 
 
 PLAIN = Features()
-LISTED = ("q_valid", "kv_valid", "segment_ids", "mask_bits", "mask_cells")  # what lists come from
-_IMPLIED = ("cu_seqlens_k", "mask_cells", "seed", "block_lists", "counter")

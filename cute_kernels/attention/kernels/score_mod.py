@@ -12,7 +12,7 @@ from typing import Any
 from cutlass import Constexpr, Float32, Int64, const_expr, cute
 
 from cute_kernels.attention.kernels.mask import Corner
-from cute_kernels.attention.kernels.params import Extras
+from cute_kernels.attention.kernels.params import Options
 from cute_kernels.attention.kernels.softmax import Scale
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Flag, Index, clamp
@@ -22,14 +22,14 @@ Rows = list[tuple[Index, Index]]  # the position and head of each of a thread's 
 
 
 def score_mods_of(
-    extras: Extras, scale: Float32, transposed: bool
+    options: Options, scale: Float32, transposed: bool
 ) -> tuple[Scale, tuple[Any, ...]]:
-    unit = Float32(1.0) if extras.softcap is None else extras.softcap
-    score_mods: list[Any] = [] if extras.softcap is None else [Softcap()]
-    if extras.bias is not None:
-        score_mods.append(Bias(extras.bias, 1.0 / unit, transposed))
-    if extras.alibi_slopes is not None:
-        score_mods.append(Alibi(extras.alibi_slopes, 1.0 / unit))
+    unit = Float32(1.0) if options.softcap is None else options.softcap
+    score_mods: list[Any] = [] if options.softcap is None else [Softcap()]
+    if options.bias is not None:
+        score_mods.append(Bias(options.bias, 1.0 / unit, transposed))
+    if options.alibi_slopes is not None:
+        score_mods.append(Alibi(options.alibi_slopes, 1.0 / unit))
     return Scale.in_units(scale, unit) if score_mods else Scale.of(scale), tuple(score_mods)
 
 

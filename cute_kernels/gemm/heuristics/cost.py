@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cute_kernels.gemm.blocks.sizes import ceil_div
 from cute_kernels.gemm.heuristics.problem import GemmProblem
 from cute_kernels.gemm.kernels.config import BAND, BITS, GemmKernel
 from cute_kernels.runtime.gpu import Gpu
@@ -78,10 +79,6 @@ def way_of(number: int, kernel: GemmKernel, width: int, down: int, across: int) 
     early = kernel.fits_twice and is_light and tile.n > 16
     trim = (width - kernel.widths[-1]) * kernel.tapers
     return Ways(number, *sizes, hides_stores, store_wait, early, trim, down, across, slowdown)
-
-
-def ceil_div(value: Any, divisor: Any) -> Any:
-    return -(-value // divisor)
 
 
 def extents(problem: GemmProblem) -> tuple[int, int, int]:

@@ -9,8 +9,9 @@ from functools import cache
 
 import numpy as np
 
+from cute_kernels.gemm.blocks.sizes import ceil_div
 from cute_kernels.gemm.heuristics import cost, tiles
-from cute_kernels.gemm.heuristics.cost import Ways, ceil_div
+from cute_kernels.gemm.heuristics.cost import Ways
 from cute_kernels.gemm.heuristics.problem import GemmProblem
 from cute_kernels.gemm.kernels.config import (
     BAND,

@@ -98,6 +98,30 @@ class Int4Weight(torch.nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
 
 
+def pack_int4(weight: Tensor, *, group_size: int = 128) -> Int4Weight:
+    """Rounds a weight to 4 bits for `linear`. It is an offline step, in plain PyTorch.
+
+    Args:
+        weight: (out_features, in_features) in fp16, bf16 or fp32, on any device. It may be a
+            parameter: the result is a new weight, which no gradient passes.
+        group_size: how many elements of a row share a scale and a zero point: 32, 64 or a multiple
+            of 128. A row's last group may be shorter.
+    """
+    check_tensors(weight=weight)
+    if weight.dtype not in FLOATS:
+        raise TypeError(f"weight is {weight.dtype}; it must be one of {FLOATS}")
+    if weight.ndim != 2:
+        raise ValueError(
+            f"weight has shape {tuple(weight.shape)}; it must be (out_features, in_features)"
+        )
+    n, k = weight.shape
+    packed = Int4Weight(n, k, group_size, device=weight.device)
+    for rows, strips in format.chunks(n, k):
+        parts = reference.quantize(weight.detach()[rows], group_size)
+        packed.words[:, strips] = format.encode(*parts, group_size)
+    return packed
+
+
 def dequantize(words: Tensor, n: int, k: int, group_size: int, dtype: torch.dtype) -> Tensor:
     result = words.new_empty((n, k), dtype=dtype)
     for rows, strips in format.chunks(n, k):

@@ -40,7 +40,7 @@ def fake_arguments(config: GemmKernel) -> tuple[Any, ...]:
         config.out_dtype, rank, 16 if config.out_layout in ("aligned", "columns") else 2
     )
     launch_shape = [tuple(Int32(0) for _ in LaunchShape._fields)] * (config.tile.arch == 90)
-    return a, b, out, *launch_shape, aux or None
+    return *launch_shape, a, b, out, aux or None
 
 
 def as_matrices(tensor: cute.Tensor, row_major: bool) -> cute.Tensor:

@@ -167,7 +167,7 @@ class LaunchShape(NamedTuple):
 
 @dataclass(frozen=True)
 class GemmKernel:
-    """Called as `kernel(a, b, out, launch_shape, aux)`; see `gemm.launch`.
+    """Called as `kernel(launch_shape, a, b, out, aux)`; see `gemm.launch`.
 
     Ampere's takes no launch shape. If `swapped`, the kernel computes the transpose, and the other
     fields describe that product.

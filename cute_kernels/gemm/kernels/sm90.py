@@ -77,10 +77,10 @@ class Gemm:
     @cute.jit
     def __call__(
         self,
+        launch_shape: tuple,
         a: cute.Tensor,
         b: cute.Tensor,
         out: cute.Tensor,
-        launch_shape: tuple,
         aux: Any,
         stream: CUstream,
     ) -> None:

@@ -14,7 +14,7 @@ from cute_kernels.runtime.dispatch import SUBCLASS_RULES
 
 SUBCLASS_RULES["matmul", DTensor] = gemm_rule.matmul
 SUBCLASS_RULES["linear", DTensor] = gemm_rule.linear
-SUBCLASS_RULES["attention", DTensor] = attention_rule.attention
+SUBCLASS_RULES["flash_attention", DTensor] = attention_rule.attention
 SUBCLASS_RULES["prepare_mask", DTensor] = attention_rule.prepared_mask
 
 __all__ = ["all_to_all_attention", "ring_attention", "shard_sequence", "unshard_sequence"]

@@ -7,14 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from cute_kernels.attention.arguments import Given
+from cute_kernels.attention.kernels.params import Options
 from cute_kernels.integrations.distributed.agreement import Facts, agreed
 from cute_kernels.integrations.distributed.call import Call
 from cute_kernels.integrations.distributed.part import attend_part
 from cute_kernels.integrations.distributed.schedule import Layout
 from cute_kernels.integrations.distributed.sequence import gathered, joined, stacked
 
-_BY_TOKEN = {"q_valid": torch.bool, "kv_valid": torch.bool, "segment_ids": torch.int64}
+_BY_TOKEN = ("q_valid", "kv_valid", "segment_ids")
 _BY_HEAD = ("alibi_slopes", "sinks")
 _NUMBERS = ("causal", "scale", "window", "softcap", "dropout_p", "deterministic")
 
@@ -51,7 +51,7 @@ def all_to_all_attention(
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     outgoing = [_by_head(x, ranks) for x in (call.q, call.k, call.v)]
     q, k, v = (joined(x, 1, layout) for x in _Exchange.apply(group, *outgoing))
-    out, lse = attend_part(q, k, v, call.options, _for_own_heads(call, group), rank)
+    out, lse = attend_part(q, k, v, _for_own_heads(call, group), rank)
     outgoing = [stacked(out, ranks, 1, layout)]
     if return_lse:
         outgoing.append(stacked(lse, ranks, 2, layout))
@@ -94,11 +94,11 @@ def _by_head(x: Tensor, ranks: int) -> Tensor:
     return x.unflatten(2, (ranks, heads // ranks)).movedim(2, 0)
 
 
-def _for_own_heads(call: Call, group: dist.ProcessGroup | None) -> Given:
+def _for_own_heads(call: Call, group: dist.ProcessGroup | None) -> Options:
     count, changed = call.q.shape[2] // dist.get_world_size(group), {}
-    for name, x in call.given._asdict().items():
+    for name, x in call.options._asdict().items():
         if x is not None and name in _BY_TOKEN:
-            changed[name] = gathered(x.to(_BY_TOKEN[name]), group, 1, call.layout)
+            changed[name] = gathered(x, group, 1, call.layout)
         elif x is not None and name in _BY_HEAD:
             changed[name] = x.narrow(-1, count * dist.get_rank(group), count)
-    return call.given._replace(**changed)
+    return call.options._replace(**changed)

@@ -5,49 +5,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_kernels.attention.arguments import Given, check_given, with_rank
 from cute_kernels.attention.block_mask.api import BlockMask, prepare_mask
-from cute_kernels.attention.options import Options
+from cute_kernels.attention.forward import check_qkv
+from cute_kernels.attention.kernels.params import OPTIONS, Options
+from cute_kernels.attention.options import with_rank
 from cute_kernels.integrations.distributed.part import attend_part
 from cute_kernels.integrations.distributed.split import Labels, Operand, Split, broadcast_labels
 
-BATCH, HEADS = "batch", "heads"
+BATCH, HEADS = "batch", "heads"  # as the table of options names them
 _TOKENS: Labels = (BATCH, None, HEADS, None)
 _SCORES: Labels = (BATCH, HEADS, None, None)
-_LABELS: dict[str, Labels] = {
-    "cu_seqlens_q": (None,),
-    "cu_seqlens_k": (None,),
-    "q_valid": (BATCH, None),
-    "kv_valid": (BATCH, None),
-    "segment_ids": (BATCH, None),
-    "attn_mask": _SCORES,
-    "attn_mask.bits": (*_SCORES, None),
-    "attn_mask.cells": _SCORES,
-    "bias": _SCORES,
-    "alibi_slopes": (BATCH, HEADS),
-    "sinks": (HEADS,),
-}
 _HINT = (
     "attention takes Replicate, Partial, or Shard of a batch or head dimension that does not "
     "broadcast. To split a sequence, use ring_attention or all_to_all_attention"
 )
 
 
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, given: Given
-) -> tuple[Tensor, Tensor]:
-    """Takes over a dense or packed call whose q, k and v are valid."""
-    check_given(q, k, given)
-    sizes = {BATCH: q.shape[0], HEADS: q.shape[2]}
+def attention(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
+    """Takes over the op, for a dense or a packed call."""
+    check_qkv(q, k, v)
+    options, sizes = Options(*fields), {BATCH: q.shape[0], HEADS: q.shape[2]}
     queries, keys, values = (Operand(*each, _TOKENS) for each in (("q", q), ("k", k), ("v", v)))
-    extras = [
-        Operand(name, tensor, broadcast_labels(tensor.shape, _LABELS[name], sizes))
-        for name, tensor in _tensors(given).items()
-    ]
-    split = Split([queries, keys, values, *extras], sizes, _HINT)
+    others = {
+        name: Operand(_caller_name(name), x, broadcast_labels(x.shape, OPTIONS[name].dims, sizes))
+        for name, x in zip(options._fields, options, strict=True)
+        if isinstance(x, Tensor)
+    }
+    split = Split([queries, keys, values, *others.values()], sizes, _HINT)
     parts = split.local(queries), _grouped(split, keys), _grouped(split, values)
-    given = _replaced(given, {extra.name: split.local(extra) for extra in extras})
-    out, lse = attend_part(*parts, options, given, split.index)
+    options = options._replace(**{name: split.local(x) for name, x in others.items()})
+    out, lse = attend_part(*parts, options, split.index)
     batch, q_len, heads, _ = q.shape
     return (
         split.result(out, _TOKENS, (batch, q_len, heads, v.shape[3]), like=q),
@@ -69,19 +56,8 @@ def prepared_mask(mask: Tensor) -> BlockMask:
     return BlockMask(tuple(mask.shape), placed(local.bits), placed(local.cells))
 
 
-def _tensors(given: Given) -> dict[str, Tensor]:
-    named: dict[str, Any] = {name: getattr(given, name) for name in Given._fields}
-    if isinstance(mask := given.attn_mask, BlockMask):
-        named.update({"attn_mask.bits": mask.bits, "attn_mask.cells": mask.cells})
-    return {name: x for name, x in named.items() if name in _LABELS and isinstance(x, Tensor)}
-
-
-def _replaced(given: Given, tensors: dict[str, Any]) -> Given:
-    """The inverse of `_tensors`."""
-    if isinstance(mask := given.attn_mask, BlockMask):
-        bits, cells = tensors.pop("attn_mask.bits"), tensors.pop("attn_mask.cells")
-        tensors["attn_mask"] = BlockMask((*bits.shape[:2], *mask.shape[2:]), bits, cells)
-    return given._replace(**tensors)
+def _caller_name(name: str) -> str:
+    return name.replace("mask_", "attn_mask.")
 
 
 def _grouped(split: Split, operand: Operand) -> Tensor:

@@ -1,6 +1,5 @@
 """The arguments of a context-parallel attention call, checked on one rank."""
 
-import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -8,19 +7,18 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from cute_kernels.attention import api, plan, scalars
-from cute_kernels.attention.arguments import Given, check_given
-from cute_kernels.attention.options import Options
+from cute_kernels.attention import api
+from cute_kernels.attention.forward import check_qkv
+from cute_kernels.attention.kernels.params import OPTIONS, Options
+from cute_kernels.attention.options import CAUSAL, check_scale, checked, common
 from cute_kernels.integrations.distributed.agreement import Facts
 from cute_kernels.integrations.distributed.schedule import Layout, check_layout
+from cute_kernels.runtime.dispatch import refuse_tangents
 
-# The options of `flash_attention`.
-_DEFAULTS: dict[str, Any] = {
-    "causal": False,
-    "scale": None,
-    "window": None,
-    "deterministic": False,
-    **{name: x for name, x in Given._field_defaults.items() if not name.startswith("cu_seqlens")},
+_DEFAULTS = {
+    name: x
+    for name, x in (api.flash_attention.__kwdefaults__ or {}).items()
+    if name != "return_lse"
 }
 
 
@@ -29,7 +27,6 @@ class Call(NamedTuple):
     k: Tensor
     v: Tensor
     options: Options
-    given: Given  # with plain numbers
     layout: Layout
 
     @staticmethod
@@ -43,32 +40,28 @@ class Call(NamedTuple):
         check_layout(layout)
         _check_names(function, named, supported)
         refuse_dtensors(function, **dict(zip("qkv", operands, strict=True)), **named)
-        q, k, v = api._operands(*operands)
-        plan.validate(q, k, v)
+        q, k, v = api.operands(*operands)
+        refuse_tangents(function, q=q, k=k, v=v)
+        check_qkv(q, k, v)
         rest = _DEFAULTS | named
-        options = api._options(*map(rest.pop, ("causal", "scale", "window", "deterministic")))
-        if options.scale is not None and not math.isfinite(options.scale):
-            raise ValueError(f"scale is {options.scale}; it must be finite")
-        rest["softcap"] = scalars.softcap(rest["softcap"])
-        rest["dropout_p"] = scalars.dropout_p(rest["dropout_p"]) or 0.0
-        given = Given(**rest)
-        check_given(q, k, given)
-        return Call(q, k, v, options, given, layout)
+        fields = common(*map(rest.pop, ("causal", "scale", "window", "deterministic")))
+        check_scale(fields[1])
+        return Call(q, k, v, checked(q, k, Options(*fields, **rest)), layout)
 
     def facts(self, function: str, return_lse: bool) -> Facts:
         """All that ranks must agree on. One that needs no gradient would miss the backward."""
-        q, k, v, options, given, layout = self
-        differentiable = {"q": q, "k": k, "v": v, "sinks": given.sinks}
+        q, k, v, options, layout = self
+        differentiable = {"q": q, "k": k, "v": v, "sinks": options.sinks}
         needed = [name for name, x in differentiable.items() if x is not None and x.requires_grad]
         return {
             "the function": function,
             **differentiable,
             "layout": layout,
-            "causal": {"none": False, "bottom_right": True}.get(options.mask, options.mask),
+            "causal": CAUSAL[options.causal],
             "scale": options.scale,
             "window": (options.left, options.right),
             "deterministic": options.deterministic,
-            **given._asdict(),
+            **{name: getattr(options, name) for name in OPTIONS if name in _DEFAULTS},
             "return_lse": bool(return_lse),
             "what needs a gradient": needed if torch.is_grad_enabled() else [],
         }

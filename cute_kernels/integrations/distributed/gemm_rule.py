@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cute_kernels.gemm import ops
+from cute_kernels.gemm.activation import activate
+from cute_kernels.gemm.checks import activated_shape, result_shape
 from cute_kernels.gemm.kernels.config import GATES
-from cute_kernels.gemm.pointwise.ops import activate
-from cute_kernels.gemm.validation import activated_shape, validate
+from cute_kernels.gemm.matmul import fused
 from cute_kernels.integrations.distributed.split import (
     Labels,
     Operand,
@@ -17,6 +17,7 @@ from cute_kernels.integrations.distributed.split import (
     broadcast_labels,
     reduced,
 )
+from cute_kernels.runtime.checks import check_operands
 from cute_kernels.runtime.torch_internals import all_to_all
 
 ROWS, COLUMNS, INNER = "rows", "columns", "the inner dimension"
@@ -32,25 +33,27 @@ def matmul(
     alpha: float,
     beta: float,
     dtype: torch.dtype,
+    strides: None,
 ) -> Tensor:
-    """Takes over `ops.fused`."""
-    shape, _ = validate(a, b, c, bias, "", dtype, None)
+    """Takes over the op, whose `strides` only a local gradient has."""
+    check_operands(a=a, b=b)
+    shape = result_shape(a, b, c, bias, "")
     product = _Product.of(shape, a.shape[-1], has_rows=a.ndim > 1, has_columns=b.ndim > 1)
     factors = product.operand("a", a, product.left), product.operand("b", b, product.right)
     split, a, b, c, bias = product.divide(factors, c, bias, activation)
-    local = ops.fused(a, b, c, bias, _early(split, activation), alpha, beta, dtype)
+    local = fused(a, b, c, bias, _early(split, activation), alpha, beta, dtype)
     return product.finish(split, local, activation)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
     """Transposes only this rank's part, since inference mode allows no view of a DTensor weight."""
     transposed = torch.empty((), dtype=x.dtype, device=x.device).expand(weight.shape[::-1])
-    shape, dtype = validate(x, transposed, None, bias, "", None, None)
+    shape, dtype = result_shape(x, transposed, None, bias, ""), x.dtype
     product = _Product.of(shape, x.shape[-1], has_rows=x.ndim > 1, has_columns=weight.ndim > 1)
     left = product.operand("x", x, product.left)
     right = product.operand("weight", weight, product.right[-weight.ndim :][::-1])
     split, a, b, c, bias = product.divide((left, right), None, bias, activation)
-    local = ops.fused(a, b.t(), c, bias, _early(split, activation), 1.0, 1.0, dtype)
+    local = fused(a, b.t(), c, bias, _early(split, activation), 1.0, 1.0, dtype)
     return product.finish(split, local, activation)
 
 

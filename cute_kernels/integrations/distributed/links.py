@@ -1,12 +1,10 @@
-"""Where a rank's steps get their keys: from the ranks of a process group, or from one process."""
+"""How a rank's steps get their keys from the other ranks of a process group."""
 
 from collections.abc import Iterator, Sequence
-from itertools import cycle
 
 import torch.distributed as dist
 from torch import Tensor
 
-from cute_kernels.integrations.distributed.schedule import Schedule
 from cute_kernels.integrations.distributed.steps import Keys
 
 
@@ -52,22 +50,3 @@ class GroupLink:
 
     def send_sums(self, sums: Sequence[Tensor]) -> None:
         self.sums = Shift(sums, self.group)
-
-
-class LocalLink:
-    """Has every rank's keys and sums at hand. The sums are whole once all ranks have had a turn."""
-
-    def __init__(
-        self, schedule: Schedule, keys: Sequence[Keys], sums: Sequence[Sequence[Tensor]] = ()
-    ) -> None:
-        self.sources, self.keys, self.sums = schedule.sources, keys, sums
-        self.turns = cycle(self.sources)
-
-    def visitors(self) -> Iterator[Keys]:
-        return (self.keys[source] for source in self.sources)
-
-    def receive_sums(self) -> Sequence[Tensor]:
-        return self.sums[next(self.turns)]
-
-    def send_sums(self, sums: Sequence[Tensor]) -> None:
-        """They were added to in place."""

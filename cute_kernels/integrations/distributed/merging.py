@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cute_kernels.attention.merge.api import MAX_SEPARATE, merge_attention
+from cute_kernels.attention.merge import MAX_SEPARATE, merge_attention
 
 Part = tuple[Tensor, Tensor]  # an output and its LSE
 

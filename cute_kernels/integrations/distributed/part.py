@@ -2,16 +2,14 @@
 
 from torch import Tensor
 
-from cute_kernels.attention import ops
-from cute_kernels.attention.arguments import Given, to_extras
-from cute_kernels.attention.options import Options
+from cute_kernels.attention import forward
+from cute_kernels.attention.kernels.params import OP_FIELDS, Options
 
 
 def attend_part(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, given: Given, index: int
+    q: Tensor, k: Tensor, v: Tensor, options: Options, index: int
 ) -> tuple[Tensor, Tensor]:
     """Ranks that are seeded alike drop the same weights only if their `index` is the same too."""
-    extras = to_extras(q, k, given)
-    if extras.seed is not None:
-        extras = extras._replace(seed=extras.seed + index)
-    return ops.flash_attention(q, k, v, *options._replace(extras=extras).flat())
+    if options.seed is not None:
+        options = options._replace(seed=options.seed + index)
+    return forward.op(q, k, v, *options[:OP_FIELDS])

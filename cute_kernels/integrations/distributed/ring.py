@@ -43,16 +43,19 @@ def ring_attention(
 
     def check() -> tuple[Call, Facts]:
         call = Call.of("ring_attention", (q, k, v), layout, options, _OPTIONS)
-        if call.options.mask != "none":
+        if call.options.causal != "none":
             _check_causal(call)
         return call, call.facts("ring_attention", return_lse)
 
     call = agreed(check, group, check_ranks)
-    place, causal = (dist.get_rank(group), dist.get_world_size(group)), call.options.mask != "none"
+    place, causal = (
+        (dist.get_rank(group), dist.get_world_size(group)),
+        call.options.causal != "none",
+    )
     schedule = Schedule(*place, q.shape[1], causal, layout)
     deterministic = call.options.deterministic or torch.are_deterministic_algorithms_enabled()
-    settings = Settings(call.options.scale, call.given.softcap, deterministic)
-    masks = [x if x is None else x.bool() for x in (call.given.q_valid, call.given.kv_valid)]
+    settings = Settings(call.options.scale, call.options.softcap, deterministic)
+    masks = call.options.q_valid, call.options.kv_valid
     out, lse = _Ring.apply(call.q, call.k, call.v, *masks, schedule, settings, group)
     return (out, lse) if return_lse else out
 

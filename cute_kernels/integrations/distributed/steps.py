@@ -9,9 +9,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from cute_kernels.attention import ops
-from cute_kernels.attention.kernels.params import Extras
-from cute_kernels.attention.options import MASKS, Options
+from cute_kernels.attention.backward import op as attend_backward
+from cute_kernels.attention.forward import op as attend
+from cute_kernels.attention.kernels.params import OP_FIELDS, Options
+from cute_kernels.attention.options import MASKS
 from cute_kernels.integrations.distributed.merging import Merger
 from cute_kernels.integrations.distributed.schedule import ALL, Block, Schedule
 from cute_kernels.runtime import plans
@@ -69,7 +70,7 @@ def forward(
         if block is None:
             continue
         inputs, options = _call(block, queries, keys, settings)
-        out, lse = ops.flash_attention(*inputs, *options.flat())
+        out, lse = attend(*inputs, *options[:OP_FIELDS])
         for band, merger in bands:
             if block.rows == ALL:
                 merger.add(out[:, band], lse[:, :, band])
@@ -111,12 +112,14 @@ def _call(
     block: Block, queries: Queries, keys: Keys, settings: Settings
 ) -> tuple[list[Tensor], Options]:
     inputs = [queries.q[:, block.rows], keys.k[:, block.cols], keys.v[:, block.cols]]
-    extras = Extras(
+    options = Options(
+        MASKS[block.causal],
+        settings.scale,
+        settings.deterministic,
         q_valid=None if queries.valid is None else queries.valid[:, block.rows],
         kv_valid=None if keys.valid is None else keys.valid[:, block.cols],
         softcap=settings.softcap,
     )
-    options = Options(MASKS[block.causal], settings.scale, settings.deterministic, extras=extras)
     return inputs, options
 
 
@@ -131,12 +134,12 @@ def _gradients(inputs: list[Tensor], options: Options, results: Results) -> Sequ
     if plans.gpu_for(inputs[0].device) is None:
         inputs = [x.to(_wide(x)) for x in inputs]
         results = _of_block(inputs, options, results)
-    return ops.flash_attention_backward(*inputs, *results, False, *options.flat())[:3]
+    return attend_backward(*inputs, *results, False, *options[:OP_FIELDS])[:3]
 
 
 def _of_block(inputs: list[Tensor], options: Options, results: Results) -> Results:
     """The reference reads no output or LSE, so it gets the gradients that reach the block's own."""
-    out, lse = ops.flash_attention(*inputs, *options.flat())
+    out, lse = attend(*inputs, *options[:OP_FIELDS])
     share, dout = (lse - results.lse).exp(), results.dout.to(out.dtype)
     dlse = (dout * (out - results.out)).sum(3).mT + (0 if results.dlse is None else results.dlse)
     return Results(out, dout * share.mT[..., None], lse, (dlse * share).float())

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from cute_kernels.attention.api import flash_attention, flash_attention_varlen
-from cute_kernels.attention.arguments import check_offsets
 from cute_kernels.attention.block_mask.api import prepare_mask
+from cute_kernels.attention.options import check_offsets
 from cute_kernels.integrations.transformers import keywords
 from cute_kernels.integrations.transformers.masks import Mask
 

@@ -12,7 +12,7 @@ import pytest
 from typer.testing import CliRunner
 
 from benchmarks import ring
-from cute_kernels.integrations.distributed.links import LocalLink
+from benchmarks.ring import LocalLink
 from tests.integrations.distributed.world import TIMEOUT
 
 TINY = ring.Problem(length=64, ranks=4, heads=2, kv_heads=1)

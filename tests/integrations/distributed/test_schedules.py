@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 import torch
 
+from benchmarks.ring import LocalLink
 from cute_kernels.attention.kernels.config import MergeKernel
 from cute_kernels.integrations.distributed import steps
-from cute_kernels.integrations.distributed.links import LocalLink
 from cute_kernels.integrations.distributed.merging import Merger
-from cute_kernels.integrations.distributed.schedule import TileScheduler
+from cute_kernels.integrations.distributed.schedule import Schedule
 from cute_kernels.integrations.distributed.sequence import joined, shard_of
 from cute_kernels.integrations.distributed.steps import Keys, Queries, Results, Settings
 from tests.harness import check_error, normal, on
@@ -34,11 +34,11 @@ def run_ranks(problem, ranks, layout, deterministic=False):
     settings = Settings(options["scale"], deterministic=deterministic)
     for rank in range(ranks):
         queries = Queries(shard(problem.q, rank), shard(options.get("q_valid"), rank))
-        scheduler = TileScheduler(rank, ranks, queries.q.shape[1], options["causal"], layout)
-        link = LocalLink(scheduler, keys, sums)
-        out, lse = steps.forward(scheduler, queries, link, settings)
+        schedule = Schedule(rank, ranks, queries.q.shape[1], options["causal"], layout)
+        link = LocalLink(schedule, keys, sums)
+        out, lse = steps.forward(schedule, queries, link, settings)
         results = Results(out, shard(problem.dout, rank), lse, shard(problem.dlse, rank, 2))
-        found.append((out, lse, steps.backward(scheduler, queries, link, settings, results)[0]))
+        found.append((out, lse, steps.backward(schedule, queries, link, settings, results)[0]))
     columns = [*zip(*found, strict=True), *zip(*sums, strict=True)]
     whole = {
         name: joined(torch.stack(column), 2 if name == "lse" else 1, layout)
@@ -71,14 +71,14 @@ def test_deterministic_schedules_repeat(device):
     check_same(first, second)
 
 
-def scores_of(scheduler):
+def scores_of(schedule):
     """How often it computes each score of the whole sequence."""
-    total = scheduler.ranks * scheduler.length
-    positions = partial(shard_of, torch.arange(total), ranks=scheduler.ranks, dim=0)
-    counts, rows = torch.zeros(total, total), positions(scheduler.rank, layout=scheduler.layout)
-    for source, block in zip(scheduler.sources, scheduler.blocks, strict=True):
+    total = schedule.ranks * schedule.length
+    positions = partial(shard_of, torch.arange(total), ranks=schedule.ranks, dim=0)
+    counts, rows = torch.zeros(total, total), positions(schedule.rank, layout=schedule.layout)
+    for source, block in zip(schedule.sources, schedule.blocks, strict=True):
         if block is not None:
-            i, j = rows[block.rows], positions(source, layout=scheduler.layout)[block.cols]
+            i, j = rows[block.rows], positions(source, layout=schedule.layout)[block.cols]
             ones = torch.ones(len(i), len(j))
             counts[i[:, None], j] += ones.tril() if block.causal else ones
     return counts
@@ -88,7 +88,7 @@ def scores_of(scheduler):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("ranks", [1, 2, 3, 8])
 def test_each_visible_score_is_computed_once(ranks, causal, layout):
-    counts = [scores_of(TileScheduler(rank, ranks, 6, causal, layout)) for rank in range(ranks)]
+    counts = [scores_of(Schedule(rank, ranks, 6, causal, layout)) for rank in range(ranks)]
     visible = torch.ones_like(counts[0])
     assert sum(counts).equal(visible.tril() if causal else visible)
     is_balanced = len({each.sum().item() for each in counts}) == 1

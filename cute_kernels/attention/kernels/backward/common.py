@@ -121,18 +121,18 @@ class Params:
         aux: Any,
     ) -> "Params":
         (q, k, _, _, statistics, dq, dk, dv), keys = tensors, config.holds_keys
-        extras, tile = config.features.restore(aux), (config.tile.held, config.tile.passing)
+        options, tile = config.features.restore(aux), (config.tile.held, config.tile.passing)
         results = (dk, dv) if keys else (dq if config.gradients == "q" else None, None)
         heads = next(t for t in (*results, q) if t is not None).shape[2]
-        split_scale, score_mods = score_mods_of(extras, scale, keys)
+        split_scale, score_mods = score_mods_of(options, scale, keys)
         shape = q.shape[0], heads, q.shape[1], k.shape[1]
         return Params(
-            block_info=BlockInfo.of(shape, window, extras, ctas, tile, keys),
+            block_info=BlockInfo.of(shape, window, options, ctas, tile, keys),
             scale=scale,
             exponent=split_scale.exponent if score_mods else scale * math.log2(math.e),
             split_scale=split_scale,
             score_mods=score_mods,
-            dropout=Dropout.of(extras, keys),
+            dropout=Dropout.of(options, keys),
             heads_per_kv=Divisor.of(quotient(heads, k.shape[2])),
             passing_heads=Divisor.of(quotient(q.shape[2], heads)),
             statistics=statistics,

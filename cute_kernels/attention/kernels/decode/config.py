@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from cute_kernels.attention.kernels.params import PLAIN, Features
 from cute_kernels.gemm.blocks.sizes import HALF_AN_SM, SHORT_NAMES, round_up
 
-OPTIONS = ("alibi_slopes", "sinks", "softcap")  # the extras that a cache call may have
-EXTRAS = ("kv_valid", *OPTIONS)  # all that these kernels take
+SUPPORTS = frozenset({"kv_valid", "alibi_slopes", "sinks", "softcap"})  # of the options
 BYTES_AHEAD = 64 * 1024  # for each SM; more would hold up the kernel before
 STATE = 8  # floats after each row of a partial
 

@@ -53,9 +53,9 @@ class Tensors(NamedTuple):
 def fake_arguments(config: DecodeKernel) -> tuple[Any, ...]:
     dtypes = config.dtype, config.cache_dtype, config.cache_dtype, "float32"
     q, k, v, partials = (gmem.fake_tensor(dtype, 4) for dtype in dtypes)
-    *numbers, extras = fake_numbers(config.features)
+    *numbers, aux = fake_numbers(config.features)
     owners = gmem.fake_tensor("int32", 2)
-    return (q, k, v), partials, owners, *numbers, fake_cache(config.cache), extras
+    return (q, k, v), partials, owners, *numbers, fake_cache(config.cache), aux
 
 
 @dataclass(frozen=True)
@@ -87,15 +87,15 @@ class Params:
         capacity = page_size * (1 if cache.page_table is None else cache.page_table.shape[1])
         count, group = tensors.partials.shape[0] - batch, heads // kv_heads
         tiles = ceil_div(q_len * group, 16 * config.warps)
-        extras = config.features.restore(aux)
-        split_scale, score_mods = score_mods_of(extras, scale, transposed=False)
+        options = config.features.restore(aux)
+        split_scale, score_mods = score_mods_of(options, scale, transposed=False)
         divisor = Divisor.of(count)
         splits = Splits(cache.lengths, added, capacity, batch, q_len, window, divisor, config.keys)
         return Params(
             tensors,
             splits,
             PagedKV(cache.page_table, Divisor.of(page_size), pages),
-            None if extras.kv_valid is None else Padding(None, extras.kv_valid, False),
+            None if options.kv_valid is None else Padding(None, options.kv_valid, False),
             format_of(config, cache),
             split_scale,
             score_mods,

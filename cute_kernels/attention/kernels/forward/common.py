@@ -45,15 +45,15 @@ class Params:
         ctas: Int32,
         aux: Any,
     ) -> "Params":
-        (q, k, out, lse), extras = tensors, config.features.restore(aux)
+        (q, k, out, lse), options = tensors, config.features.restore(aux)
         shape = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
         tile = config.tile.queries, config.tile.keys
         return Params(
-            BlockInfo.of(shape, window, extras, ctas, tile, forward=True),
-            *score_mods_of(extras, scale, transposed=False),
-            Dropout.of(extras, transposed=False),
-            extras.sinks,
-            extras.q_valid,
+            BlockInfo.of(shape, window, options, ctas, tile, forward=True),
+            *score_mods_of(options, scale, transposed=False),
+            Dropout.of(options, transposed=False),
+            options.sinks,
+            options.q_valid,
             Divisor.of(quotient(q.shape[2], k.shape[2])),
             DirectStore(per_head(out), whole_vectors=True),
             lse,

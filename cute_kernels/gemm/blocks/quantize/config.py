@@ -7,7 +7,6 @@ from cute_kernels.gemm.blocks.sizes import BLOCK
 WARP = 32
 SHARED_BLOCK = 128  # threads in a CTA of thread groups that are no larger than a warp
 MAX_GROUP = 512
-MAX_SIZE = 2**31 - 2**16  # of a dimension, and of the count of groups: indices have 32 bits
 REDUCE_BYTES = 4 * WARP  # of shared memory, for each value that a thread group reduces
 
 PIECE = 8  # elements that a thread of `QuantizeKernel` reads together

@@ -1,1 +1,0 @@
-"""Attention for a few queries over a long cache of keys and values."""

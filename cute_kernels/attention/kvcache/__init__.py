@@ -1,1 +1,0 @@
-"""Attention over a cache that the caller keeps, and appending to it."""

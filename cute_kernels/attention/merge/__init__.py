@@ -1,1 +1,0 @@
-"""Attention over the union of several sets of keys, from the attention over each."""

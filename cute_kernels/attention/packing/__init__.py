@@ -1,1 +1,0 @@
-"""From a padded batch to packed tokens and back, with static shapes."""

@@ -1,0 +1,76 @@
+"""`linear` on a packed weight."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from torch import Tensor
+
+from cute_kernels import reference
+from cute_kernels.gemm import launch
+from cute_kernels.gemm.activation import activate
+from cute_kernels.gemm.checks import check_linear, result_shape
+from cute_kernels.gemm.int4.weight import Int4Weight, check_words, dequantize
+from cute_kernels.gemm.kernels.config import GATES
+from cute_kernels.runtime.dispatch import autocast, is_plain
+from cute_kernels.runtime.gpu import Gpu
+from cute_kernels.runtime.op import define_op
+from cute_kernels.runtime.plans import Launch, Result, signature
+
+
+def int4_linear(x: Tensor, weight: Int4Weight, bias: Tensor | None, activation: str) -> Tensor:
+    words = weight.words
+    if is_plain(x, words) if bias is None else is_plain(x, words, bias):
+        return op.run(x, words, bias, *weight.sizes, activation)
+    return op(autocast(x), words, autocast(bias), *weight.sizes, activation)
+
+
+def _key(x: Tensor, words: Tensor, bias: Any, *rest: Any) -> Hashable:
+    return signature(x), signature(words), bias is not None and signature(bias), rest
+
+
+def _check(
+    x: Tensor, words: Tensor, bias: Any, n: int, k: int, group_size: int, activation: str
+) -> list[Result]:
+    """As for a float weight of that shape."""
+    check_words("weight.words", words, n, k, group_size)
+    weight = words.new_empty((), dtype=x.dtype).expand(n, k)
+    check_linear(x, weight, activation)
+    return [Result(result_shape(x, weight.t(), None, bias, activation), x.dtype)]
+
+
+def _prepare(gpu: Gpu, *values: Any) -> Launch:
+    arguments = dict(zip(("out", "a", "b", *op.names[2:]), values, strict=True))
+    out, n, activation = arguments["out"], arguments["n"], arguments["activation"]
+    if arguments["k"] == 0:
+        product = launch.Product(gpu, activation)
+        return launch.after(lambda xs: xs | {"b": xs["a"].new_empty(0, n)}, product, arguments)
+    product = launch.Product(gpu, activation, group_size=arguments["group_size"])
+    if activation not in GATES:
+        return launch.prepare(product, arguments)
+    wide = Result((*out.shape[:-1], n), out.dtype)
+    multiply = launch.prepare(product._replace(activation=""), arguments | {"out": wide.stand_in()})
+
+    def launch_gated(out: Tensor, *values: Any) -> None:
+        multiply(both := wide.new(out), *values)
+        activate.run_into(out, both, activation)
+
+    return launch_gated
+
+
+def _reference(x: Tensor, words: Tensor, bias: Any, *rest: Any) -> Tensor:
+    n, k, group_size, activation = rest
+    weight = dequantize(words, n, k, group_size, x.dtype)
+    return reference.linear(x, weight, bias, activation=activation)
+
+
+op = define_op(
+    "int4_linear",
+    "(Tensor x, Tensor words, Tensor? bias, SymInt n, SymInt k, SymInt group_size, str activation)"
+    " -> Tensor",
+    key=_key,
+    check=_check,
+    prepare=_prepare,
+    reference=_reference,
+    function="linear with an Int4Weight",
+    no_onnx="export the model with the dequantized weight",
+)

@@ -1,0 +1,247 @@
+"""`matmul` and `linear`, which are one op."""
+
+from collections.abc import Hashable
+from typing import Any, SupportsFloat
+
+import torch
+from torch import Tensor
+
+from cute_kernels import reference
+from cute_kernels.gemm import gradients, launch
+from cute_kernels.gemm.activation import activate, activate_backward
+from cute_kernels.gemm.checks import (
+    ACTIVATIONS,
+    LINEAR_ACTIVATIONS,
+    check_activation,
+    check_linear,
+    result_dtype,
+    result_shape,
+)
+from cute_kernels.gemm.int4.linear import int4_linear
+from cute_kernels.gemm.int4.weight import Int4Weight
+from cute_kernels.runtime.autograd import is_zero
+from cute_kernels.runtime.checks import as_float, check_operands, check_tensors
+from cute_kernels.runtime.dispatch import autocast, is_plain, refuse_tangents, subclass_rule
+from cute_kernels.runtime.gpu import Gpu
+from cute_kernels.runtime.op import define_op
+from cute_kernels.runtime.plans import Launch, Planned, Result, signature
+
+_FROM_OUTPUT = ("", "relu")  # activations whose derivative does not need their input
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    alpha: SupportsFloat = 1.0,
+    c: Tensor | None = None,
+    beta: SupportsFloat = 1.0,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`activation(alpha * a @ b + beta * c + bias)` in one kernel, summed in fp32. Differentiable.
+
+    Args:
+        a, b: fp16 or bf16, at any strides, with `torch.matmul`'s shapes and broadcasting. CPU
+            tensors run `reference.matmul`, and may also be fp32 or fp64.
+        bias: a vector along the result's last dimension, in fp16, bf16 or fp32.
+        activation: "relu", "gelu", "gelu_tanh" or "silu".
+        alpha, beta: Python or NumPy numbers, or 0-d CPU tensors.
+        c: broadcasts to the result; fp16, bf16 or fp32. With `beta=0` it is not read.
+        out: where to write the result: any view of its shape, even `c` or one that overlaps an
+            input. Such a call has no gradient.
+        out_dtype: the inputs' dtype or `torch.float32`. By default `out`'s, else the inputs'.
+    """
+    activation = "" if activation is None else check_activation(activation, ACTIVATIONS)
+    if type(alpha) is not float:
+        alpha = as_float("alpha", alpha)
+    if type(beta) is not float:
+        beta = as_float("beta", beta)
+    others = () if c is None and bias is None else [x for x in (c, bias) if x is not None]
+    if out is None and is_plain(a, b, *others):
+        return op.run(a, b, c, bias, activation, alpha, beta, out_dtype)
+    if out is not None and is_plain(a, b, out, *others):
+        dtype = (
+            out.dtype if out.dtype is a.dtype and not out_dtype else result_dtype(a, out, out_dtype)
+        )
+        c = c if beta else None  # which is not read then, and so may overlap `out`
+        return op.run_into(out, a, b, c, bias, activation, alpha, beta, dtype)
+
+    check_tensors(a=a, b=b)
+    if out is not None:  # like torch's, such a call is not autocast
+        check_tensors(out=out)
+        return op.into(out, a, b, c, bias, activation, alpha, beta, result_dtype(a, out, out_dtype))
+    a, b = autocast(a), autocast(b)
+    if out_dtype != torch.float32:  # an fp32 sum keeps its precision
+        c, bias = autocast(c), autocast(bias)
+    return fused(a, b, c, bias, activation, alpha, beta, result_dtype(a, None, out_dtype))
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor | Int4Weight,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+) -> Tensor:
+    """`activation(x @ weight.T + bias)` in one kernel, summed in fp32. Differentiable.
+
+    Args:
+        x, weight: (..., in_features) and (out_features, in_features), as `matmul` takes them.
+            The weight may also be an `Int4Weight`; such a call has no gradient.
+        bias: (out_features,), in fp16, bf16 or fp32.
+        activation: one of `matmul`'s, "swiglu" or "geglu". With these two the first half of the
+            weight's rows is the gate, and the result is half as wide.
+    """
+    activation = "" if activation is None else check_activation(activation, LINEAR_ACTIVATIONS)
+    if isinstance(weight, Int4Weight):
+        return int4_linear(x, weight, bias, activation)
+    if is_plain(x, weight) if bias is None else is_plain(x, weight, bias):
+        return plain_linear.run(x, weight, bias, activation)
+
+    check_tensors(x=x, weight=weight)
+    refuse_tangents("linear", x=x, weight=weight)
+    x, weight, bias = autocast(x), autocast(weight), autocast(bias)
+    check_linear(x, weight, activation)
+    if rule := subclass_rule("linear", x, weight, bias):
+        return rule(x, weight, bias, activation)
+    return fused(x, weight.t(), None, bias, activation, 1.0, 1.0, x.dtype)
+
+
+def fused(a: Tensor, b: Tensor, c: Any, bias: Any, activation: str, *rest: Any) -> Tensor:
+    """One kernel, unless the backward will need the activation's input."""
+    if activation not in _FROM_OUTPUT and torch.is_grad_enabled():
+        trains = any(getattr(x, "requires_grad", False) for x in (a, b, c, bias))
+        if trains and not subclass_rule("matmul", a, b, c, bias):
+            return activate(op(a, b, c, bias, "", *rest, None), activation)
+    return op(a, b, c, bias, activation, *rest, None)
+
+
+# The op. Its last arguments are `out_dtype`, and the result's `strides` if it is not contiguous.
+
+
+def _key(
+    a: Tensor,
+    b: Tensor,
+    c: Any,
+    bias: Any,
+    activation: str,
+    alpha: float,
+    beta: float,
+    out_dtype: Any,
+    strides: Any = None,
+) -> Hashable:
+    return (
+        signature(a),
+        signature(b),
+        c is not None and (signature(c), beta == 0),
+        bias is not None and signature(bias),
+        activation,
+        alpha == 1,
+        out_dtype,
+        strides and tuple(strides),
+    )
+
+
+def _check(
+    a: Tensor,
+    b: Tensor,
+    c: Any,
+    bias: Any,
+    activation: str,
+    alpha: Any,
+    beta: Any,
+    out_dtype: Any,
+    strides: Any = None,
+) -> list[Result]:
+    check_operands(a=a, b=b)
+    shape, dtype = result_shape(a, b, c, bias, activation), result_dtype(a, None, out_dtype)
+    return [Result(shape, dtype, tuple(strides) if strides else None)]
+
+
+def _prepare(gpu: Gpu, *values: Any) -> Launch:
+    arguments = dict(zip(("out", *op.names), values, strict=False))
+    return launch.prepare(launch.Product(gpu, arguments["activation"]), arguments)
+
+
+def _reference(*arguments: Any) -> Tensor:
+    a, b, c, bias, activation, alpha, beta, out_dtype = arguments[:8]
+    epilogue = {"c": c, "bias": bias, "activation": activation, "alpha": alpha, "beta": beta}
+    return reference.matmul(a, b, **epilogue, out_dtype=out_dtype)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    a, b, c, bias, ctx.activation, ctx.alpha, ctx.beta, ctx.out_dtype, _ = inputs
+    ctx.inputs = [None if x is None else gradients.Input.of(x) for x in (a, b, c, bias)]
+    if ctx.activation in _FROM_OUTPUT:
+        needs_a, needs_b = ctx.needs_input_grad[:2]
+        kept = a if needs_b else None, b if needs_a else None, output if ctx.activation else None
+        ctx.save_for_backward(*kept)
+    else:
+        ctx.save_for_backward(a, b, c, bias)
+
+
+def _backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    a, b, *rest = ctx.saved_tensors
+    if is_zero(dout):
+        dout = torch.zeros(dout.shape, dtype=dout.dtype, device=dout.device)
+    if ctx.activation == "relu":
+        dout = activate_backward(*rest, dout, "relu")
+    elif ctx.activation:  # a graph traced without gradients is being run with them
+        before = op(a, b, *rest, "", ctx.alpha, ctx.beta, ctx.out_dtype, None)
+        dout = activate_backward(before, dout, ctx.activation)
+    needs = ctx.needs_input_grad
+    results = gradients.compute(op, dout, a, b, ctx.inputs, needs, ctx.alpha, ctx.beta)
+    return *results, None, None, None, None, None
+
+
+# A Scalar, unlike a float, may be symbolic, as one read from a tensor is.
+_ARGUMENTS = (
+    "Tensor a, Tensor b, Tensor? c, Tensor? bias, str activation, Scalar alpha, Scalar beta, "
+    "ScalarType out_dtype"
+)
+op = define_op(
+    "matmul",
+    f"({_ARGUMENTS}, SymInt[]? strides) -> Tensor",
+    into=f"({_ARGUMENTS}, Tensor(a!) result) -> ()",
+    in_place="c",
+    key=_key,
+    check=_check,
+    prepare=_prepare,
+    reference=_reference,
+    save=_save,
+    backward=_backward,
+)
+
+
+# A plain `linear` has a plan of its own, so that the weight is transposed only for the kernel.
+
+
+def _check_linear(x: Tensor, weight: Tensor, bias: Any, activation: str) -> list[Result]:
+    check_linear(x, weight, activation)
+    return [Result(result_shape(x, weight.t(), None, bias, activation), x.dtype)]
+
+
+def _prepare_linear(
+    gpu: Gpu, out: Tensor, x: Tensor, weight: Tensor, bias: Any, activation: str
+) -> Launch:
+    arguments = {"out": out, "a": x, "b": weight.t(), "bias": bias}
+    product = launch.prepare(launch.Product(gpu, activation), arguments)
+    return lambda out, x, weight, bias, activation: product(out, x, weight.t(), bias)
+
+
+def _linear_key(x: Tensor, weight: Tensor, bias: Any, activation: str) -> Hashable:
+    return signature(x), signature(weight), bias is not None and signature(bias), activation
+
+
+plain_linear = Planned(
+    ["x", "weight", "bias", "activation"],
+    key=_linear_key,
+    check=_check_linear,
+    prepare=_prepare_linear,
+    reference=lambda x, w, bias, activation: _reference(
+        x, w.t(), None, bias, activation, 1, 1, None
+    ),
+)

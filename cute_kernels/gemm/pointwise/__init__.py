@@ -1,1 +1,0 @@
-"""An activation and its derivative as kernels of their own, for training."""

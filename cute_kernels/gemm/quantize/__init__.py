@@ -1,1 +1,0 @@
-"""From floats to 8-bit values and scales, and the small passes over such values."""
