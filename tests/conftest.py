@@ -10,7 +10,7 @@ import torch
 from cute_kernels.attention import heuristics
 from cute_kernels.runtime import plans, toolchain
 from cute_kernels.runtime.gpu import forced_arch
-from tests import harness, mock_kernels, order
+from tests.support import harness, mock_kernels, order
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("seeded")

@@ -38,7 +38,7 @@ from benchmarks.run import Run
 from benchmarks.selection import GROUPS, rows_of
 from cute_kernels.runtime import gpu as gpus
 from cute_kernels.runtime import timing
-from tests.simulated_gpu import SimulatedGpu
+from tests.support.simulated_gpu import SimulatedGpu
 
 
 @pytest.fixture

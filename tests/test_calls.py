@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import cute_kernels as ck
 from cute_kernels.runtime import plans
-from tests.harness import (
+from tests.support.harness import (
     BUDGETS,
     AttentionCase,
     check_equal,

@@ -6,7 +6,7 @@ import cute_kernels as ck
 from cute_kernels import demo
 from cute_kernels.cli import app
 from cute_kernels.runtime.gpu import TARGETS
-from tests.simulated_gpu import SimulatedGpu
+from tests.support.simulated_gpu import SimulatedGpu
 
 
 @pytest.fixture

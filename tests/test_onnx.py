@@ -6,7 +6,7 @@ import torch
 from torch.export import Dim
 
 import cute_kernels as ck
-from tests.harness import check_error, on
+from tests.support.harness import check_error, on
 
 SIZES = (3, 20), (2, 150), (1, 1)
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from tests.harness import AttentionCase, check_equal, normal
+from tests.support.harness import AttentionCase, check_equal, normal
 
 
 def test_matmul_agrees_with_numpy():

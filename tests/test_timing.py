@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.measure import host_times
 from cute_kernels.runtime import timing
-from tests.simulated_gpu import SimulatedGpu
+from tests.support.simulated_gpu import SimulatedGpu
 
 ONE_SET = [(torch.zeros(1),)]
 

@@ -15,7 +15,7 @@ import cute_kernels as ck
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.gpu import TARGETS
 from cute_kernels.runtime.overrides import DryRun
-from tests.harness import check_equal, on
+from tests.support.harness import check_equal, on
 
 BF16, FP32, INT8 = torch.bfloat16, torch.float32, torch.int8
 B, S = "batch", "seq"  # the dynamic sizes

@@ -10,7 +10,7 @@ from cute_kernels.attention import heuristics
 from cute_kernels.gemm.blocks.sizes import round_up
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.gpu import TARGETS
-from tests.harness import BUDGETS, AttentionCase, check_gradients, on, param
+from tests.support.harness import BUDGETS, AttentionCase, check_gradients, on, param
 
 BF16, FP16 = torch.bfloat16, torch.float16
 

@@ -12,7 +12,7 @@ from cute_kernels.attention.kernels.config import PackKernel, TransposeKernel
 from cute_kernels.reference.block_mask import classify_cells, pack_bits
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
-from tests.harness import check_equal, on, poison_free_memory
+from tests.support.harness import check_equal, on, poison_free_memory
 
 everywhere = on("cpu", "native")
 

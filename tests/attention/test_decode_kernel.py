@@ -12,9 +12,9 @@ from cute_kernels.attention.kernels.decode.split_kv import span_of
 from cute_kernels.device.integers import Divisor
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
-from tests.harness import AttentionCase, check_attention, check_gradients, normal, on
-from tests.option_harness import Case, check_cases, padding
-from tests.signatures import checking_load
+from tests.support.harness import AttentionCase, check_attention, check_gradients, normal, on
+from tests.support.option_harness import Case, check_cases, padding
+from tests.support.signatures import checking_load
 
 
 @given(sizes=st.lists(st.integers(1, 50), min_size=1, max_size=40), splits=st.integers(1, 200))

@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import cute_kernels as ck
-from tests.option_harness import Case, attend, check_same, kits, run
+from tests.support.option_harness import Case, attend, check_same, kits, run
 
 
 def kept(device, p, batch=4, heads=4, q_len=300):

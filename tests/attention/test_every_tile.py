@@ -12,7 +12,7 @@ from cute_kernels.attention import heuristics
 from cute_kernels.attention.kernels.config import padded_dim
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.gpu import TARGETS
-from tests.harness import BUDGETS, AttentionCase, check_attention, param
+from tests.support.harness import BUDGETS, AttentionCase, check_attention, param
 
 DIMS = dict.fromkeys([64, 128, 256, *map(padded_dim, range(256, 0, -8))])
 

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from examples import train_transformer
-from tests.harness import on
+from tests.support.harness import on
 
 
 @on("native", "sm_86")

@@ -12,7 +12,7 @@ import torch
 import cute_kernels as ck
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.gpu import forced_arch
-from tests.harness import (
+from tests.support.harness import (
     BUDGETS,
     ORDERS,
     VIEWS,

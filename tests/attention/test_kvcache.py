@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from tests.harness import E4M3, E5M2, VIEWS, check_equal, clean, on, param
-from tests.kvcache_harness import (
+from tests.support.harness import E4M3, E5M2, VIEWS, check_equal, clean, on, param
+from tests.support.kvcache_harness import (
     STORED,
     Case,
     appended,

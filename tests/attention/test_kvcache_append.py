@@ -10,10 +10,10 @@ import cute_kernels as ck
 from cute_kernels.attention.kernels.config import AppendKernel
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import TARGETS
-from tests import mock_kernels
-from tests.harness import E4M3, E5M2, check_equal, on
-from tests.kvcache_harness import Case, bits, run
-from tests.signatures import checking_load
+from tests.support import mock_kernels
+from tests.support.harness import E4M3, E5M2, check_equal, on
+from tests.support.kvcache_harness import Case, bits, run
+from tests.support.signatures import checking_load
 
 BASE = Case(q_len=0, added=37, lengths=(0, 50, 15), heads=3, kv_heads=3, page_size=5)
 INT8 = BASE.having(cache_dtype=torch.int8, scales="token", zeros=True)

@@ -12,10 +12,10 @@ from cute_kernels.attention.kernels.config import AppendKernel
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
 from examples import generate
-from tests.harness import E4M3, check_equal, on
-from tests.kvcache_harness import STORED, Case, appended, bits, check_cache, fill_unused
-from tests.mock_kvcache import Decode
-from tests.signatures import checking_load
+from tests.support.harness import E4M3, check_equal, on
+from tests.support.kvcache_harness import STORED, Case, appended, bits, check_cache, fill_unused
+from tests.support.mock_kvcache import Decode
+from tests.support.signatures import checking_load
 
 PLAIN = Case(dim=64, lengths=(40, 0, 77), added=1)
 INT8 = PLAIN.having(dim=128, cache_dtype=torch.int8, scales="token", zeros=True)

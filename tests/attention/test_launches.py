@@ -7,7 +7,7 @@ import cute_kernels as ck
 from cute_kernels.attention import heuristics
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
-from tests.signatures import checking_load
+from tests.support.signatures import checking_load
 
 
 @pytest.fixture(params=["sm_90", "sm_80"])

@@ -5,7 +5,7 @@ import math
 import pytest
 
 import cute_kernels as ck
-from tests.harness import (
+from tests.support.harness import (
     MatmulCase,
     blank,
     check_exact_product,

@@ -12,7 +12,7 @@ from cute_kernels.attention.kernels.config import MergeKernel
 from cute_kernels.attention.merge import MAX_SEPARATE
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.compiler import build
-from tests.harness import (
+from tests.support.harness import (
     ORDERS,
     VIEWS,
     AttentionCase,

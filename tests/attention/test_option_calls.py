@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import cute_kernels as ck
-from tests.harness import check_equal, on
+from tests.support.harness import check_equal, on
 
 pytestmark = on("cpu", "mock", "native")
 OP = torch.ops.cute_kernels.flash_attention.default

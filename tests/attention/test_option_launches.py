@@ -10,8 +10,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from cute_kernels.runtime import compiler, plans
-from tests.harness import wait_for_autograd
-from tests.option_harness import Case, Expected, attend, check_same, kits, run
+from tests.support.harness import wait_for_autograd
+from tests.support.option_harness import Case, Expected, attend, check_same, kits, run
 
 NATIVE = ("native",)
 

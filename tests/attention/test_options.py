@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from tests.harness import check_equal, clean, normal, on, place
-from tests.option_harness import (
+from tests.support.harness import check_equal, clean, normal, on, place
+from tests.support.option_harness import (
     KITS,
     Case,
     Expected,

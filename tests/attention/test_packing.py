@@ -9,7 +9,7 @@ import torch
 import cute_kernels as ck
 from cute_kernels.attention.kernels.config import MoveKernel, ScanKernel
 from cute_kernels.runtime.compiler import build
-from tests.harness import VIEWS, check_equal, normal, on, poison_free_memory
+from tests.support.harness import VIEWS, check_equal, normal, on, poison_free_memory
 
 everywhere = on("cpu", "native")
 

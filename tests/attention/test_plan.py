@@ -15,8 +15,8 @@ from cute_kernels.attention import heuristics
 from cute_kernels.attention.kernels.params import OPEN, Window
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
-from tests import mock_kernels, strategies
-from tests.harness import (
+from tests.support import mock_kernels, strategies
+from tests.support.harness import (
     ORDERS,
     AttentionCase,
     attention_gradients,

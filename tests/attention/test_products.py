@@ -8,7 +8,7 @@ from cute_kernels.attention.kernels.config import ForwardKernel
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import TARGETS, current_gpu
 from tests.attention.tile_products import Product
-from tests.harness import BUDGETS, MatmulCase, check_matmul, param
+from tests.support.harness import BUDGETS, MatmulCase, check_matmul, param
 
 
 def forward_products(gpu, dim):

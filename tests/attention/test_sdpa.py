@@ -9,8 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
 import cute_kernels as ck
-from tests.harness import check_equal, check_error, gradients, normal, on
-from tests.option_harness import pattern
+from tests.support.harness import check_equal, check_error, gradients, normal, on
+from tests.support.option_harness import pattern
 
 Q_LEN, K_LEN, DIM = 150, 270, 64
 

@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import cute_kernels as ck
 from cute_kernels.attention import backward
 from cute_kernels.runtime import plans
-from tests import mock_kernels
-from tests.harness import (
+from tests.support import mock_kernels
+from tests.support.harness import (
     BUDGETS,
     ORDERS,
     AttentionCase,

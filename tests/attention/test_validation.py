@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from tests.harness import AttentionCase, normal, on, unfused_attention
+from tests.support.harness import AttentionCase, normal, on, unfused_attention
 
 
 def t(*shape, device="cpu"):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.option_harness import (
+from tests.support.option_harness import (
     Case,
     Expected,
     check_cases,

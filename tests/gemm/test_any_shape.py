@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from tests.harness import (
+from tests.support.harness import (
     blank,
     check_equal,
     check_exact_product,

@@ -13,7 +13,7 @@ import cute_kernels as ck
 from cute_kernels.gemm.heuristics import search, tiles
 from cute_kernels.gemm.kernels.config import WIDTH_RANGE, WIDTH_STEP
 from cute_kernels.runtime import plans
-from tests.harness import (
+from tests.support.harness import (
     MatmulCase,
     blank,
     check_equal,

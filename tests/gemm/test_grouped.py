@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from tests.harness import (
+from tests.support.harness import (
     E4M3,
     E5M2,
     Quantized,

@@ -11,8 +11,8 @@ from cute_kernels.gemm.heuristics import search
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
 from tests.gemm.test_grouped import BF16, EXPERTS, FORMS, UNALIGNED, ends, placed, shapes
-from tests.harness import E4M3, check_equal, integers, on
-from tests.signatures import checking_load
+from tests.support.harness import E4M3, check_equal, integers, on
+from tests.support.signatures import checking_load
 
 
 def inputs(form, device, sizes=UNALIGNED):

@@ -16,8 +16,8 @@ from cute_kernels.gemm.int4 import format
 from cute_kernels.gemm.int4.weight import dequantize
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
-from tests import signatures
-from tests.harness import (
+from tests.support import signatures
+from tests.support.harness import (
     ACTIVATIONS,
     VIEWS,
     check_equal,

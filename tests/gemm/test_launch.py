@@ -15,7 +15,7 @@ from cute_kernels.gemm.kernels.scheduler import TileScheduler
 from cute_kernels.gemm.kernels.split_k import SplitK
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
-from tests.signatures import checking_load
+from tests.support.signatures import checking_load
 
 
 def call(m, n, k):

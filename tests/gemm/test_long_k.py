@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from tests.harness import (
+from tests.support.harness import (
     MatmulCase,
     blank,
     check_equal,

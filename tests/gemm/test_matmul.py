@@ -5,7 +5,7 @@ import torch
 
 import cute_kernels as ck
 from cute_kernels.runtime.plans import PLANS
-from tests.harness import (
+from tests.support.harness import (
     BUDGETS,
     MatmulCase,
     blank,

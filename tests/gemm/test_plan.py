@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import cute_kernels as ck
 from cute_kernels.runtime.layout import Layout
-from tests import mock_kernels, strategies
-from tests.harness import check_equal, check_exact_product, check_guards, integers
+from tests.support import mock_kernels, strategies
+from tests.support.harness import check_equal, check_exact_product, check_guards, integers
 
 sizes = st.sampled_from([1, 2, 3, 8, 9, 16])
 

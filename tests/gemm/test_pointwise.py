@@ -7,7 +7,7 @@ from cute_kernels.gemm.activation import activate
 from cute_kernels.gemm.kernels.config import ActivationKernel
 from cute_kernels.reference.gemm import ACTIVATIONS
 from cute_kernels.runtime import compiler
-from tests.harness import on
+from tests.support.harness import on
 
 
 @on("cpu", "mock", "native")

@@ -21,8 +21,8 @@ from cute_kernels.reference.quantize import LARGEST, dequantized
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
 from cute_kernels.runtime.layout import Layout, dense
-from tests import signatures
-from tests.harness import check_equal, normal, on, param, place, poison_free_memory
+from tests.support import signatures
+from tests.support.harness import check_equal, normal, on, param, place, poison_free_memory
 
 INT8, E4M3, E5M2 = torch.int8, torch.float8_e4m3fn, torch.float8_e5m2
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

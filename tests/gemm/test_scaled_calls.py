@@ -15,9 +15,9 @@ from cute_kernels.gemm.heuristics import search
 from cute_kernels.gemm.kernels.config import Granularity, Quantization
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
-from tests import mock_kernels
 from tests.gemm.test_scaled import BF16, BLOCK, CASES, FP32, INT8, ROW
-from tests.harness import (
+from tests.support import mock_kernels
+from tests.support.harness import (
     E4M3,
     Quantized,
     check_equal,
@@ -27,7 +27,7 @@ from tests.harness import (
     quantized,
     scaled_matmul,
 )
-from tests.signatures import checking_load
+from tests.support.signatures import checking_load
 
 
 def operands(a_shape, b_shape, a_block=ROW, device="cpu", dtype=E4M3):

@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import cute_kernels as ck
-from tests.harness import (
+from tests.support.harness import (
     ACTIVATIONS,
     VIEWS,
     check_equal,

@@ -6,7 +6,7 @@ import torch
 import cute_kernels as ck
 from cute_kernels.runtime import overrides
 from cute_kernels.runtime.gpu import TARGETS
-from tests.harness import check_exact_product, integers, on
+from tests.support.harness import check_exact_product, integers, on
 
 
 def t(*shape, dtype=torch.bfloat16, device="cpu"):

@@ -8,8 +8,8 @@ import torch
 
 import cute_kernels as ck
 from cute_kernels.integrations import flash_attn as fa
-from tests.harness import check_equal as same
-from tests.harness import check_error, on, unfused_attention
+from tests.support.harness import check_equal as same
+from tests.support.harness import check_error, on, unfused_attention
 
 host_side = on("cpu", "mock", "native")  # these functions only translate arguments
 

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import cute_kernels as ck
 from cute_kernels.attention import forward
 from cute_kernels.integrations.sdpa import _log_once, disable_routing, enable_routing, route_sdpa
-from tests.harness import check_equal, check_error, normal, on
+from tests.support.harness import check_equal, check_error, normal, on
 
 host_side = on("mock", "native")
 

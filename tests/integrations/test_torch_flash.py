@@ -12,7 +12,7 @@ from torch.nn.attention.varlen import varlen_attn
 import cute_kernels as ck
 from cute_kernels.attention import backward
 from cute_kernels.integrations import torch_flash
-from tests.harness import VIEWS, check_equal, check_gradients_result, gradients, normal, on
+from tests.support.harness import VIEWS, check_equal, check_gradients_result, gradients, normal, on
 
 aten = torch.ops.aten
 host_side = on("cpu", "mock", "native")

@@ -13,7 +13,7 @@ from transformers import masking_utils
 
 from cute_kernels.integrations.transformers import NAME, attention, register, rules
 from cute_kernels.integrations.transformers.masks import Mask
-from tests import harness
+from tests.support import harness
 
 register()
 

@@ -17,7 +17,6 @@ from transformers.utils import TransformersKwargs
 from cute_kernels.integrations.transformers import keywords
 from cute_kernels.integrations.transformers.attention import attend
 from cute_kernels.integrations.transformers.masks import Mask
-from tests import harness
 from tests.integrations import test_transformers as models
 from tests.integrations.test_transformers import (
     build,
@@ -29,6 +28,7 @@ from tests.integrations.test_transformers import (
     train,
     with_ours,
 )
+from tests.support import harness
 
 calls, compare = models.calls, models.compare  # fixtures
 assert_close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)

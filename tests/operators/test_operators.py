@@ -12,7 +12,7 @@ import cute_kernels as ck
 from cute_kernels.operators.api import operator_for
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.gpu import TARGETS, forced_arch, named_gpu
-from tests import harness
+from tests.support import harness
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 GEMM, ATTENTION = ck.GemmConfig(), ck.AttentionConfig(heads=4, dim=64, kv_heads=2)

@@ -16,7 +16,7 @@ from cute_kernels.operators import tuning, tuning_file
 from cute_kernels.operators.api import operator_for
 from cute_kernels.runtime import cache, compiler, plans, timing
 from cute_kernels.runtime.gpu import TARGETS, current_gpu, forced_arch
-from tests.simulated_gpu import SimulatedGpu
+from tests.support.simulated_gpu import SimulatedGpu
 
 GPU = TARGETS["sm_90"]
 SAMPLE = Path(__file__).with_name("tuning_v1.json")

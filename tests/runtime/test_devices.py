@@ -9,8 +9,8 @@ import torch
 import cute_kernels as ck
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import TARGETS
-from tests import stub_driver
 from tests.runtime.toy import Scale, ScaleKernel
+from tests.support import stub_driver
 
 
 def zeros(*shape, dtype=torch.bfloat16):

@@ -17,10 +17,10 @@ from cute_kernels.integrations.distributed import (
     shard_sequence,
     unshard_sequence,
 )
-from tests import mock_kernels
 from tests.integrations.distributed.dtensors import R, normal, placed
 from tests.integrations.distributed.world import collectives, mesh, on_every_rank, with_ranks
-from tests.option_harness import Case, Expected, padding, run
+from tests.support import mock_kernels
+from tests.support.option_harness import Case, Expected, padding, run
 
 LENGTH = 24
 FORMS = pytest.mark.parametrize("form", [ring_attention, all_to_all_attention], ids=["ring", "a2a"])

@@ -22,8 +22,8 @@ from cute_kernels.integrations.distributed import (
     shard_sequence,
     unshard_sequence,
 )
-from tests.harness import check_exact_product, check_fused, integers, normal, on
-from tests.option_harness import Case, Expected, run
+from tests.support.harness import check_exact_product, check_fused, integers, normal, on
+from tests.support.option_harness import Case, Expected, run
 
 
 @contextmanager

@@ -12,9 +12,9 @@ from cute_kernels.integrations.distributed.merging import Merger
 from cute_kernels.integrations.distributed.schedule import Schedule
 from cute_kernels.integrations.distributed.sequence import joined, shard_of
 from cute_kernels.integrations.distributed.steps import Keys, Queries, Results, Settings
-from tests.harness import check_error, normal, on
-from tests.mock_kernels import Backward, Forward
-from tests.option_harness import Case, Expected, check_same, run
+from tests.support.harness import check_error, normal, on
+from tests.support.mock_kernels import Backward, Forward
+from tests.support.option_harness import Case, Expected, check_same, run
 
 LAYOUTS = "zigzag", "contiguous"
 

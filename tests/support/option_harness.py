@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from tests.harness import GUARD, ORDERS, cancellation_floor, normal, param, place
+from tests.support.harness import GUARD, ORDERS, cancellation_floor, normal, param, place
 
 
 @dataclass(frozen=True)

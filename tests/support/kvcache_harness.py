@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 
 import cute_kernels as ck
-from tests.harness import (
+from tests.support.harness import (
     GUARD,
     ORDERS,
     check_equal,
@@ -21,8 +21,8 @@ from tests.harness import (
     normal,
     place,
 )
-from tests.mock_kvcache import encode
-from tests.option_harness import formula, geometry, guarded_allocations
+from tests.support.mock_kvcache import encode
+from tests.support.option_harness import formula, geometry, guarded_allocations
 
 STORED = "k_cache", "v_cache", "k_scale", "v_scale", "k_zero", "v_zero"
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}

@@ -25,7 +25,7 @@ from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.autograd import gradients_of
 from cute_kernels.runtime.gpu import TARGETS
 from cute_kernels.runtime.staging import layout_of
-from tests import mock_attention, mock_gemm, mock_kvcache
+from tests.support import mock_attention, mock_gemm, mock_kvcache
 
 # These run their reference. Their own tests check their launches.
 _UNMOCKED = [pack_mask, transpose_mask, quantize.op, operands.row_sums, operands.dequantize]

@@ -3,7 +3,7 @@
 import torch
 from hypothesis import strategies as st
 
-from tests.harness import blank, integers
+from tests.support.harness import blank, integers
 
 
 def _rarely(usual, *others):

@@ -10,7 +10,7 @@ from cute_kernels.attention.kernels.params import COMMON, Options, Window
 from cute_kernels.reference.quantize import LARGEST, quantize
 from cute_kernels.runtime.plans import dtype_name
 from cute_kernels.runtime.staging import layout_of
-from tests import mock_attention
+from tests.support import mock_attention
 
 
 class Decode(NamedTuple):
