@@ -1,8 +1,9 @@
 """Run the demo or the tests from a fresh clone, with only Python installed.
 
     python3 dev.py demo
-    python3 dev.py test [pytest arguments]
+    python3 dev.py test [--full] [pytest arguments]
 
+Without --full, the tests that take long on a CPU are left out.
 The first run installs the project and its dependencies into .venv.
 """
 

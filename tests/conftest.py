@@ -23,14 +23,27 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "full: takes long on a CPU, so it runs only with --full")
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
     config.addinivalue_line("markers", "memcheck: ragged shapes to run under compute-sanitizer")
     config.addinivalue_line("markers", "slow: takes long on a GPU, so it starts early")
 
 
+def is_quick(item):
+    """The tiers divide only the tests that need no GPU, so `-m gpu` runs all of those that do."""
+    return not item.get_closest_marker("full") or bool(item.get_closest_marker("gpu"))
+
+
 @pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("full"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
+        items[:] = filter(is_quick, items)
     items[:] = order.spread(items, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
     gc.freeze()  # or every compile's garbage has the collector walk all that is imported
 
