@@ -112,7 +112,6 @@ def _compile(config: KernelConfig, target: str) -> Build:
     # Without one, the DSL would launch on the current GPU, with the stream of the tensors' own.
     if not any(isinstance(argument, cute.Tensor) for argument in arguments):
         raise TypeError(f"{config.program} must take a tensor outside any tuple, for its device")
-    _drop_mangled_names(type(program))
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
     with TemporaryDirectory() as scratch:
         options = f"--enable-tvm-ffi --gpu-arch {target} --keep-ptx --keep-cubin"
@@ -126,14 +125,6 @@ def _compile(config: KernelConfig, target: str) -> Build:
     log.info("compiled %s for %s in %.1f s", config.name, target, time.perf_counter() - start)
     resources = read_resources(compiled.__cubin__, config.smem_bytes)
     return Build(resources, compiled.__ptx__, compiled.__cubin__, host_object)
-
-
-def _drop_mangled_names(program: type) -> None:
-    """The DSL would follow each kernel's own name with 180 characters about its arguments."""
-    for _, function in inspect.getmembers(program, lambda x: hasattr(x, "set_name_prefix")):
-        function.set_name_prefix = functools.partial(
-            function.set_name_prefix, remove_cutlass_symbol=True, keep_mangled_name=False
-        )
 
 
 def _make_portable(module: Any) -> None:

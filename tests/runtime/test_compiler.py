@@ -182,11 +182,10 @@ def test_a_kernel_has_its_configs_name_and_no_mangled_tail():
 
 
 def test_every_launch_names_its_kernel():
-    """A file may launch several kernels through one helper, so this only finds a forgotten file."""
     sources = {path: path.read_text() for path in compiler._PACKAGE.rglob("*.py")}
-    with_kernels = {path: text for path, text in sources.items() if "@cute.kernel" in text}
-    assert with_kernels
-    assert [path for path, text in with_kernels.items() if ".set_name_prefix(" not in text] == []
+    assert [
+        path.name for path, text in sources.items() if ".launch(grid" in "".join(text.split())
+    ] == ["launch.py"]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import cute
 
+from cute_kernels.device.launch import launch
+
 THREADS = 128
 
 
@@ -29,8 +31,7 @@ class Scale:
     @cute.jit
     def __call__(self, x, out, stream):
         blocks = cute.ceil_div(x.shape[0], THREADS)
-        self.kernel.set_name_prefix(self.config.name)
-        self.kernel(x, out).launch(grid=(blocks, 1, 1), block=(THREADS, 1, 1), stream=stream)
+        launch(self.kernel, (x, out), self.config.name, ctas=blocks, threads=THREADS, stream=stream)
 
     @cute.kernel
     def kernel(self, x, out):

@@ -17,6 +17,7 @@ from cute_kernels.attention.kernels.decode.config import Cache
 from cute_kernels.attention.kernels.paged_kv import fake_cache
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Divisor, Flag, Index, clamp, select
+from cute_kernels.device.launch import launch
 from cute_kernels.device.pipeline import follow_previous_kernel
 from cute_kernels.device.smem import SharedMemory
 from cute_kernels.gemm.blocks.quantize import codes
@@ -64,13 +65,15 @@ class Append:
         stream: CUstream,
     ) -> None:
         groups = ThreadGroups.of(group_threads, k.shape[:3])
-        self.kernel.set_name_prefix(self.config.name)
-        self.kernel((k, v), caches, fields, groups, Divisor.of(caches[0].shape[1])).launch(
-            grid=(groups.blocks, 1, 1),
-            block=(SHARED_BLOCK, 1, 1),
+        launch(
+            self.kernel,
+            ((k, v), caches, fields, groups, Divisor.of(caches[0].shape[1])),
+            self.config.name,
+            ctas=groups.blocks,
+            threads=SHARED_BLOCK,
+            stream=stream,
             smem=self.config.smem_bytes,
             use_pdl=self.config.arch == 90,
-            stream=stream,
         )
 
     @cute.kernel

@@ -4,17 +4,18 @@ Rows are queries, or keys in the backward passes that hold keys.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cutlass import Constexpr, Int32, cute
 
-from cute_kernels.attention.kernels.mask import Band, Corner, Padding, hide, masks_of
+from cute_kernels.attention.kernels.coords import Coords
+from cute_kernels.attention.kernels.mask import Band, Mask, Padding, hide, masks_of
 from cute_kernels.attention.kernels.params import Options, Window
 from cute_kernels.attention.kernels.scheduler import TileIndex, TileScheduler
 from cute_kernels.attention.kernels.seqlen import SeqlenInfo, Sequence
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Flag, Index, minimum, select
-from cute_kernels.gemm.blocks.fragments import Accumulator
+from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile
 from cute_kernels.gemm.blocks.operand import ZeroFill
 
 
@@ -55,7 +56,7 @@ class BlockInfo:
     rows: SeqlenInfo
     cols: SeqlenInfo
     window: Window
-    masks: tuple[Any, ...]
+    masks: tuple[Mask, ...]
     lists: cute.Tensor | None  # for each tile a count, then `first_col + partial` of each block
     counter: cute.Tensor | None
     scheduler: TileScheduler
@@ -121,10 +122,11 @@ class BlockInfo:
         rows, cols = self.sequences(work)
         return band_of(self.window, rows.length, cols.length, self.transposed)
 
-    def diagonal(self, work: WorkTile) -> Index:
-        """The column that lies on the first row's diagonal."""
+    def coords(self, warp_tile: WarpTile, work: WorkTile, block: Block, head: Index) -> Coords:
         rows, cols = self.sequences(work)
-        return diagonal(self.window, rows.length, cols.length)
+        shift = diagonal(self.window, rows.length, cols.length)
+        place = work.batch, head, work.first_row, block.first_col
+        return Coords(warp_tile, *place, shift, self.transposed)
 
     def block(self, work: WorkTile, i: Index) -> Block:
         if self.lists is None:
@@ -139,24 +141,24 @@ class BlockInfo:
 
     @cute.jit
     def mask(
-        self, scores: Accumulator, work: WorkTile, block: Block, corner: Corner, hidden: float
+        self, scores: Accumulator, work: WorkTile, block: Block, coords: Coords, hidden: float
     ) -> None:
         """Sets what is not visible to `hidden`. A warp that sees all only compares."""
-        if not self._sees_all(scores, work, corner) or block.partial:
+        if not self._sees_all(work, coords) or block.partial:
             ptx.keep_branch()
-            self._hide(scores, work, replace(corner, row=ptx.here(corner.row)), hidden)
+            self._hide(scores, work, replace(coords, first_row=ptx.here(coords.first_row)), hidden)
 
-    def _sees_all(self, scores: Accumulator, work: WorkTile, corner: Corner) -> Flag:
-        warp_tile, band = scores.warp_tile, self.band(work)
-        row, col = corner.row + warp_tile.first_row, corner.col + warp_tile.first_col
+    def _sees_all(self, work: WorkTile, coords: Coords) -> Flag:
+        warp_tile, band = coords.warp_tile, self.band(work)
+        row, col = coords.first_row + warp_tile.first_row, coords.warp_col
         # Queries past the end only give rows that are never stored. Keys past the end add to dQ.
         exists = row + warp_tile.height <= band.rows if self.transposed else True
         return band.covers(row, warp_tile.height, col, warp_tile.cols) & exists
 
-    def _hide(self, scores: Accumulator, work: WorkTile, corner: Corner, hidden: float) -> None:
-        visible = self.band(work).visible(scores.warp_tile, corner, check_rows=self.transposed)
+    def _hide(self, scores: Accumulator, work: WorkTile, coords: Coords, hidden: float) -> None:
+        visible = self.band(work).visible(coords, check_rows=self.transposed)
         for mask in self.masks:
-            allowed = mask.visible(scores.warp_tile, corner)
+            allowed = mask.visible(coords)
             visible = {at: visible[at] & bits for at, bits in allowed.items()}
         hide(scores, visible, hidden)
 

@@ -31,7 +31,8 @@ from cute_kernels.attention.kernels.config import (
     PackKernel,
     TransposeKernel,
 )
-from cute_kernels.attention.kernels.mask import Band, Corner, masks_of
+from cute_kernels.attention.kernels.coords import BlockStart
+from cute_kernels.attention.kernels.mask import Band, Mask, masks_of
 from cute_kernels.attention.kernels.params import Window
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import (
@@ -43,6 +44,7 @@ from cute_kernels.device.integers import (
     remainder,
     select,
 )
+from cute_kernels.device.launch import launch
 from cute_kernels.device.pipeline import follow_previous_kernel
 
 WARPS = 4  # of `Pack` and `Transpose`
@@ -94,13 +96,15 @@ class Program:
     def launch(self, kernel: Any, bits: cute.Tensor, inputs: tuple, stream: CUstream) -> None:
         batch, heads, rows, groups, _ = bits.shape
         tiles = batch * heads * ceil_div(rows, self.height) * groups
-        kernel.set_name_prefix(self.config.name)
-        kernel(*inputs).launch(
-            grid=(ceil_div(tiles, WARPS), 1, 1),
-            block=(32 * WARPS, 1, 1),
+        launch(
+            kernel,
+            inputs,
+            self.config.name,
+            ctas=ceil_div(tiles, WARPS),
+            threads=32 * WARPS,
+            stream=stream,
             min_blocks_per_mp=1,
             use_pdl=self.config.arch == 90,
-            stream=stream,
         )
 
     def start(self, bits: cute.Tensor) -> Patch:
@@ -320,13 +324,15 @@ class ListBlocks:
         config, options = self.config, self.config.features.restore(aux)
         lengths = (k_len, q_len) if const_expr(config.transposed) else (q_len, k_len)
         band = band_of(Window(*window), *lengths, config.transposed)
-        self.kernel.set_name_prefix(config.name)
         masks = masks_of(options, config.transposed, config.forward)
-        self.kernel(band, masks, lists, options.counter).launch(
-            grid=(lists.shape[0] * lists.shape[1] * lists.shape[2], 1, 1),
-            block=(32 * LIST_WARPS, 1, 1),
-            use_pdl=config.arch == 90,
+        launch(
+            self.kernel,
+            (band, masks, lists, options.counter),
+            config.name,
+            ctas=lists.shape[0] * lists.shape[1] * lists.shape[2],
+            threads=32 * LIST_WARPS,
             stream=stream,
+            use_pdl=config.arch == 90,
         )
 
     @cute.kernel
@@ -341,7 +347,7 @@ class ListBlocks:
         first, count = band.blocks(slot * tile[0], tile)
         for i in cutlass.range(ptx.warp(), count, LIST_WARPS, unroll=2):
             col = nth_block(first, count, i, self.config.transposed) * tile[1]
-            entry = self.classify(masks, Corner(batch, head, slot * tile[0], col))
+            entry = self.classify(masks, BlockStart(batch, head, slot * tile[0], col))
             ptx.store(start + Int64(4 + 4 * i), [entry], when=ptx.lane() == 0)
         cute.arch.sync_threads()
         if ptx.warp() == 0:
@@ -349,12 +355,12 @@ class ListBlocks:
             if const_expr(counter is not None):
                 ptx.store(gmem.address_of(counter, [0]), [0], when=(index == 0) & (ptx.lane() == 0))
 
-    def classify(self, masks: tuple[Any, ...], corner: Corner) -> Index:
+    def classify(self, masks: tuple[Mask, ...], start: BlockStart) -> Index:
         some, every = True, True
         for mask in masks:
-            in_part, in_whole = mask.classify(corner, self.config.tile)
+            in_part, in_whole = mask.classify(start, self.config.tile)
             some, every = in_part & some, in_whole & every
-        return select(some, corner.col + select(every, 0, 1), HIDDEN)
+        return select(some, start.col + select(every, 0, 1), HIDDEN)
 
     @cute.jit
     def close_holes(self, entries: Int64, count: Index) -> Index:

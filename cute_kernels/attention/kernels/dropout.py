@@ -8,13 +8,13 @@ When keys are, two lanes hold half each of two such groups; each draws one, and 
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, Uint32, cute
+from cutlass import Float32, Int32, Uint32, cute
 
-from cute_kernels.attention.kernels.mask import Bits, Corner
+from cute_kernels.attention.kernels.coords import Coords
+from cute_kernels.attention.kernels.mask import Bits
 from cute_kernels.attention.kernels.params import Options
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Index, select
-from cute_kernels.gemm.blocks.fragments import WarpTile
 
 ROUNDS = 7  # the fewest with which Philox4x32 passes the BigCrush tests
 MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
@@ -27,51 +27,51 @@ class Dropout:
     seed: cute.Tensor
     threshold: Int32  # a weight stays if its 16 bits reach this
     gain: Float32  # of those that stay
-    transposed: Constexpr[bool]
 
     @staticmethod
-    def of(options: Options, transposed: bool) -> "Dropout | None":
+    def of(options: Options) -> "Dropout | None":
         if options.seed is None:
             return None
         p = options.dropout_p
         gain = select(p < 1.0, 1.0 / (1.0 - p), 0.0)
-        return Dropout(options.seed, Int32(p * 65536.0 + 0.5), Float32(gain), transposed)
+        return Dropout(options.seed, Int32(p * 65536.0 + 0.5), Float32(gain))
 
-    def kept(self, warp_tile: WarpTile, corner: Corner) -> Bits:
-        seed, bits = gmem.read(self.seed, [0]), {}
+    def kept(self, coords: Coords) -> Bits:
+        assert coords.group is None, "a square holds the queries of one head"
+        warp_tile, seed, bits = coords.warp_tile, gmem.read(self.seed, [0]), {}
         key = Int32(seed), Int32(seed >> 32)
         for strip in range(warp_tile.strips):
-            row = corner.row + warp_tile.first_row + strip * warp_tile.pitch
+            row = coords.first_row + warp_tile.first_row + strip * warp_tile.pitch
             for word, col in enumerate(range(0, warp_tile.cols, 128)):
-                first = corner.col + warp_tile.first_col + col
-                words = self._draw(key, corner, (row, first), min(warp_tile.cols - col, 128) // 16)
+                first = coords.warp_col + col
+                words = self._draw(key, coords, (row, first), min(warp_tile.cols - col, 128) // 16)
                 for half, drawn in enumerate(words):
-                    bits[2 * strip + half, word] = _trade(drawn) if self.transposed else drawn
+                    bits[2 * strip + half, word] = _trade(drawn) if coords.transposed else drawn
         return bits
 
     @cute.jit
     def _draw(
-        self, key: tuple[Int32, Int32], corner: Corner, start: tuple[Index, Index], squares: int
+        self, key: tuple[Int32, Int32], coords: Coords, start: tuple[Index, Index], squares: int
     ) -> list[Int32]:
         """Four bits a square, for the strip's upper rows and for its lower."""
         words = [Int32(0), Int32(0)]
         for i in cutlass.range(squares, unroll=2):
-            upper, lower = self._square(key, corner, start[0], start[1] + 16 * i)
+            upper, lower = self._square(key, coords, start[0], start[1] + 16 * i)
             words = [words[0] | upper << 4 * i, words[1] | lower << 4 * i]
         return words
 
     def _square(
-        self, key: tuple[Int32, Int32], corner: Corner, row: Index, col: Index
+        self, key: tuple[Int32, Int32], coords: Coords, row: Index, col: Index
     ) -> list[Int32]:
         line, quad_lane = ptx.lane() >> 2, ptx.lane() & 3
-        if self.transposed:
+        if coords.transposed:
             keys, queries = (row >> 2) + (line >> 1), (col >> 1) + 2 * quad_lane + (line & 1)
         else:
             keys, queries = (col >> 2) + quad_lane, (row >> 1) + line
-        numbers = _philox([keys, queries, Int32(corner.head), Int32(corner.batch)], key)
+        numbers = _philox([keys, queries, Int32(coords.first_head), Int32(coords.batch)], key)
         words = [Int32(0), Int32(0)]
         for i, number in enumerate(numbers):
-            row_half, col_half = divmod(i, 2)[::-1] if self.transposed else divmod(i, 2)
+            row_half, col_half = divmod(i, 2)[::-1] if coords.transposed else divmod(i, 2)
             for odd, half in enumerate((number & 0xFFFF, Int32(Uint32(number) >> 16))):
                 words[row_half] |= select(half >= self.threshold, 1 << (2 * col_half + odd), 0)
         return words

@@ -2,20 +2,19 @@
 
 A kernel's score tile has rows and columns: queries and keys, or the reverse where it holds keys.
 
-Every kernel has a `Band`, which is arithmetic. The others read tensors, and have two methods, both
-called by a whole warp. `classify` says of a block whether some of it is visible and whether all is;
-`ListBlocks` asks that ahead of the kernel. `visible` gives a thread's bits of a block in between.
+Every kernel has a `Band`, which is arithmetic. The others read tensors, and follow `Mask`.
 """
 
 from dataclasses import dataclass
 from functools import reduce
 from operator import and_, or_
-from typing import Any
+from typing import Protocol
 
 import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
 from cute_kernels.attention.kernels.config import CELL
+from cute_kernels.attention.kernels.coords import BlockStart, Coords
 from cute_kernels.attention.kernels.params import Options
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import (
@@ -34,14 +33,14 @@ from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile
 Bits = dict[tuple[int, int], Int32]
 
 
-@dataclass(frozen=True)
-class Corner:
-    """Where a block of scores starts. `head` counts query heads."""
+class Mask(Protocol):
+    """A whole warp calls each method."""
 
-    batch: Index
-    head: Index
-    row: Index
-    col: Index
+    def classify(self, start: BlockStart, tile: tuple[int, int]) -> tuple[Flag, Flag]:
+        """Whether some of a block is visible, and whether all is. `ListBlocks` asks ahead."""
+
+    def visible(self, coords: Coords) -> Bits:
+        """This thread's part of a block that is visible in part."""
 
 
 def words_of(warp_tile: WarpTile) -> list[tuple[int, int]]:
@@ -87,11 +86,11 @@ class Band:
         starts_inside = first_row + rows - 1 + self.low <= first_col
         return starts_inside & (first_col + cols <= self.end(first_row))
 
-    def visible(self, warp_tile: WarpTile, corner: Corner, check_rows: bool) -> Bits:
+    def visible(self, coords: Coords, check_rows: bool) -> Bits:
         """With `check_rows`, rows past the end see nothing."""
-        bits, col = {}, corner.col + warp_tile.first_col
-        for r, word in words_of(warp_tile):
-            row = corner.row + warp_tile.row(r)
+        bits, col = {}, coords.warp_col
+        for r, word in words_of(coords.warp_tile):
+            row = coords.row(r)
             bits[r, word] = self.row_bits(row, col, word, row < self.rows if check_rows else True)
         return bits
 
@@ -107,12 +106,12 @@ def thread_cols_before(end: Index, quad_lane: Index) -> Index:
     return 2 * (end >> 3) + clamp((end & 7) - 2 * quad_lane, 0, 2)
 
 
-def masks_of(options: Options, transposed: bool, forward: bool) -> tuple[Any, ...]:
+def masks_of(options: Options, transposed: bool, forward: bool) -> tuple[Mask, ...]:
     valid = (
         (options.kv_valid, options.q_valid) if transposed else (options.q_valid, options.kv_valid)
     )
     is_padded = any(side is not None for side in valid)
-    masks: list[Any] = [Padding(*valid, hides_rows=not forward)] * is_padded
+    masks: list[Mask] = [Padding(*valid, hides_rows=not forward)] * is_padded
     masks += [Segments(options.segment_ids)] * (options.segment_ids is not None)
     masks += [TensorMask(options.mask_bits, options.mask_cells)] * (options.mask_bits is not None)
     return tuple(masks)
@@ -136,26 +135,29 @@ class Padding:
     cols: cute.Tensor | None
     hides_rows: Constexpr[bool]
 
-    def classify(self, corner: Corner, tile: tuple[int, int]) -> tuple[Flag, Flag]:
+    def classify(self, start: BlockStart, tile: tuple[int, int]) -> tuple[Flag, Flag]:
         some, every = True, True
-        sides = (self.rows, corner.row, self.hides_rows), (self.cols, corner.col, True)
+        sides = (self.rows, start.row, self.hides_rows), (self.cols, start.col, True)
         for (valid, first, hides), count in zip(sides, tile, strict=True):
             if valid is not None:
-                flags = [value != 0 for value in _read_run(valid, corner.batch, first, count)]
+                flags = [value != 0 for value in _read_run(valid, start.batch, first, count)]
                 some = cute.arch.vote_any_sync(reduce(or_, flags)) & some
                 if hides:
                     every = cute.arch.vote_all_sync(reduce(and_, flags)) & every
         return some, every
 
-    def visible(self, warp_tile: WarpTile, corner: Corner) -> Bits:
-        bits = dict.fromkeys(words_of(warp_tile), Int32(-1))
+    def visible(self, coords: Coords) -> Bits:
+        bits = dict.fromkeys(words_of(coords.warp_tile), Int32(-1))
         if self.cols is not None:
-            first = corner.col + warp_tile.first_col
-            words = [self._word(corner.batch, first + col) for col in range(0, warp_tile.cols, 128)]
+            first = coords.warp_col
+            words = [
+                self._word(coords.batch, first + col)
+                for col in range(0, coords.warp_tile.cols, 128)
+            ]
             bits = {(r, word): words[word] for r, word in bits}
         if self.rows is not None and self.hides_rows:
             for r, word in bits:
-                valid = gmem.read(self.rows, (corner.batch, corner.row + warp_tile.row(r)))
+                valid = gmem.read(self.rows, (coords.batch, coords.row(r)))
                 bits[r, word] = select(valid != 0, bits[r, word], 0)
         return bits
 
@@ -175,25 +177,24 @@ class Segments:
 
     ids: cute.Tensor
 
-    def classify(self, corner: Corner, tile: tuple[int, int]) -> tuple[Flag, Flag]:
+    def classify(self, start: BlockStart, tile: tuple[int, int]) -> tuple[Flag, Flag]:
         ranges = []
-        for first, count in (corner.row, tile[0]), (corner.col, tile[1]):
-            ids = _read_run(self.ids, corner.batch, first, count)
+        for first, count in (start.row, tile[0]), (start.col, tile[1]):
+            ids = _read_run(self.ids, start.batch, first, count)
             ranges += [ptx.over_warp("min", reduce(minimum, ids))]
             ranges += [ptx.over_warp("max", reduce(maximum, ids))]
         row_low, row_high, col_low, col_high = ranges
         some = (row_low <= col_high) & (col_low <= row_high)
         return some, (row_low == col_high) & (col_low == row_high)
 
-    def visible(self, warp_tile: WarpTile, corner: Corner) -> Bits:
+    def visible(self, coords: Coords) -> Bits:
         own = [
-            gmem.read(self.ids, (corner.batch, corner.row + warp_tile.row(r)))
-            for r in warp_tile.thread_rows
+            gmem.read(self.ids, (coords.batch, coords.row(r))) for r in coords.warp_tile.thread_rows
         ]
         bits = {}
-        for word, col in enumerate(range(0, warp_tile.cols, 128)):
-            first, count = corner.col + warp_tile.col(0) + col, min(warp_tile.cols - col, 128) // 4
-            for r, matches in enumerate(self._matches(own, corner.batch, first, count)):
+        for word, col in enumerate(range(0, coords.warp_tile.cols, 128)):
+            first, count = coords.col(0) + col, min(coords.warp_tile.cols - col, 128) // 4
+            for r, matches in enumerate(self._matches(own, coords.batch, first, count)):
                 bits[r, word] = matches
         return bits
 
@@ -217,23 +218,25 @@ class TensorMask:
     bits: cute.Tensor
     cells: cute.Tensor
 
-    def classify(self, corner: Corner, tile: tuple[int, int]) -> tuple[Flag, Flag]:
+    def classify(self, start: BlockStart, tile: tuple[int, int]) -> tuple[Flag, Flag]:
         # The lanes sample a grid of 8 x 4 points, close enough to meet every cell under the block.
-        row = corner.row + minimum((ptx.lane() >> 2) * CELL, tile[0] - 1)
-        col = corner.col + minimum((ptx.lane() & 3) * CELL, tile[1] - 1)
+        row = start.row + minimum((ptx.lane() >> 2) * CELL, tile[0] - 1)
+        col = start.col + minimum((ptx.lane() & 3) * CELL, tile[1] - 1)
         cell = gmem.read(
-            self.cells, (corner.batch, corner.head, quotient(row, CELL), quotient(col, CELL))
+            self.cells, (start.batch, start.head, quotient(row, CELL), quotient(col, CELL))
         )
         found = ptx.over_warp("or", cell)
         return (found & 1) != 0, (found & 2) == 0
 
-    def visible(self, warp_tile: WarpTile, corner: Corner) -> Bits:
+    def visible(self, coords: Coords) -> Bits:
         bits = {}
-        for r, word in words_of(warp_tile):
-            row, col = corner.row + warp_tile.row(r), corner.col + warp_tile.first_col + 128 * word
+        for r, word in words_of(coords.warp_tile):
+            row, col = coords.row(r), coords.warp_col + 128 * word
             # A block whose width does not divide 128 may lie across two words.
-            spanned = (0, 0) if 128 % warp_tile.cols == 0 else (0, 1)
-            at = [(corner.batch, corner.head, row, (col >> 7) + i, ptx.lane() & 3) for i in spanned]
+            spanned = (0, 0) if 128 % coords.warp_tile.cols == 0 else (0, 1)
+            at = [
+                (coords.batch, coords.head(r), row, (col >> 7) + i, ptx.lane() & 3) for i in spanned
+            ]
             low = gmem.read(self.bits, at[0])
             high = gmem.read(self.bits, at[1]) if spanned[1] else low
             text = "shf.r.wrap.b32 $0, $1, $2, $3;"

@@ -21,6 +21,7 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint64, cute
 from cute_kernels.attention.kernels.config import MergeKernel
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Index, select
+from cute_kernels.device.launch import launch
 
 LANES = 8
 THREADS = 256
@@ -100,9 +101,14 @@ class Program:
     def launch(self, kernel: Any, tensors: Sequence[Any], stream: CUstream) -> None:
         per_block = THREADS // LANES
         blocks = Int32((_count_rows(tensors[0][0]) + (per_block - 1)) // per_block)
-        kernel.set_name_prefix(self.config.name)
-        kernel(*tensors).launch(
-            grid=(blocks, 1, 1), block=(THREADS, 1, 1), min_blocks_per_mp=1, stream=stream
+        launch(
+            kernel,
+            tensors,
+            self.config.name,
+            ctas=blocks,
+            threads=THREADS,
+            stream=stream,
+            min_blocks_per_mp=1,
         )
 
 

@@ -12,6 +12,7 @@ from cutlass import Int32, Int64, const_expr, cute
 from cute_kernels.attention.kernels.config import ROW_PIECES, MoveKernel, ScanKernel
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Flag, ceil_div, minimum, quotient, remainder, select
+from cute_kernels.device.launch import launch
 
 THREADS = 256
 UNUSED = -1
@@ -36,11 +37,9 @@ class Scan:
         indices: cute.Tensor,
         stream: CUstream,
     ) -> None:
-        grid, block = (counts.shape[0], 1, 1), (32, 1, 1)
-        self.count.set_name_prefix(self.config.name)
-        self.count(valid, counts).launch(grid=grid, block=block, stream=stream)
-        self.place.set_name_prefix(self.config.name)
-        self.place(valid, counts, cu_seqlens, indices).launch(grid=grid, block=block, stream=stream)
+        name, ctas = self.config.name, counts.shape[0]
+        launch(self.count, (valid, counts), name, ctas, 32, stream)
+        launch(self.place, (valid, counts, cu_seqlens, indices), name, ctas, 32, stream)
 
     @cute.kernel
     def count(self, valid: cute.Tensor, counts: cute.Tensor) -> None:
@@ -120,10 +119,12 @@ class Move:
         stream: CUstream,
     ) -> None:
         threads = Int64(packed.shape[0]) << Int64(shift)
-        self.kernel.set_name_prefix(self.config.name)
-        self.kernel(padded, packed, indices, shift).launch(
-            grid=(Int32((threads + (THREADS - 1)) // THREADS), 1, 1),
-            block=(THREADS, 1, 1),
+        launch(
+            self.kernel,
+            (padded, packed, indices, shift),
+            self.config.name,
+            ctas=Int32((threads + (THREADS - 1)) // THREADS),
+            threads=THREADS,
             stream=stream,
         )
 

@@ -15,6 +15,7 @@ from cutlass import Float32, Int32, Int64, Uint64, cute
 
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import select
+from cute_kernels.device.launch import launch
 from cute_kernels.gemm.kernels.config import GATES, ActivationKernel
 from cute_kernels.gemm.kernels.epilogue import FUNCTIONS, sigmoid
 
@@ -73,9 +74,14 @@ class Program:
     def launch(self, kernel: Any, tensors: Sequence[cute.Tensor], stream: CUstream) -> None:
         per_block = THREADS * self.width
         blocks = Int32((_count(tensors[1]) + (per_block - 1)) // per_block)
-        kernel.set_name_prefix(self.config.name)
-        kernel(*tensors).launch(
-            grid=(blocks, 1, 1), block=(THREADS, 1, 1), min_blocks_per_mp=1, stream=stream
+        launch(
+            kernel,
+            tensors,
+            self.config.name,
+            ctas=blocks,
+            threads=THREADS,
+            stream=stream,
+            min_blocks_per_mp=1,
         )
 
     def index(self) -> Int64:

@@ -36,8 +36,7 @@ class RowSums:
         self, x: cute.Tensor, sums: cute.Tensor, group_threads: Int32, stream: CUstream
     ) -> None:
         groups = ThreadGroups.of(group_threads, x.shape[:3])
-        self.kernel.set_name_prefix(self.config.name)
-        groups.launch(self.kernel(x, sums, groups), stream, self.config.smem_bytes)
+        groups.launch(self.kernel, (x, sums, groups), self.config, stream)
 
     @cute.kernel
     def kernel(self, x: cute.Tensor, sums: cute.Tensor, groups: ThreadGroups) -> None:
@@ -85,8 +84,7 @@ class Dequantize:
         self, values: cute.Tensor, scale: Any, zero: Any, out: cute.Tensor, stream: CUstream
     ) -> None:
         groups = ThreadGroups.of(Int32(WARP), (*out.shape[:3], ceil_div(out.shape[3], RUN)))
-        self.kernel.set_name_prefix(self.config.name)
-        groups.launch(self.kernel(values, scale, zero, out, groups), stream)
+        groups.launch(self.kernel, (values, scale, zero, out, groups), self.config, stream)
 
     @cute.kernel
     def kernel(

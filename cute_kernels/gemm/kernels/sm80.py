@@ -15,6 +15,7 @@ from cutlass import Int32, const_expr, cute
 
 from cute_kernels.device import ptx
 from cute_kernels.device.integers import Index, clamp, quotient, remainder, select
+from cute_kernels.device.launch import launch
 from cute_kernels.device.smem import SharedMemory
 from cute_kernels.gemm.blocks.fragments import Accumulator
 from cute_kernels.gemm.blocks.mma import WarpMma
@@ -50,13 +51,15 @@ class Gemm:
     ) -> None:
         config, (left, right) = self.config, in_order(a, b, not self.config.swapped)
         params = Params.of(config, a, out, LaunchShape(self.tile.n), aux)
-        self.kernel.set_name_prefix(config.name)
-        self.kernel(Arguments(self.operand(0, left), self.operand(1, right), params)).launch(
-            grid=(params.most, 1, 1),
-            block=(32 * self.tile.warps, 1, 1),
+        launch(
+            self.kernel,
+            (Arguments(self.operand(0, left), self.operand(1, right), params),),
+            config.name,
+            ctas=params.most,
+            threads=32 * self.tile.warps,
+            stream=stream,
             smem=config.smem_bytes,
             min_blocks_per_mp=1,
-            stream=stream,
         )
 
     def operand(self, side: int, tensor: cute.Tensor) -> Any:

@@ -26,6 +26,7 @@ from cutlass import Boolean, Int32, const_expr, cute
 
 from cute_kernels.device import gmem, ptx, tma
 from cute_kernels.device.integers import Flag, Index, ceil_div, minimum, quotient, select
+from cute_kernels.device.launch import launch
 from cute_kernels.device.pipeline import (
     WARPGROUP,
     Cursor,
@@ -86,15 +87,17 @@ class Gemm:
     ) -> None:
         args = self.describe(a, b, out, LaunchShape(*launch_shape), aux)
         ctas = args.launch_shape.down * args.launch_shape.across
-        self.kernel.set_name_prefix(self.config.name)
-        self.kernel(args).launch(
-            grid=(args.launch_shape.clusters * ctas, 1, 1),
-            block=(32 * self.tile.warps + WARPGROUP, 1, 1),
+        launch(
+            self.kernel,
+            (args,),
+            self.config.name,
+            ctas=args.launch_shape.clusters * ctas,
+            threads=32 * self.tile.warps + WARPGROUP,
+            stream=stream,
             cluster=(ctas, 1, 1),
             smem=self.config.smem_bytes,
             min_blocks_per_mp=1,
             use_pdl=True,
-            stream=stream,
         )
 
     def describe(

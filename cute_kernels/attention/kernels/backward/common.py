@@ -16,7 +16,7 @@ products where two passes take seven, but the order of the additions changes fro
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32, Int64, cute
@@ -25,11 +25,12 @@ from cute_kernels.attention.kernels.arguments import fake_numbers, per_head
 from cute_kernels.attention.kernels.backward.dq import Sums
 from cute_kernels.attention.kernels.block_info import Block, BlockInfo, WorkTile
 from cute_kernels.attention.kernels.config import STATISTICS_OVERRUN, BackwardKernel
+from cute_kernels.attention.kernels.coords import Coords
 from cute_kernels.attention.kernels.dropout import Dropout
-from cute_kernels.attention.kernels.mask import Corner, hide
+from cute_kernels.attention.kernels.mask import hide
 from cute_kernels.attention.kernels.params import Window
 from cute_kernels.attention.kernels.scheduler import in_step
-from cute_kernels.attention.kernels.score_mod import Bias, Softcap, score_mods_of
+from cute_kernels.attention.kernels.score_mod import Bias, ScoreMod, Softcap, score_mods_of
 from cute_kernels.attention.kernels.softmax import Scale
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Divisor, Index, minimum, quotient
@@ -102,7 +103,7 @@ class Params:
     scale: Float32
     exponent: Float32  # what takes the modified scores to powers of two
     split_scale: Scale
-    score_mods: tuple[Any, ...]
+    score_mods: tuple[ScoreMod, ...]
     dropout: Dropout | None
     heads_per_kv: Divisor  # of the held side's gradients, for each KV head
     passing_heads: Divisor  # that one work tile goes through
@@ -124,7 +125,7 @@ class Params:
         options, tile = config.features.restore(aux), (config.tile.held, config.tile.passing)
         results = (dk, dv) if keys else (dq if config.gradients == "q" else None, None)
         heads = next(t for t in (*results, q) if t is not None).shape[2]
-        split_scale, score_mods = score_mods_of(options, scale, keys)
+        split_scale, score_mods = score_mods_of(options, scale)
         shape = q.shape[0], heads, q.shape[1], k.shape[1]
         return Params(
             block_info=BlockInfo.of(shape, window, options, ctas, tile, keys),
@@ -132,7 +133,7 @@ class Params:
             exponent=split_scale.exponent if score_mods else scale * math.log2(math.e),
             split_scale=split_scale,
             score_mods=score_mods,
-            dropout=Dropout.of(options, keys),
+            dropout=Dropout.of(options),
             heads_per_kv=Divisor.of(quotient(heads, k.shape[2])),
             passing_heads=Divisor.of(quotient(q.shape[2], heads)),
             statistics=statistics,
@@ -202,8 +203,8 @@ class Params:
     ) -> Accumulator | None:
         """Turns Q·Kᵀ into P, and dP into dS. It asks for dP as late as it can."""
         work, warp_tile = visit.work, scores.warp_tile
-        corner = Corner(work.batch, self._query_head(visit), work.first_row, visit.block.first_col)
-        kept = self.dropout and self.dropout.kept(warp_tile, corner)
+        coords = self.block_info.coords(warp_tile, work, visit.block, self._query_head(visit))
+        kept = self.dropout and self.dropout.kept(coords)
 
         def less_delta(gradient: Accumulator) -> Accumulator:
             if self.dropout and kept:
@@ -217,18 +218,18 @@ class Params:
         if self.score_mods:
             self.split_scale.apply_ahead(scores)
         for score_mod in self.score_mods:
-            score_mod.apply(scores, corner, self.block_info.diagonal(work))
+            score_mod.apply(scores, coords)
             # The capped scores are about to be overwritten. The bias is added after the cap.
             if isinstance(score_mod, Softcap) and dweights and self.dbias is None:
                 dscores = less_delta(dweights())
                 score_mod.differentiate(dscores, scores)
         self._exponentiate(scores, statistics)
-        self.block_info.mask(scores, work, visit.block, corner, 0.0)
+        self.block_info.mask(scores, work, visit.block, coords, 0.0)
         if dweights:
             dscores = dscores or less_delta(dweights())
             dscores.update(lambda difference, r, c: scores[r, c] * difference)
             if self.dbias is not None:
-                self._add_to_dbias(dscores, corner, work)
+                self._add_to_dbias(dscores, coords, work)
         if kept:
             hide(scores, kept, 0.0)
         return dscores
@@ -242,14 +243,14 @@ class Params:
         scores.update(lambda power, r, c: ptx.exp2(power))
         scores.pin()
 
-    def _add_to_dbias(self, dscores: Accumulator, corner: Corner, work: WorkTile) -> None:
+    def _add_to_dbias(self, dscores: Accumulator, coords: Coords, work: WorkTile) -> None:
         warp_tile, band = dscores.warp_tile, self.block_info.band(work)
         shape = self.dbias.shape  # type: ignore[union-attr]
-        first_row = ptx.here(corner.row)
+        coords = replace(coords, first_row=ptx.here(coords.first_row))
         for r in warp_tile.thread_rows:
             for c in warp_tile.thread_cols:
-                row, col = first_row + warp_tile.row(r), corner.col + warp_tile.col(c)
-                at = map(minimum, (corner.batch, corner.head, row, col), (n - 1 for n in shape))
+                row, col = coords.row(r), coords.col(c)
+                at = map(minimum, (coords.batch, coords.head(r), row, col), (n - 1 for n in shape))
                 inside = (row < band.rows) & (col < band.cols)
                 ptx.add_to(gmem.address_of(self.dbias, list(at)), dscores[r, c], when=inside)
 

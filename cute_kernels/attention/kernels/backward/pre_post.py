@@ -20,6 +20,7 @@ from cute_kernels.attention.kernels.seqlen import SeqlenInfo, Sequence
 from cute_kernels.attention.kernels.softmax import INFINITY
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Divisor, Index, ceil_div, minimum, quotient, select
+from cute_kernels.device.launch import launch
 from cute_kernels.device.pipeline import follow_previous_kernel
 from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile
 from cute_kernels.gemm.blocks.store import DirectStore
@@ -65,12 +66,14 @@ class PrePost:
     def __call__(self, first: cute.Tensor, others: tuple, offsets: Any, stream: CUstream) -> None:
         (batch, heads, strips, tokens), args = self.describe((first, *others))
         count, divisors = batch * heads * strips, (Divisor.of(heads), Divisor.of(strips))
-        self.kernel.set_name_prefix(self.config.name)
-        self.kernel(count, divisors, SeqlenInfo(tokens, offsets), args).launch(
-            grid=(ceil_div(count, WARPS), 1, 1),
-            block=(32 * WARPS, 1, 1),
-            use_pdl=self.config.arch == 90,
+        launch(
+            self.kernel,
+            (count, divisors, SeqlenInfo(tokens, offsets), args),
+            self.config.name,
+            ctas=ceil_div(count, WARPS),
+            threads=32 * WARPS,
             stream=stream,
+            use_pdl=self.config.arch == 90,
         )
 
     @cute.kernel

@@ -31,6 +31,7 @@ from cute_kernels.attention.kernels.config import BackwardKernel
 from cute_kernels.attention.kernels.params import Window
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Index, remainder, select
+from cute_kernels.device.launch import launch
 from cute_kernels.device.smem import SharedMemory, SmemTile
 from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment
 from cute_kernels.gemm.blocks.mma import WarpMma
@@ -89,13 +90,15 @@ class Backward:
         args = Arguments(
             self.operands(held, tile.held), self.operands(passing, tile.passing), params
         )
-        self.kernel.set_name_prefix(config.name)
-        self.kernel(args).launch(
-            grid=(params.block_info.scheduler.count, 1, 1),
-            block=(32 * tile.warps, 1, 1),
+        launch(
+            self.kernel,
+            (args,),
+            config.name,
+            ctas=params.block_info.scheduler.count,
+            threads=32 * tile.warps,
+            stream=stream,
             smem=config.smem_bytes,
             min_blocks_per_mp=1,
-            stream=stream,
         )
 
     def operands(self, side: Pair, lines: int) -> Pair:

@@ -44,6 +44,7 @@ from cute_kernels.attention.kernels.params import Window
 from cute_kernels.attention.kernels.work_queue import WorkQueue
 from cute_kernels.device import gmem, ptx, tma
 from cute_kernels.device.integers import Flag, Index
+from cute_kernels.device.launch import launch
 from cute_kernels.device.pipeline import (
     WARPGROUP,
     PingPong,
@@ -118,14 +119,16 @@ class Backward:
         config, tile, tensors = self.config, self.tile, (*inputs, statistics, *gradients)
         params = Params.of(config, tensors, scale, Window(*window), sm_count, aux)
         args = self.describe(tensors, params)
-        self.kernel.set_name_prefix(config.name)
-        self.kernel(args).launch(
-            grid=(args.params.block_info.scheduler.ctas, 1, 1),
-            block=(32 * tile.warps + WARPGROUP, 1, 1),
+        launch(
+            self.kernel,
+            (args,),
+            config.name,
+            ctas=args.params.block_info.scheduler.ctas,
+            threads=32 * tile.warps + WARPGROUP,
+            stream=stream,
             smem=config.smem_bytes,
             min_blocks_per_mp=1,
             use_pdl=True,
-            stream=stream,
         )
 
     def describe(self, tensors: tuple[Any, ...], params: Params) -> Arguments:

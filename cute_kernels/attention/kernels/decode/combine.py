@@ -15,6 +15,7 @@ from cute_kernels.attention.kernels.decode.config import STATE, CombineKernel
 from cute_kernels.attention.kernels.softmax import INFINITY, add_sink, finite
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Divisor, Index, ceil_div, minimum, select
+from cute_kernels.device.launch import launch
 
 WARPS = 4
 IN_FLIGHT = 5  # partials that a lane loads at once
@@ -64,13 +65,16 @@ class Combine:
         batch, tokens, heads, dim = out.shape
         groups = ceil_div(dim, 4 * lanes)
         divisors = Divisor.of(groups), Divisor.of(heads), Divisor.of(tokens), Divisor.of(lanes)
-        self.kernel.set_name_prefix(self.config.name)
-        self.kernel(partials, owners, out, lse, sinks, *divisors).launch(
-            grid=(ceil_div(batch * tokens * heads * groups, WARPS), 1, 1),
-            block=(32 * WARPS, 1, 1),
-            preferred_smem_carveout=100,  # as the decode kernel has it
-            use_pdl=self.config.arch == 90,
+        # The carve-out is the decode kernel's, so that the SMs need not switch.
+        launch(
+            self.kernel,
+            (partials, owners, out, lse, sinks, *divisors),
+            self.config.name,
+            ctas=ceil_div(batch * tokens * heads * groups, WARPS),
+            threads=32 * WARPS,
             stream=stream,
+            preferred_smem_carveout=100,
+            use_pdl=self.config.arch == 90,
         )
 
     @cute.kernel

@@ -18,13 +18,14 @@ from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from cute_kernels.attention.kernels import block_info
 from cute_kernels.attention.kernels.arguments import fake_numbers
+from cute_kernels.attention.kernels.coords import Coords
 from cute_kernels.attention.kernels.decode.config import Cache, DecodeKernel
 from cute_kernels.attention.kernels.decode.formats import format_of
 from cute_kernels.attention.kernels.decode.split_kv import Splits
-from cute_kernels.attention.kernels.mask import Band, Corner, Padding, hide
+from cute_kernels.attention.kernels.mask import Band, Padding, hide
 from cute_kernels.attention.kernels.paged_kv import PagedKV, Token, fake_cache
 from cute_kernels.attention.kernels.params import Window
-from cute_kernels.attention.kernels.score_mod import score_mods_of
+from cute_kernels.attention.kernels.score_mod import ScoreMod, score_mods_of
 from cute_kernels.attention.kernels.softmax import INFINITY, Scale, Softmax
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import (
@@ -36,6 +37,7 @@ from cute_kernels.device.integers import (
     quotient,
     remainder,
 )
+from cute_kernels.device.launch import launch
 from cute_kernels.device.pipeline import follow_previous_kernel
 from cute_kernels.device.smem import SharedMemory, SmemTile
 from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment
@@ -66,7 +68,7 @@ class Params:
     padding: Padding | None
     format: Any
     scale: Scale
-    score_mods: tuple[Any, ...]
+    score_mods: tuple[ScoreMod, ...]
     group: Divisor  # query heads for each KV head
     tiles_of_head: Divisor
     tiles: Divisor  # of all heads
@@ -88,7 +90,7 @@ class Params:
         count, group = tensors.partials.shape[0] - batch, heads // kv_heads
         tiles = ceil_div(q_len * group, 16 * config.warps)
         options = config.features.restore(aux)
-        split_scale, score_mods = score_mods_of(options, scale, transposed=False)
+        split_scale, score_mods = score_mods_of(options, scale)
         divisor = Divisor.of(count)
         splits = Splits(cache.lengths, added, capacity, batch, q_len, window, divisor, config.keys)
         return Params(
@@ -128,14 +130,16 @@ class Decode:
     ) -> None:
         config, tensors = self.config, Tensors._make((*inputs, partials, owners))
         params = Params.of(config, tensors, scale, Window(*window), added, given, aux)
-        self.kernel.set_name_prefix(config.name)
-        self.kernel(params).launch(
-            grid=(ceil_div(params.splits.count.value * params.tiles.value, config.workers), 1, 1),
-            block=(32 * config.warps * config.workers, 1, 1),
+        launch(
+            self.kernel,
+            (params,),
+            config.name,
+            ctas=ceil_div(params.splits.count.value * params.tiles.value, config.workers),
+            threads=32 * config.warps * config.workers,
+            stream=stream,
             smem=config.smem_bytes,
             min_blocks_per_mp=1,
             use_pdl=config.arch == 90,
-            stream=stream,
         )
 
     @cute.kernel
@@ -205,13 +209,6 @@ class Worker:
     def threads(self) -> int:
         return 32 * self.params.config.warps
 
-    @property
-    def rows(self) -> list[tuple[Index, Index]]:
-        """The token and head of each of this thread's rows."""
-        group, warp_tile = self.params.group, self.qk.warp_tile
-        pairs = [group.divmod(self.first_row + warp_tile.row(r)) for r in warp_tile.thread_rows]
-        return [(token, self.kv_head * group.value + member) for token, member in pairs]
-
     def meet(self) -> None:
         if self.threads == 32:
             cute.arch.sync_warp()
@@ -269,8 +266,8 @@ class Partial:
         """The query, and the first of these blocks."""
         params, q = self.worker.params, self.worker.params.tensors.q
         first, end = self._seen_by_tile(first, end)
-        for row in cutlass.range_constexpr(2):
-            at = self.sequence, *self.worker.rows[row], 32 * (ptx.lane() & 3)
+        for r in cutlass.range_constexpr(2):
+            at = self.sequence, self.coords().row(r), self.coords().head(r), 32 * (ptx.lane() & 3)
             ptx.prefetch(gmem.nearest_address(q, at), "L2")
         for block in cutlass.range(first, minimum(end, first + params.config.ahead), unroll=1):
             token, own = self.token(block), ptx.lane() < params.config.keys
@@ -284,6 +281,12 @@ class Partial:
         for side, wanted in enumerate((is_first, is_last)):
             address = gmem.address_of(worker.params.tensors.owners, (self.sequence, side))
             ptx.store(address, [worker.split], when=leads & wanted)
+
+    def coords(self, first_key: Index = 0) -> Coords:
+        worker, params = self.worker, self.worker.params
+        place = self.sequence, worker.kv_head * params.group.value, worker.first_row, first_key
+        diagonal = block_info.diagonal(params.splits.window, self.band.rows, self.band.cols)
+        return Coords(worker.qk.warp_tile, *place, diagonal, group=params.group)
 
     def token(self, block: Index) -> Token:
         """This lane's."""
@@ -313,8 +316,9 @@ class Partial:
     def _query(self) -> Fragment | SmemTile:
         """Rows past the last token repeat it, and are not stored."""
         worker, params, tensor = self.worker, self.worker.params, self.worker.params.tensors.q
-        q = worker.qk.fragment(params.config.dim)
-        rows = [gmem.nearest_address(tensor, (self.sequence, *row, 0)) for row in worker.rows]
+        q, coords = worker.qk.fragment(params.config.dim), self.coords()
+        places = [(self.sequence, coords.row(r), coords.head(r), 0) for r in range(2)]
+        rows = [gmem.nearest_address(tensor, place) for place in places]
         for strip, k in q.warp_tile.squares():
             upper, lower = (params.format.query_words(row, k, tensor.shape[3]) for row in rows)
             q.set_square(strip, k, [upper[0], lower[0], upper[1], lower[1]])
@@ -324,31 +328,26 @@ class Partial:
         return worker.q
 
     def _apply_mods_and_mask(self, scores: Accumulator, block: Index) -> None:
-        params, rows, first_key = self.worker.params, self.worker.rows, block * self.worker.k.lines
-        diagonal = block_info.diagonal(params.splits.window, self.band.rows, self.band.cols)
+        params, coords = self.worker.params, self.coords(block * self.worker.k.lines)
         params.scale.apply_ahead(scores)
         for score_mod in params.score_mods:
-            score_mod.apply_to_rows(scores, self.sequence, rows, first_key - diagonal)
-        self._hide(scores, first_key)
+            score_mod.apply(scores, coords)
+        self._hide(scores, coords)
         if params.padding:
-            corner = Corner(self.sequence, 0, 0, first_key)
-            hide(scores, params.padding.visible(scores.warp_tile, corner), -INFINITY)
+            hide(scores, params.padding.visible(coords), -INFINITY)
 
     @cute.jit
-    def _hide(self, scores: Accumulator, first_key: Index) -> None:
-        if self.band.covers(0, self.band.rows, first_key, scores.warp_tile.cols) ^ True:
+    def _hide(self, scores: Accumulator, coords: Coords) -> None:
+        if self.band.covers(0, self.band.rows, coords.first_col, scores.warp_tile.cols) ^ True:
             ptx.keep_branch()
-            hide(scores, self._visible(first_key), -INFINITY)
-
-    def _visible(self, first_key: Index) -> Any:
-        tokens = enumerate(token for token, _ in self.worker.rows)
-        return {(r, 0): self.band.row_bits(token, first_key) for r, token in tokens}
+            hide(scores, self.band.visible(coords, check_rows=False), -INFINITY)
 
     def _write(self, out: Accumulator, softmax: Softmax) -> None:
         """In whole sectors of 32 bytes, which L2 need not fetch first."""
         params, row_sums, quad_lane = self.worker.params, softmax.row_sums(), ptx.lane() & 3
-        slot = self.worker.split + self.sequence
-        for r, (token, head) in enumerate(self.worker.rows):
+        slot, coords = self.worker.split + self.sequence, self.coords()
+        for r in out.warp_tile.thread_rows:
+            token, head = coords.row(r), coords.head(r)
             row = gmem.address_of(params.tensors.partials, (slot, head, token, 0))
             exists = token < self.band.rows
             for col, values in params.format.runs(out, r):

@@ -9,9 +9,9 @@ from cute_kernels.attention.kernels.arguments import fake_numbers, per_head
 from cute_kernels.attention.kernels.block_info import Block, BlockInfo, WorkTile
 from cute_kernels.attention.kernels.config import ForwardKernel
 from cute_kernels.attention.kernels.dropout import Dropout
-from cute_kernels.attention.kernels.mask import Corner, hide
+from cute_kernels.attention.kernels.mask import hide
 from cute_kernels.attention.kernels.params import Window
-from cute_kernels.attention.kernels.score_mod import score_mods_of
+from cute_kernels.attention.kernels.score_mod import ScoreMod, score_mods_of
 from cute_kernels.attention.kernels.softmax import INFINITY, Scale, Softmax, add_sink, scale_rows
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Divisor, Flag, Index, quotient, select
@@ -28,7 +28,7 @@ def forward_arguments(config: ForwardKernel) -> tuple[Any, ...]:
 class Params:
     block_info: BlockInfo
     scale: Scale
-    score_mods: tuple[Any, ...]
+    score_mods: tuple[ScoreMod, ...]
     dropout: Dropout | None
     sinks: cute.Tensor | None
     q_valid: cute.Tensor | None
@@ -50,8 +50,8 @@ class Params:
         tile = config.tile.queries, config.tile.keys
         return Params(
             BlockInfo.of(shape, window, options, ctas, tile, forward=True),
-            *score_mods_of(options, scale, transposed=False),
-            Dropout.of(options, transposed=False),
+            *score_mods_of(options, scale),
+            Dropout.of(options),
             options.sinks,
             options.q_valid,
             Divisor.of(quotient(q.shape[2], k.shape[2])),
@@ -65,14 +65,16 @@ class Params:
 
     def apply_mods_and_mask(self, scores: Accumulator, work: WorkTile, block: Block) -> None:
         """From Q·Kᵀ to what the softmax takes."""
+        coords = self.block_info.coords(scores.warp_tile, work, block, work.head)
         self.scale.apply_ahead(scores)
         for score_mod in self.score_mods:
-            score_mod.apply(scores, _corner(work, block), self.block_info.diagonal(work))
-        self.block_info.mask(scores, work, block, _corner(work, block), -INFINITY)
+            score_mod.apply(scores, coords)
+        self.block_info.mask(scores, work, block, coords, -INFINITY)
 
     def drop(self, weights: Accumulator, work: WorkTile, block: Block) -> None:
         if self.dropout:
-            hide(weights, self.dropout.kept(weights.warp_tile, _corner(work, block)), 0.0)
+            coords = self.block_info.coords(weights.warp_tile, work, block, work.head)
+            hide(weights, self.dropout.kept(coords), 0.0)
 
     def finish(self, softmax: Softmax, warp_tile: WarpTile, work: WorkTile) -> list[Float32]:
         """Writes the LSE, and returns the factors for the output's rows."""
@@ -109,7 +111,3 @@ class Params:
         exists = exists & (self.lse.shape[2] > 0)
         address = gmem.address_of(self.lse, (batch, head, first + row))
         ptx.store(address, [value], when=exists & wanted)
-
-
-def _corner(work: WorkTile, block: Block) -> Corner:
-    return Corner(work.batch, work.head, work.first_row, block.first_col)

@@ -18,6 +18,7 @@ from cute_kernels.attention.kernels.forward.common import Params, forward_argume
 from cute_kernels.attention.kernels.params import Window
 from cute_kernels.attention.kernels.softmax import Softmax
 from cute_kernels.device import gmem, ptx
+from cute_kernels.device.launch import launch
 from cute_kernels.device.smem import SharedMemory
 from cute_kernels.gemm.blocks.mma import WarpMma
 from cute_kernels.gemm.blocks.operand import AsyncOperand, wait_for_copies
@@ -66,13 +67,15 @@ class Forward:
             v=AsyncOperand(per_head(v), tile.keys, config.v_dim, threads, whole_vectors=True),
             params=params,
         )
-        self.kernel.set_name_prefix(config.name)
-        self.kernel(args).launch(
-            grid=(args.params.block_info.scheduler.count, 1, 1),
-            block=(threads, 1, 1),
+        launch(
+            self.kernel,
+            (args,),
+            config.name,
+            ctas=args.params.block_info.scheduler.count,
+            threads=threads,
+            stream=stream,
             smem=config.smem_bytes,
             min_blocks_per_mp=1,
-            stream=stream,
         )
 
     @cute.kernel

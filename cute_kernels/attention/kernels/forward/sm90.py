@@ -31,6 +31,7 @@ from cute_kernels.attention.kernels.softmax import Softmax
 from cute_kernels.attention.kernels.work_queue import WorkQueue
 from cute_kernels.device import gmem, ptx, tma
 from cute_kernels.device.integers import Index
+from cute_kernels.device.launch import launch
 from cute_kernels.device.pipeline import (
     WARPGROUP,
     PingPong,
@@ -100,14 +101,16 @@ class Forward:
             out=TmaStore.of(params.out, tile.store_slots),
             params=params,
         )
-        self.kernel.set_name_prefix(config.name)
-        self.kernel(args).launch(
-            grid=(args.params.block_info.scheduler.ctas, 1, 1),
-            block=(32 * tile.warps + WARPGROUP, 1, 1),
+        launch(
+            self.kernel,
+            (args,),
+            config.name,
+            ctas=args.params.block_info.scheduler.ctas,
+            threads=32 * tile.warps + WARPGROUP,
+            stream=stream,
             smem=config.smem_bytes,
             min_blocks_per_mp=1,
             use_pdl=True,
-            stream=stream,
         )
 
     @cute.kernel

@@ -110,9 +110,8 @@ class Quantize:
     ) -> None:
         across = ceil_div(scale.shape[3], BLOCK if self.by_column else 1)
         groups = ThreadGroups.of(group_threads, (*scale.shape[:3], across))
-        self.kernel.set_name_prefix(self.config.name)
-        call = self.kernel(x, values, scale, zero, bounds, groups, step)
-        groups.launch(call, stream, self.config.smem_bytes, self.config.resident)
+        arguments = x, values, scale, zero, bounds, groups, step
+        groups.launch(self.kernel, arguments, self.config, stream, self.config.resident)
 
     @cute.kernel
     def kernel(

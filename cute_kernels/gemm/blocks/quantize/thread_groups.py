@@ -9,6 +9,7 @@ from cutlass import Int32, cute
 
 from cute_kernels.device import ptx
 from cute_kernels.device.integers import Divisor, Flag, Index, ceil_div, quotient, select
+from cute_kernels.device.launch import launch
 from cute_kernels.gemm.blocks.quantize.config import MAX_GROUP, REDUCE_BYTES, SHARED_BLOCK, WARP
 
 Combine = Callable[[Int32, Int32], Int32]
@@ -44,17 +45,22 @@ class ThreadGroups:
     def threads(self) -> Index:
         return self.per_block * self.size.value
 
-    def launch(self, call: Any, stream: Any, smem: int = 0, resident: int = MAX_GROUP) -> None:
+    def launch(
+        self,
+        kernel: Any,
+        arguments: tuple[Any, ...],
+        config: Any,
+        stream: Any,
+        resident: int = MAX_GROUP,
+    ) -> None:
         """`resident` threads, which are at least a CTA, must fit an SM's registers."""
         # Said as a bound on threads: for `min_blocks_per_mp` above 1 the DSL needs a driver.
-        call.launch(
-            grid=(self.blocks, 1, 1),
-            block=(self.threads, 1, 1),
-            max_number_threads=(resident, 1, 1),
-            min_blocks_per_mp=1,
-            smem=smem,
-            stream=stream,
-        )
+        limits = {
+            "max_number_threads": (resident, 1, 1),
+            "min_blocks_per_mp": 1,
+            "smem": config.smem_bytes,
+        }
+        launch(kernel, arguments, config.name, self.blocks, self.threads, stream, **limits)
 
     def member(self, block: Index, thread: Index) -> Member:
         group, rank = self.size.divmod(thread)
