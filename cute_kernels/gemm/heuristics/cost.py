@@ -1,10 +1,8 @@
 """A model of a GEMM's time, in clocks. It only has to rank the ways of cutting up one product.
 
-It takes all ways at once, as arrays. The constants are fitted to an H100's times for some 16,000
-ways of 415 shapes: random ones, none of them in `gemm_random`, and 15 from other groups.
-`THROTTLED` and the taper's gain are fitted to 90 more random shapes, timed at the power limit.
-`EARLY_START`, `LATE_STORE` and the lead are measured apart. Ampere's own rates are an A100's, from
-its data sheet.
+It takes all ways at once, as arrays. The constants are fitted to an H100's times for shapes outside
+`gemm_random`: `THROTTLED` and the taper's gain to times at the power limit. `EARLY_START`,
+`LATE_STORE` and the lead are measured apart. Ampere's own rates are an A100's, from its data sheet.
 """
 
 from collections.abc import Callable

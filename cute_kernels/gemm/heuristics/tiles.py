@@ -6,10 +6,7 @@ from dataclasses import replace
 from cute_kernels.gemm.kernels.config import BITS, GemmKernel, GemmTile
 from cute_kernels.runtime.gpu import Gpu
 
-# Each gets as many of its stages as fit. Tiles of 256 rows are no faster, but for int4.
-# Dealing out a last wave's steps evenly (stream-K) loses most of its gain to the fp32 sums.
-# Stages twice as deep gain at most 4% where memory is the limit, and lose up to 24% elsewhere.
-# Fetching later tiles' operands to L2 only slows down a product that is bound by its stores.
+# Each gets as many of its stages as fit.
 SIXTEEN_BITS = (
     GemmTile(90, 128, 256, 64, 4, (2, 1), store_slots=2),
     GemmTile(90, 128, 192, 64, 5, (1, 1), ping_pong=True, store_slots=1),

@@ -84,10 +84,7 @@ class DecodeKernel:
         return max(self.workers * worker, HALF_AN_SM * (self.arch == 90))
 
     def fitted(self, smem_limit: int) -> "DecodeKernel":
-        """One warp for each scheduler keeps up with memory, unless it has more to compute.
-
-        More stages are slower, and a hint that the keys leave L2 first gains nothing.
-        """
+        """One warp for each scheduler keeps up with memory, unless it has more to compute."""
         warps = 4 if self.itemsize == 2 and self.warps == 1 else 8
         stages = 2 if self.itemsize == 1 and self.warps == 1 else 3
         counts = range(warps // self.warps, 0, -1)
