@@ -10,7 +10,7 @@ import torch
 from cute_kernels.attention import heuristics
 from cute_kernels.runtime import plans, toolchain
 from cute_kernels.runtime.gpu import forced_arch
-from tests.support import harness, mock_kernels, order
+from tests.support import harness, mock_kernels, order, tiers
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("seeded")
@@ -28,22 +28,22 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    tiers.is_full = config.getoption("full")
     config.addinivalue_line("markers", "full: takes long on a CPU, so it runs only with --full")
+    config.addinivalue_line(
+        "markers",
+        "full_except(name=value or list): `full`, but for the cases with these parameters",
+    )
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
     config.addinivalue_line("markers", "memcheck: ragged shapes to run under compute-sanitizer")
     config.addinivalue_line("markers", "slow: takes long on a GPU, so it starts early")
 
 
-def is_quick(item):
-    """The tiers divide only the tests that need no GPU, so `-m gpu` runs all of those that do."""
-    return not item.get_closest_marker("full") or bool(item.get_closest_marker("gpu"))
-
-
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("full"):
-        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
-        items[:] = filter(is_quick, items)
+    if not tiers.is_full:
+        config.hook.pytest_deselected(items=[item for item in items if not tiers.is_quick(item)])
+        items[:] = filter(tiers.is_quick, items)
     items[:] = order.spread(items, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
     gc.freeze()  # or every compile's garbage has the collector walk all that is imported
 

@@ -20,6 +20,7 @@ def run_demo():
     return CliRunner().invoke(app, ["demo"], catch_exceptions=False, env={"COLUMNS": "120"})
 
 
+@pytest.mark.full
 def test_without_a_gpu_both_kernels_compile_for_every_target(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     result = run_demo()

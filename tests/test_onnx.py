@@ -69,6 +69,7 @@ def results(model, dtype=torch.float32, device="cpu"):
 
 
 @pytest.mark.parametrize("attend", [padded, with_options, merged_with_sdpa])
+@pytest.mark.full_except(attend=padded)
 def test_onnxruntime_agrees(attend):
     torch.manual_seed(0)
     model = Block(attend)
@@ -78,6 +79,7 @@ def test_onnxruntime_agrees(attend):
 
 @on("cpu", "native")
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_half_precision_model(device):
     torch.manual_seed(0)
     model, exact = (Block(padded).half().to(device), Block(padded).double())
@@ -109,6 +111,7 @@ def mask(q, k, v, valid):
 
 
 @pytest.mark.parametrize("attend", [dropout, varlen, kvcache, mask])
+@pytest.mark.full_except(attend=dropout)
 def test_what_onnx_cannot_express_is_named(attend):
     message = f"(?i){attend.__name__} cannot be exported"
     with pytest.raises(torch.onnx.OnnxExporterError, match=message):

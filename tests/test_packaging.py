@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import cute_kernels as ck
 
 ROOT = Path(__file__).parents[1]
@@ -16,6 +18,7 @@ def files(root):
     return {path.relative_to(root) for path in paths if path.suffix in (".py", ".typed")}
 
 
+@pytest.mark.full
 def test_an_installed_wheel_is_whole_and_shares_the_checkouts_cache(tmp_path):
     # A copy, because setuptools leaves its work in the source folder and reuses it.
     source, site = tmp_path / "source", tmp_path / "site"

@@ -34,12 +34,14 @@ def check(q, k, v, **options):
 
 
 @pytest.mark.parametrize("causal", MASKS)
+@pytest.mark.full_except(device="mock")
 def test_lengths(device, causal):
     for lengths in (1, 1), (2, 5), (5, 2), (129, 257), (257, 129), (300, 7), (1, 700), (512, 512):
         check_attention(AttentionCase(*lengths, causal=causal), device)
 
 
 @pytest.mark.parametrize("dim", range(16, 257, 16))
+@pytest.mark.full_except(device="mock", dim=[16, 96, 256])
 def test_every_head_dim(device, dim):
     # These share a kernel. Between them the tests reach every remainder by 8.
     for short in 0, 8, 1 + dim // 16 % 7, 15:

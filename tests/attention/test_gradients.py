@@ -43,6 +43,7 @@ def check(*tensors, deterministic=False, **options):
 
 @both_modes
 @pytest.mark.parametrize("causal", [False, True, "top_left"])
+@pytest.mark.full_except(device="mock", causal=True, deterministic=False)
 def test_lengths(device, causal, deterministic):
     for lengths in (1, 1), (2, 5), (5, 2), (129, 257), (257, 129), (300, 7), (1, 700), (512, 512):
         case = AttentionCase(*lengths, causal=causal, deterministic=deterministic)
@@ -51,6 +52,7 @@ def test_lengths(device, causal, deterministic):
 
 @both_modes
 @pytest.mark.parametrize("heads, kv_heads", [(7, 1), (6, 2), (14, 2)])
+@pytest.mark.full_except(device="mock")
 def test_a_group_of_heads_split_among_ctas(device, heads, kv_heads, deterministic):
     case = AttentionCase(77, 150, causal=True, heads=heads, kv_heads=kv_heads)
     check_gradients(replace(case, deterministic=deterministic), device)

@@ -87,11 +87,13 @@ def test_head_dims(device, case):
     },
     ["e5m2"],
 )
+@pytest.mark.full_except(device="mock")
 def test_other_formats(device, case):
     check_cases(device, case)
 
 
 @each({"int8": INT8, "fp8": FP8})
+@pytest.mark.full_except(device="mock")
 def test_static_scales(device, case):
     check_cases(device, *(case.having(scales=x, added=2) for x in ("head", "tensor", "expanded")))
 
@@ -110,6 +112,7 @@ def test_shared_pages(device):
 
 
 @each({"paged": PAGED}, ["paged"])
+@pytest.mark.full_except(device="mock")
 def test_masks(device, case):
     masks = [(False, None), ("top_left", None), (False, (40, 2)), ("top_left", (2, None))]
     masks += [(True, (left, None)) for left in (0, 31, 100)]
@@ -144,11 +147,13 @@ def test_a_window_weighs_exactly_its_keys(device, left):
     },
     ["all"],
 )
+@pytest.mark.full_except(device="mock")
 def test_score_options(device, case):
     check_cases(device, case)
 
 
 @each({"paged": SMALL}, hosts=["mock"])
+@pytest.mark.full
 def test_very_uneven_lengths(device, case):
     random = Random(0)
     lengths = [int(2 ** random.uniform(0, 9)) for _ in range(70)]
@@ -182,6 +187,7 @@ def test_lengths_of_zero_give_zeros(device, case):
 
 @pytest.mark.memcheck
 @each(KINDS, ["paged", "int8"])
+@pytest.mark.full_except(device="mock")
 def test_wrong_indices_stay_inside_the_cache(device, case):
     lengths = 96, 97, 2**31 - 1, -1, -(2**31), 94, 50
     case = case.having(lengths=lengths, capacity=96, bad_pages=bool(case.page_size))

@@ -112,6 +112,7 @@ def test_launches_fit_the_kernels_signature(gpu, monkeypatch):
 
 
 @pytest.mark.parametrize("gpu", TARGETS.values(), ids=lambda gpu: gpu.target)
+@pytest.mark.full_except(gpu=TARGETS["sm_90"])
 def test_build(gpu):
     fields = "lengths", "page_table", "k_scale", "v_scale", "k_zero", "v_zero"
     vectors = gpu.target in ("sm_86", "sm_90a")

@@ -62,6 +62,7 @@ class OwnOps(TorchDispatchMode):
 @on("mock", "native")
 @cases(*CASES)
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.full_except(case=INT8, dynamic=False)
 def test_compile(device, case, dynamic):
     torch.compiler.reset()
     compiled = torch.compile(attend, fullgraph=True, dynamic=dynamic, backend="aot_eager")
@@ -71,6 +72,7 @@ def test_compile(device, case, dynamic):
 
 
 @usual
+@pytest.mark.full_except(device="mock")
 def test_compile_with_both_caches_in_one_tensor_and_an_integer_length(device):
     def step(caches, length):
         return attend(

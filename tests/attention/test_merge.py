@@ -205,6 +205,7 @@ def test_ragged_shapes_that_end_with_their_allocation(device):
 
 @on("mock", "native")
 @both_forms
+@pytest.mark.full
 def test_compile(device, merge):
     torch.compiler.reset()
     compiled = torch.compile(merge, fullgraph=True, dynamic=True, backend="aot_eager")

@@ -93,6 +93,7 @@ def test_a_policy_that_saves_an_earlier_random_op(device):
 
 @every_function
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.full_except(device="mock", fn=dense, dynamic=False)
 def test_compile(device, fn, dynamic):
     torch.compiler.reset()
     compiled = torch.compile(fn, fullgraph=True, dynamic=dynamic, backend="aot_eager")
@@ -101,6 +102,7 @@ def test_compile(device, fn, dynamic):
         check_equal(train(compiled, inputs), train(fn, inputs))
 
 
+@pytest.mark.full
 def test_compile_with_a_prepared_mask_and_numpy_sides(device):
     def fn(q, k, v, mask, left):
         return ck.flash_attention(q, k, v, attn_mask=mask, window=[left, 2])

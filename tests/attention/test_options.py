@@ -55,6 +55,7 @@ def test_a_write_past_an_allocation_is_found():
 
 @on("cpu", "mock")
 @pytest.mark.parametrize("kit", KITS)
+@pytest.mark.full_except(device="mock")
 def test_options_on_the_host(device, kit):
     case = Case(kit, 140, q_lens=(70, 0, 31))
     check_cases(device, case, replace(case, q_len=70, causal=True, window=(30, None)))
@@ -133,6 +134,7 @@ def test_a_window_is_not_off_by_one(device, kit):
 
 
 @kits("padding", "q_valid", "kv_valid")
+@pytest.mark.full
 def test_padding(device, kit):
     case = Case(kit, 450, batch=4, heads=2, kv_heads=1)
     check_cases(
@@ -171,6 +173,7 @@ def test_nan_in_padding_changes_no_bit(device, kit, names):
 
 
 @kits("segments", "mix_ac")
+@pytest.mark.full
 def test_segments(device, kit):
     case = Case(kit, 600, heads=2, kv_heads=1, mask="all")
     styles = {"sorted": True, "recurring": False, "scattered": True, "single": False}

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import cute_kernels as ck
@@ -26,12 +26,13 @@ from tests.support.harness import (
     normal,
     place,
 )
+from tests.support.tiers import examples
 
 small = st.integers(1, 3)
 dims = st.sampled_from([8, 16, 24, 1, 5, 13])
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(st.tuples(small, small, small, small, small, dims, dims), st.data())
 def test_any_call(sizes, data):
     torch.manual_seed(0)
@@ -72,6 +73,7 @@ def test_backward_copies_no_addressable_view(launches, order):
     assert backward.pointers[7:] == [t.data_ptr() for t in results]
 
 
+@pytest.mark.full
 def test_every_head_dim_is_widened_with_zeros(launches):
     for dim in range(1, 257):
         check_widening(dim)

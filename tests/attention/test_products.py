@@ -47,6 +47,7 @@ def test_tile_product(device, product):
 @pytest.mark.parametrize(
     "target, instruction", [("sm_90", "wgmma.mma_async"), ("sm_80", "mma.sync")]
 )
+@pytest.mark.full_except(target="sm_90")
 def test_tile_products_compile_to_tensor_core_code(target, instruction):
     gpu = TARGETS[target]
     for _, product in forward_products(gpu, 64):

@@ -38,6 +38,7 @@ def values(q_len, k_len, dim, heads, bshd):
 @pytest.mark.parametrize("product", [scores, values])
 @every_layout
 @every_dim
+@pytest.mark.full_except(device="mock")
 def test_small_sizes(device, product, bshd, dim):
     for heads in 7, 8:
         for q_len, k_len in LENGTHS:

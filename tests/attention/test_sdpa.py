@@ -46,6 +46,7 @@ def unfused(q, k, v, mask=None, **options):
 
 @on("cpu", "mock", "native")
 @pytest.mark.parametrize("name, kind", CASES)
+@pytest.mark.full_except(device="mock")
 def test_as_torch(device, name, kind):
     q_dims, kv_dims, mask_shape, options = CALLS[name]
     q, dout = normal(2, *q_dims, Q_LEN, DIM, device=device)

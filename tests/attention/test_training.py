@@ -199,6 +199,7 @@ def test_checkpoint(device, options, forward_launches):
 
 
 @host_side
+@pytest.mark.full
 def test_compile_with_dynamic_shapes_and_scales(device):
     def fn(q, k, v, scale):
         return ck.flash_attention(q, k, v, causal=True, scale=scale, deterministic=True), None

@@ -22,11 +22,13 @@ UNEQUAL = {"q_lens": (130, 40, 0, 1, 270, 0), "k_lens": (17, 0, 50, 260, 300, 0)
 
 
 @kits(*VARLEN, hosts=("cpu", "mock"))
+@pytest.mark.full_except(device="mock")
 def test_varlen(device, kit):
     check_cases(device, Case(kit), Case(kit, causal=True, kv_heads=4, order="bhsd"))
 
 
 @kits(*VARLEN)
+@pytest.mark.full
 def test_unequal_queries_and_keys(device, kit):
     case = Case(kit, heads=2, kv_heads=1, slope_dims="bh", **UNEQUAL)
     check_cases(

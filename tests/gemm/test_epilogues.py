@@ -147,6 +147,7 @@ def test_everything_at_once(device, m):
 
 
 @both_families
+@pytest.mark.full_except(device="mock")
 def test_everything_at_once_over_more_tiles_than_sms(device):
     m, n = 4100, 2101
     check(*operands(integers, m, n, 72, device), **whole_epilogue(integers, m, n, device))
@@ -189,12 +190,14 @@ def check_gated(device, activation, m, width, with_bias):
 
 @both_families
 @pytest.mark.parametrize("m, width", [(1, 333), (5, 77), (M, 72), (M, 5), (2100, 1096)])
+@pytest.mark.full_except(m=[1, 5, M])
 def test_swiglu(device, m, width):
     check_gated(device, "swiglu", m, width, with_bias=True)
 
 
 @own_kernels
 @pytest.mark.parametrize("m, width", [(5, 72), (2100, 1091)])
+@pytest.mark.full_except(m=5)
 def test_geglu(device, m, width):
     check_gated(device, "geglu", m, width, with_bias=False)
 

@@ -122,6 +122,7 @@ def test_opcheck(device, form):
     torch.library.opcheck(torch.ops.cute_kernels.grouped_matmul.default, arguments)
 
 
+@pytest.mark.full
 def test_compile_with_dynamic_shapes(launches):
     torch.compiler.reset()
     compiled = torch.compile(ck.grouped_matmul, fullgraph=True, dynamic=True, backend="aot_eager")

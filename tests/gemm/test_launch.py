@@ -16,12 +16,14 @@ from cute_kernels.gemm.kernels.split_k import SplitK
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
 from tests.support.signatures import checking_load
+from tests.support.tiers import examples
 
 
 def call(m, n, k):
     return GemmProblem(m, n, k, 1, ("bfloat16",) * 2, "bfloat16", True, True, False, "rows", True)
 
 
+@examples(100)
 @example(sizes=(700, 900, 3000), target="sm_90")  # deep enough for a lead
 @given(sizes=st.tuples(*[st.integers(1, 1500)] * 3), target=st.sampled_from(["sm_90", "sm_86"]))
 def test_the_parts_of_any_choice_cover_every_step_once(sizes, target):

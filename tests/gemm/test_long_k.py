@@ -40,6 +40,7 @@ def product(a, b):
     ],
     ids=lambda case: f"{case.m}x{case.n}x{case.k}-{case.layout}",
 )
+@pytest.mark.full_except(device="mock")
 def test_products(device, case):
     check_matmul(matmul, case, device)
 

@@ -176,6 +176,7 @@ def test_autograd_notices_that_out_was_written(device):
 
 @on("mock", *BUDGETS)
 @pytest.mark.parametrize("batch", [(65536,), (65537, 2)], ids=str)
+@pytest.mark.full_except(batch=(65536,))
 def test_more_batches_than_a_grid_dimension(device, batch):
     a, b = integers(*batch, 16, 16, device=device), integers(*batch, 16, 16, device=device)
     check_equal(ck.matmul(a, b.mT), (a.float() @ b.mT.float()).to(a.dtype))

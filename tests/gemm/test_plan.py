@@ -4,13 +4,14 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import cute_kernels as ck
 from cute_kernels.runtime.layout import Layout
 from tests.support import mock_kernels, strategies
 from tests.support.harness import check_equal, check_exact_product, check_guards, integers
+from tests.support.tiers import examples
 
 sizes = st.sampled_from([1, 2, 3, 8, 9, 16])
 
@@ -29,7 +30,7 @@ def shapes(draw):
     return operand(m, k), operand(k, n)
 
 
-@settings(max_examples=1000)
+@examples(1000)
 @given(shapes(), st.sampled_from([torch.bfloat16, torch.float32]), st.booleans(), st.data())
 def test_any_call(shapes, dtype, with_out, data):
     torch.manual_seed(0)
@@ -60,7 +61,7 @@ def widened(tensor):
     return None if tensor is None else tensor.detach().double().requires_grad_()
 
 
-@settings(max_examples=500)
+@examples(500)
 @given(shapes(), st.booleans(), st.sampled_from([None, "relu"]), st.data())
 def test_any_epilogue(shapes, empty, activation, data):
     torch.manual_seed(0)
@@ -80,7 +81,7 @@ def test_any_epilogue(shapes, empty, activation, data):
     check_guards(out)
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(st.lists(st.integers(1, 3), max_size=3), sizes, sizes, st.data())
 def test_any_gated_call(batch, n, k, data):
     torch.manual_seed(0)
@@ -92,7 +93,7 @@ def test_any_gated_call(batch, n, k, data):
     torch.testing.assert_close(result, ck.reference.linear(x, weight, bias, activation="swiglu"))
 
 
-@settings(max_examples=400)
+@examples(400)
 @given(shapes(), st.data())
 def test_any_gradient(shapes, data):
     torch.manual_seed(0)
@@ -112,7 +113,7 @@ def test_any_gradient(shapes, data):
     check_equal(list(results), [x.to(leaf.dtype) for x, leaf in zip(expected, leaves, strict=True)])
 
 
-@settings(max_examples=500)
+@examples(500)
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 9)), max_size=4))
 def test_self_overlap_agrees_with_brute_force(dims):
     layout = Layout(tuple(size for size, _ in dims), tuple(stride for _, stride in dims))

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import cute_kernels as ck
@@ -23,6 +23,7 @@ from cute_kernels.runtime.gpu import TARGETS
 from cute_kernels.runtime.layout import Layout, dense
 from tests.support import signatures
 from tests.support.harness import check_equal, normal, on, param, place, poison_free_memory
+from tests.support.tiers import examples
 
 INT8, E4M3, E5M2 = torch.int8, torch.float8_e4m3fn, torch.float8_e5m2
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -274,7 +275,7 @@ def layouts(draw):
     return Layout(shape, tuple(x * draw(st.sampled_from([1, 1, 1, 1, 0])) for x in strides))
 
 
-@settings(max_examples=50)
+@examples(50)
 @given(layouts(), st.sampled_from(BLOCKS), st.booleans())
 def test_threads_take_each_element_once_with_its_own_scale(x, block, short_teams):
     with pytest.MonkeyPatch.context() as patch:

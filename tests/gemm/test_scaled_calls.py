@@ -217,6 +217,7 @@ def test_parameters_and_meta_tensors(launches):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.full_except(dynamic=False)
 def test_compile(launches, dynamic):
     def layer(a, b, scale, number):
         hidden = ck.scaled_matmul(a, b, scale, number)

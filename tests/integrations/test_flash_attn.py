@@ -204,6 +204,7 @@ def test_a_cache_runs_the_forward_and_raises_in_the_backward(device, name, train
 
 
 @pytest.mark.parametrize("name", ["varlen", "paged"])
+@pytest.mark.full
 def test_a_compiled_cache_call_raises_only_in_the_backward(name):
     torch.compiler.reset()
     q, (k, v) = normal("cpu", 1, 3, 4, 64).requires_grad_(), normal("cpu", 2, 2, 16, 2, 64)

@@ -205,6 +205,7 @@ def train(function, x, *args, **kwargs):
 
 @host_side
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.full_except(backend=None)
 def test_torchs_own_transformer(device, served, backend):
     model, x, hidden = encoder(device)
     exact = train(deepcopy(model).double(), x.double(), src_key_padding_mask=hidden)
@@ -290,6 +291,7 @@ def test_a_checkpointed_layer_with_its_backward_after_the_block(served, reentran
     assert len(served) == 4 + 2
 
 
+@pytest.mark.full
 def test_the_compilers_disk_cache_tells_the_routes_apart(served, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     tensors, counts = qkv("cpu"), []

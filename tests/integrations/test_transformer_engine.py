@@ -120,6 +120,7 @@ def policy(ids, kind="padding", left=-1, **others):
 
 
 @pytest.mark.parametrize("how", ["auto", "grouped", "gaps", "compiled"])
+@pytest.mark.full_except(how=["auto", "grouped", "gaps"])
 def test_each_policy_masks_its_own_sequences(qkv, how):
     policies = [policy([0, 2], PADDING[2], 1), policy([], PADDING[1]), policy([1])]
     mask = visible(PADDING[2], 1)

@@ -179,6 +179,7 @@ def generate_forced(device, steps=5, **options):
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("name", DECODERS)
 @pytest.mark.slow
+@pytest.mark.full_except(device="mock", side="left")
 def test_decoders_train_on_padded_batches(device, compare, calls, name, side):
     compare(build(name, device), train_padded(device, side))
     assert all(call - {"window", "sinks"} == {"q_valid", "kv_valid"} for call in calls)
@@ -354,6 +355,7 @@ def test_a_users_square_mask(device, compare, kind):
 @also_on_ampere
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.full_except(device="mock", name=["llama", "gemma2"])
 def test_generate_with_left_padding(device, compare, calls, name, cache):
     compare(build(name, device), generate_forced(device, cache_implementation=cache))
     assert not any("attn_mask" in call for call in calls)
@@ -386,6 +388,7 @@ def test_a_window_over_a_cache_that_keeps_everything(device, compare):
     compare(build("mistral", device), run)
 
 
+@pytest.mark.full
 def test_a_pretrained_model_writes_the_same_text():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
@@ -431,6 +434,7 @@ def compiled(function, masks):
         ("llama", "overlaid"),
     ],
 )
+@pytest.mark.full_except(name="modernbert")
 def test_compile(device, name, kind):
     model, masks, valid = build(name, device), [], padding(device, "right")
     inputs = {"input_ids": tokens(device), "attention_mask": valid}
@@ -461,6 +465,7 @@ def test_compiled_windows_on_both_sides_keep_their_packing():
 
 
 @on_cpu
+@pytest.mark.full
 def test_compiled_decoding_from_a_static_cache(device):
     config = hf.CompileConfig(fullgraph=True, backend="eager", mode=None)
     config._compile_all_devices = True

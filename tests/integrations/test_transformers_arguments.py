@@ -80,6 +80,7 @@ def test_a_jump_is_eagers_whether_or_not_the_mask_gets_positions(device, compare
 
 
 @pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.full
 def test_a_compiled_jump_is_eagers(use_cache):
     model = build("llama", "cpu", num_hidden_layers=1).train()
     inputs = one_row("cpu", "jump", use_cache=use_cache)

@@ -93,6 +93,7 @@ def test_a_cache_that_cannot_be_written_fails_it(folder):
     assert result.exit_code == 1 and f"Cannot write to {folder}" in result.output
 
 
+@pytest.mark.full
 def test_other_processes_fill_the_cache(caplog):
     caplog.set_level(logging.INFO, "cute_kernels")
     jobs = [(ScaleKernel(factor), "sm_80") for factor in range(6)]

@@ -115,6 +115,7 @@ def asked_for(gpu, function, *arguments):
 
 
 @pytest.mark.parametrize(("target", "config"), GEMMS + ATTENTIONS)
+@pytest.mark.full_except(config=[config for _, config in (GEMMS[0], GEMMS[3], *ATTENTIONS)])
 def test_plans_ask_for_nothing_outside_the_list(target, config):
     op, rng = operator_for(config, TARGETS[target]), random.Random(0)
     make_inputs = gemm_inputs if isinstance(config, ck.GemmConfig) else attention_inputs

@@ -138,6 +138,7 @@ def test_inference_mode(world):
 
 @with_ranks(2)
 @on_every_rank
+@pytest.mark.full
 def test_compiles_as_one_graph(world):
     (whole, model), x = models("swiglu"), normal(2, 5, WIDTH)
     tensor_parallel(model, mesh(), local=False)

@@ -18,6 +18,7 @@ from tests.integrations.distributed.world import TIMEOUT
 TINY = ring.Problem(length=64, ranks=4, heads=2, kv_heads=1)
 
 
+@pytest.mark.full
 def test_example_trains_like_one_process():
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

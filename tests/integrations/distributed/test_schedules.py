@@ -50,6 +50,7 @@ def run_ranks(problem, ranks, layout, deterministic=False):
 @on("cpu", "mock", "native", "sm_80")
 @pytest.mark.parametrize("kit", ["plain128", "padding"])
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.full_except(device="mock", kit="padding")
 def test_schedules_equal_a_single_call(device, kit, causal):
     """They meet a single call's bound against fp64, and against that call but for a rounding."""
     length = 1200 if device == "cuda" else 96  # chunks end inside tiles

@@ -71,7 +71,9 @@ def on_every_rank(body):
 
 
 def with_ranks(*counts):
-    return pytest.mark.parametrize("world", counts, indirect=True)
+    """The quick tier takes the first count."""
+    worlds = [counts[0], *(pytest.param(count, marks=pytest.mark.full) for count in counts[1:])]
+    return pytest.mark.parametrize("world", worlds, indirect=True)
 
 
 def _join(store, rank, ranks):
