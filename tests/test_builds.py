@@ -1,4 +1,7 @@
-"""Every tile that can be chosen, compiled to a real binary for each target. Needs no GPU."""
+"""Every tile that can be chosen, compiled to a real binary for each target. Needs no GPU.
+
+Spills depend on the target and the head dim, so only the full tier rules them out.
+"""
 
 import itertools
 import os
@@ -6,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sysconfig
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -14,7 +18,7 @@ from cute_kernels.attention.backward import kernels
 from cute_kernels.attention.heuristics import all_forward_tiles
 from cute_kernels.attention.kernels.config import ForwardKernel, PrePostKernel, padded_dim
 from cute_kernels.attention.kernels.decode.config import DecodeKernel
-from cute_kernels.attention.kernels.params import Features
+from cute_kernels.attention.kernels.params import PLAIN, Features
 from cute_kernels.gemm.heuristics import tiles
 from cute_kernels.gemm.kernels.config import Epilogue, GemmKernel, Granularity, Quantization
 from cute_kernels.runtime.compiler import build
@@ -181,6 +185,44 @@ def cases():
         yield gpu, ForwardKernel("bfloat16", 128, 128, next(iter(all_forward_tiles(gpu, 128, 128))))
 
 
+def variant(config):
+    """What sets a kernel's code apart, but for its target, dtypes, layouts and head dims."""
+    if isinstance(config, GemmKernel):
+        options = config.method, config.split, config.epilogue, config.groups
+        return config.program, tile_shape(config.tile), *options
+    if isinstance(config, DecodeKernel):
+        return config.program, config.cache_dtype, config.cache
+    gradients = getattr(config, "gradients", None)
+    # An option's code is the same in every tile.
+    tile = tile_shape(config.tile) if config.features == PLAIN else None
+    return config.program, tile, gradients, config.features
+
+
+def tile_shape(tile):
+    """Without the buffers, whose number follows from the shared memory that is left."""
+    buffers = "stages", "q_stages", "held_stages", "store_slots"
+    return tuple(value for name, value in vars(tile).items() if name not in buffers)
+
+
+def quick_cases():
+    """Each variant once, for the target that has had the fewest turns."""
+    by_variant, turns = {}, Counter()
+    for gpu, config in cases():
+        by_variant.setdefault(variant(config), []).append((gpu, config))
+    for found in by_variant.values():
+        # The last has the largest head dims.
+        gpu, config = min(reversed(found), key=lambda case: turns[case[0].target])
+        turns[gpu.target] += 1
+        yield gpu, config
+
+
+def tiered_cases():
+    quick = list(quick_cases())
+    for gpu, config in cases():
+        marks = [] if (gpu, config) in quick else [pytest.mark.full]
+        yield pytest.param(gpu, config, id=f"{gpu.target}-{config.name}", marks=marks)
+
+
 def disassemble(cubin, folder):
     search = [f"{sysconfig.get_path('purelib')}/nvidia/cu13/bin", *os.get_exec_path()]
     nvdisasm = shutil.which("nvdisasm", path=os.pathsep.join(search))
@@ -204,10 +246,7 @@ def wgmma_is_serialised(sass):
     return all("gsb0" in line for line in sass.splitlines() if "GMMA" in line)
 
 
-@pytest.mark.parametrize(
-    ("gpu", "config"),
-    [pytest.param(gpu, config, id=f"{gpu.target}-{config.name}") for gpu, config in cases()],
-)
+@pytest.mark.parametrize(("gpu", "config"), list(tiered_cases()))
 def test_build(gpu, config, tmp_path):
     built = build(config, gpu.target)
     assert 0 < built.resources.smem_bytes <= gpu.smem_limit
@@ -246,6 +285,7 @@ def test_every_combination_fits_shared_memory(gpu):
 
 @pytest.mark.parametrize("step", ["Preprocess", "Postprocess", "SumGroups"])
 @pytest.mark.parametrize("gpu", TARGETS.values(), ids=lambda gpu: gpu.target)
+@pytest.mark.full_except(gpu=[TARGETS["sm_80"], TARGETS["sm_90"]])
 def test_side_passes_build(gpu, step):
     assert build(PrePostKernel(step, "float16", gpu.arch), gpu.target).resources.spill_bytes == 0
 
