@@ -15,6 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import cute_kernels as ck
 from cute_kernels.runtime import plans
@@ -25,8 +26,10 @@ from tests.support.harness import (
     integers,
     normal,
     on,
+    param,
     place,
 )
+from tests.support.op_table import SIZES, TABLE, draw, run
 
 every_function = pytest.mark.parametrize("fn", [ck.matmul, ck.flash_attention])
 host_side = on("cpu", "mock", "native")  # where the choice of kernel makes no difference
@@ -38,19 +41,49 @@ def inputs(fn, device, length=40):
     return AttentionCase(length, length + 9).draw(integers, device)
 
 
+PLAIN = {"plain_matmul": ck.matmul, "plain_flash_attention": ck.flash_attention}
+MOCKED = [name for name in TABLE if name not in ("quantize", "int4_linear")]
+ROWS = [param("mock" if name in MOCKED else "cpu", name) for name in TABLE]
+PLAIN_CALLS = [param(device, name) for device in ("cpu", "mock", "native") for name in PLAIN]
+every_row = pytest.mark.parametrize(("device", "name"), ROWS, indirect=["device"])
+every_call = pytest.mark.parametrize(("device", "name"), PLAIN_CALLS + ROWS, indirect=["device"])
+
+
+def call(name, device):
+    """A function, tensors that want no gradient, and the places of those that could have one."""
+    if name in PLAIN:
+        tensors = inputs(PLAIN[name], device)
+        return PLAIN[name], tensors, range(len(tensors))
+    function, specs = TABLE[name]
+    tensors = [x.detach() for x in draw(name, SIZES[0], device)]
+    return function, tensors, [i for i, spec in enumerate(specs) if spec.trains]
+
+
+def results(fn, tensors):
+    """With the same dropout each time, and on copies, because some calls write in place."""
+    torch.manual_seed(1)
+    return tree_leaves(fn(*(x if x.requires_grad else x.clone() for x in tensors)))
+
+
+def replaced(tensors, i, tensor):
+    return [*tensors[:i], tensor, *tensors[i + 1 :]]
+
+
 # Autograd and autocast.
 
 
-@host_side
-@every_function
+@every_call
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_parameters(device, fn, mode):
-    tensors = inputs(fn, device)
-    for i, tensor in enumerate(tensors):
-        arguments = [*tensors[:i], torch.nn.Parameter(tensor), *tensors[i + 1 :]]
+def test_parameters(device, name, mode):
+    fn, tensors, differentiable = call(name, device)
+    expected = results(fn, tensors)
+    with mode():
+        check_equal(results(fn, tensors), expected)
+    for i in differentiable:
+        arguments = replaced(tensors, i, torch.nn.Parameter(tensors[i]))
         with mode():
-            check_equal(fn(*arguments), fn(*tensors))
-        assert fn(*arguments).requires_grad
+            check_equal(results(fn, arguments), expected)
+        assert results(fn, arguments)[0].requires_grad
 
 
 @host_side
@@ -60,9 +93,9 @@ def test_out_in_inference_mode(device):
         check_equal(ck.matmul(a, b, out=a.new_empty(40, 24)), ck.matmul(a, b))
 
 
-@every_function
-def test_no_derivative_is_silently_dropped(fn):
-    first, *rest = inputs(fn, "cpu")
+@pytest.mark.parametrize("name", [*PLAIN, *(x for x in TABLE if TABLE[x][1][0].trains)])
+def test_no_derivative_is_silently_dropped(name):
+    fn, (first, *rest), _ = call(name, "cpu")
     with forward_ad.dual_level(), pytest.raises(ValueError, match="forward-mode"):
         fn(forward_ad.make_dual(first, first), *rest)
     with pytest.raises(ValueError, match="forward-mode"):
@@ -81,6 +114,22 @@ def test_autocast(device, fn):
     expected = fn(first, *rest)
     with torch.no_grad(), torch.autocast(device, torch.bfloat16):
         check_equal(fn(first.half(), *(torch.nn.Parameter(t.float()) for t in rest)), expected)
+
+
+AUTOCAST = [name for name in TABLE if TABLE[name][1][0].trains and name != "merge_attention"]
+
+
+@pytest.mark.parametrize("name", AUTOCAST)
+def test_autocast_trains_fp32_parameters(launches, name):
+    function, tensors = TABLE[name][0], draw(name, SIZES[0], "cpu")
+    expected, _, gradients = run(function, tensors)
+    wide = [x.float() if x.requires_grad else x for x in tensors]
+    with torch.autocast("cpu", torch.bfloat16):
+        actual, _, wide_gradients = run(function, wide)
+    check_equal(actual, expected)
+    assert {x.dtype for x in wide_gradients} == {torch.float32}
+    # A bias stays in fp32, so its gradient is not rounded.
+    check_equal([x.to(y.dtype) for x, y in zip(wide_gradients, gradients, strict=True)], gradients)
 
 
 def test_autocast_leaves_alone_what_torch_does():
@@ -123,6 +172,36 @@ def test_a_mode_sees_the_op(launches, fn, mode):
     check_equal(result, fn(*tensors))
 
 
+@every_row
+def test_both_kinds_of_mode_see_the_same_ops(device, name):
+    fn, tensors, _ = call(name, "cpu")
+    seen = []
+    for mode in DispatchRecorder, FunctionRecorder:
+        with mode() as recorder:
+            actual = results(fn, tensors)
+        check_equal(actual, results(fn, tensors))
+        seen.append([op for op in recorder.names if op.startswith("cute_kernels.")])
+    assert seen[0] == seen[1] != []
+
+
+@pytest.mark.parametrize("name", MOCKED)
+def test_a_second_call_skips_the_op_and_plans_nothing(launches, name, monkeypatch):
+    fn, tensors, _ = call(name, "cpu")
+    expected, count = results(fn, tensors), len(launches)
+    monkeypatch.setattr(torch.library.CustomOpDef, "__call__", None)
+    monkeypatch.setattr(plans.Planned, "_launch", None)
+    check_equal(results(fn, tensors), expected)
+    assert len(launches) == 2 * count > 0
+
+
+@every_row
+def test_subclasses(device, name):
+    (fn, one, _), (_, other, _) = call(name, "cpu"), call(name, "cpu")
+    pairs = results(fn, map(TwoTensor, one, other))
+    check_equal([x.a for x in pairs], results(fn, one))
+    check_equal([x.b for x in pairs], results(fn, other))
+
+
 @every_function
 def test_a_plain_call_skips_the_op_and_is_planned_once(launches, fn, monkeypatch):
     tensors = inputs(fn, "cpu")
@@ -144,11 +223,21 @@ def test_subclasses_and_vmap(launches, fn):
     check_equal(torch.vmap(fn)(*stacked), torch.stack(expected))
 
 
-@every_function
-def test_meta_tensors(fn):
-    tensors = inputs(fn, "cpu")
-    real, meta = fn(*tensors), fn(*(t.to("meta") for t in tensors))
-    assert meta.is_meta and (meta.shape, meta.stride()) == (real.shape, real.stride())
+# The weight of `int4_linear` is not among its inputs.
+@pytest.mark.parametrize("name", [*PLAIN, *(x for x in TABLE if x != "int4_linear")])
+def test_meta_tensors(name):
+    """The results and the gradients."""
+    fn, tensors, differentiable = call(name, "cpu")
+    for trained in (), differentiable:
+        layouts = []
+        for device in "cpu", "meta":
+            leaves = [
+                x.to(device).detach().requires_grad_(i in trained) for i, x in enumerate(tensors)
+            ]
+            found = [*results(fn, leaves), *run(fn, leaves)[2]]
+            assert {x.device.type for x in found} == {device}
+            layouts.append([(x.shape, x.stride(), x.dtype) for x in found])
+        assert layouts[0] == layouts[1]
 
 
 def block(x, weight, scale=None):
@@ -164,6 +253,7 @@ def block_inputs(device, length):
 
 
 @on("mock", "native")
+@pytest.mark.full
 def test_compile_with_dynamic_shapes_and_scales(device):
     torch.compiler.reset()
     compiled = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -258,6 +348,7 @@ print(ck.matmul(ones, ones.T).unique().tolist())
 
 @on("cpu", "native")
 @pytest.mark.slow
+@pytest.mark.full
 def test_import_then_fork(device):
     command = [sys.executable, "-c", IMPORT_THEN_FORK, device]
     root = Path(ck.__file__).parents[1]
@@ -265,14 +356,13 @@ def test_import_then_fork(device):
     assert (child.returncode, child.stdout) == (0, "[64.0]\n"), child.stderr
 
 
-@host_side
-@every_function
-def test_no_tensor_is_kept_alive(device, fn):
+@every_call
+def test_no_tensor_is_kept_alive(device, name):
     plans.PLANS.clear()
     gc.disable()
     try:
-        tensors = inputs(fn, device)
-        tensors.append(fn(*tensors))
+        fn, tensors, _ = call(name, device)
+        tensors += tree_leaves(fn(*tensors))
         storages = [StorageWeakRef(t.untyped_storage()) for t in tensors]
         tensors.clear()
         assert all(storage.expired() for storage in storages)

@@ -1,14 +1,11 @@
-"""Every public function under `opcheck`, `torch.compile` and `torch.export`, from one table."""
+"""Every public function under `opcheck`, `torch.compile` and `torch.export`."""
 
 import io
-from collections.abc import Callable
-from typing import NamedTuple
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
 from torch.export import Dim
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import cute_kernels as ck
@@ -16,165 +13,9 @@ from cute_kernels.runtime import plans
 from cute_kernels.runtime.gpu import TARGETS
 from cute_kernels.runtime.overrides import DryRun
 from tests.support.harness import check_equal, on
+from tests.support.op_table import SIZES, TABLE, B, S, calls_of, draw, every_row, flags, run
 
-BF16, FP32, INT8 = torch.bfloat16, torch.float32, torch.int8
-B, S = "batch", "seq"  # the dynamic sizes
-SIZES = [{B: 7, S: 20}, {B: 5, S: 33}, {B: 2, S: 264}]
-
-
-class Input(NamedTuple):
-    shape: tuple
-    dtype: torch.dtype = BF16
-    trains: bool = False
-    values: Callable | None = None  # (shape, sizes) -> tensor
-
-    def draw(self, sizes, device):
-        shape = [sizes.get(size, size) for size in self.shape]
-        values = self.values(shape, sizes) if self.values else torch.randn(shape)
-        return values.to(device, self.dtype).requires_grad_(self.trains)
-
-
-def leaf(*shape, dtype=BF16):
-    return Input(shape, dtype, trains=True)
-
-
-def fixed(*shape, dtype=BF16):
-    return Input(shape, dtype, values=lambda shape, _: 3 * torch.randn(shape))
-
-
-def scales(*shape):
-    return Input(shape, FP32, values=lambda shape, _: 0.5 + torch.rand(shape))
-
-
-def flags(*shape):
-    return Input(shape, torch.bool, values=lambda shape, _: torch.rand(shape) < 0.8)
-
-
-def ends(*shape):
-    """Rising places in the sequence."""
-    return Input(shape, torch.int32, values=lambda shape, n: torch.randint(n[S], shape).sort()[0])
-
-
-TABLE = {}
-
-
-def row(*inputs):
-    def add(function):
-        TABLE[function.__name__] = function, inputs
-        return function
-
-    return add
-
-
-@row(leaf(B, S, 64), leaf(24, 64), leaf(24), leaf(B, S, 1))
-def matmul(a, b, bias, c):
-    return ck.matmul(a, b.T, bias=bias, activation="relu", alpha=2, c=c, beta=-1)
-
-
-@row(leaf(B, S, 64), leaf(64))
-def matmul_with_a_vector(a, vector):
-    return ck.matmul(a, vector)
-
-
-@row(fixed(S, 24), fixed(S, 64), fixed(24, 64, dtype=FP32))
-def matmul_in_place(dy, x, total):
-    ck.matmul(dy.T, x, c=total, out=total)
-    return total * 2
-
-
-@row(leaf(B, S, 64), leaf(48, 64), leaf(48))
-def linear(x, weight, bias):
-    return ck.linear(x, weight, bias, activation="swiglu")
-
-
-@row(leaf(S, 64), leaf(3, 24, 64), ends(3), leaf(3, 24))
-def grouped_matmul(a, b, offs, bias):
-    return ck.grouped_matmul(a, b.mT, offs, bias=bias)
-
-
-@row(fixed(S, 256), fixed(24, 256, dtype=INT8), scales(1, 24))
-def scaled_matmul(x, weight, scale_b):
-    values, scale, zero = ck.quantize(x, INT8, block=(1, None), symmetric=False)
-    return ck.scaled_matmul(values, weight.T, scale, scale_b, zero_a=zero)
-
-
-@row(fixed(S, 256), fixed(24, 256, dtype=INT8), fixed(S, 24))
-def scaled_matmul_in_place(x, weight, out):
-    ck.scaled_matmul(x, weight.T, None, 0.5, out=out)
-    return out * 2
-
-
-@row(fixed(B, S, 256))
-def quantize(x):
-    values, scale, _ = ck.quantize(x, INT8, block=(1, 128))
-    return values, scale
-
-
-INT4 = {"cpu": ck.pack_int4(torch.arange(24 * 128.0).sin().view(24, 128))}
-
-
-@row(fixed(B, S, 128))
-def int4_linear(x):
-    return ck.linear(x, INT4[x.device.type])
-
-
-QKV = leaf(B, S, 4, 64), leaf(B, S, 2, 64), leaf(B, S, 2, 64)
-
-
-@row(leaf(B, 4, S, 61), leaf(B, S, 2, 61), leaf(B, 2, S, 64))
-def flash_attention(q, k, v):
-    q, v = q.transpose(1, 2), v.transpose(1, 2)
-    return ck.flash_attention(q, k, v, causal=True, deterministic=True, return_lse=True)
-
-
-@row(*QKV, flags(B, S), leaf(4, 1, S), leaf(4, dtype=FP32), scales(4))
-def flash_attention_with_options(q, k, v, valid, bias, sinks, slopes):
-    masks = {"q_valid": valid, "kv_valid": valid, "segment_ids": valid.cumsum(1) // 9}
-    scores = {"bias": bias, "sinks": sinks, "alibi_slopes": slopes, "softcap": 5}
-    options = {"window": (7, None), "dropout_p": 0.25, "deterministic": True}
-    return ck.flash_attention(q, k, v, **masks, **scores, **options)
-
-
-@row(*QKV, flags(B, 1, S, S))
-def prepare_mask(q, k, v, mask):
-    return ck.flash_attention(q, k, v, attn_mask=ck.prepare_mask(mask), deterministic=True)
-
-
-@row(leaf(B, 4, S, 64), leaf(B, 2, S, 64), leaf(B, 2, S, 64))
-def scaled_dot_product_attention(q, k, v):
-    return ck.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-
-
-@row(leaf(B, S, 3, 2, 64), flags(B, S))
-def flash_attention_varlen(qkv, valid):
-    tokens, starts, places = ck.pack(qkv, valid)
-    out = ck.flash_attention_varlen(*tokens.unbind(1), starts, starts, deterministic=True)
-    return ck.unpack(out, places, *valid.shape)
-
-
-@row(leaf(B, 2, S, 64), leaf(B, S, 2, 64), leaf(2, B, 2, S, dtype=FP32))
-def merge_attention(first, second, lses):
-    return ck.merge_attention([first.transpose(1, 2), second], lses.unbind())
-
-
-@row(fixed(B, 1, 4, 64), fixed(B, S, 2, 64), fixed(B, S, 2, 64), ends(B))
-def flash_attention_kvcache(q, k_cache, v_cache, lengths):
-    return ck.flash_attention_kvcache(q, k_cache, v_cache, lengths + 1, return_lse=True)
-
-
-@row(
-    fixed(B, 1, 6, 64),
-    *[fixed(B, S, 2, 64, dtype=INT8)] * 2,
-    *[scales(B, S, 2, 1)] * 2,
-    ends(B),
-)
-def flash_attention_kvcache_append(qkv, k_cache, v_cache, k_scale, v_scale, lengths):
-    q, k, v = qkv.chunk(3, dim=2)
-    options = {"k": k, "v": v, "k_scale": k_scale, "v_scale": v_scale}
-    return ck.flash_attention_kvcache(q, k_cache, v_cache, lengths, **options)
-
-
-every_row = pytest.mark.parametrize("name", TABLE)
+MUTATING = ["matmul_in_place", "scaled_matmul_in_place", "flash_attention_kvcache_append"]
 host_side = on("cpu", "native")
 
 
@@ -184,48 +25,6 @@ def fresh_compiler():
     # A graph from the disk cache would hide a change to the ops.
     with torch.compiler.config.patch(force_disable_caches=True):
         yield
-
-
-def draw(name, sizes, device):
-    if device not in INT4:
-        INT4[device] = ck.pack_int4(INT4["cpu"].dequantize(FP32).to(device))
-    return [spec.draw(sizes, device) for spec in TABLE[name][1]]
-
-
-def copies(inputs):
-    return tree_map_only(
-        torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), inputs
-    )
-
-
-def run(function, inputs):
-    """The results, the inputs as the call leaves them, and their gradients."""
-    inputs = copies(inputs)
-    torch.manual_seed(1)
-    results = tree_leaves(function(*inputs))
-    inputs, outputs = tree_leaves(inputs), [x for x in results if x.requires_grad]
-    if outputs:
-        torch.autograd.backward(outputs, [x.detach().cos() for x in outputs])
-    return copies([results, inputs, [x.grad for x in inputs if x.requires_grad]])
-
-
-class OwnOps(TorchDispatchMode):
-    """Keeps the first call of each op."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = {}
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "cute_kernels":
-            self.calls.setdefault(op, args)
-        return op(*args, **kwargs or {})
-
-
-def calls_of(name, device):
-    with OwnOps() as mode:
-        run(TABLE[name][0], draw(name, SIZES[0], device))
-    return mode.calls
 
 
 def test_the_table_has_every_op_and_function():
@@ -258,6 +57,9 @@ def test_opcheck_transpose_mask(device):
 
 
 @every_row
+@pytest.mark.full_except(
+    name=["linear", "grouped_matmul", "flash_attention_with_options", *MUTATING]
+)
 def test_one_graph_serves_every_size(name):
     function = TABLE[name][0]
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -268,7 +70,6 @@ def test_one_graph_serves_every_size(name):
             check_equal(run(compiled, inputs), run(function, inputs))
 
 
-MUTATING = ["matmul_in_place", "scaled_matmul_in_place", "flash_attention_kvcache_append"]
 MODELS = {
     "products": ["matmul", "linear"],
     "experts": ["grouped_matmul", "matmul_with_a_vector"],
