@@ -2,9 +2,11 @@
 
     python3 dev.py demo
     python3 dev.py test [--full] [pytest arguments]
+    python3 dev.py install [pip arguments]
 
 Without --full, the tests that take long on a CPU are left out.
-The first run installs the project and its dependencies into .venv.
+The first run installs the project and its dependencies into .venv. `install` does that
+ahead of `test`, for example with pinned versions.
 """
 
 import os
@@ -23,27 +25,31 @@ TASKS = {
 }
 
 
-def install(task: str, requirement: str) -> None:
-    """Install, unless that was already done for this very pyproject.toml."""
+def install(task: str, *options: str) -> None:
+    """Install, unless that was already done for this very pyproject.toml and nothing is added."""
     project = (ROOT / "pyproject.toml").read_bytes()
     stamp = VENV / f"installed-for-{task}"
-    if stamp.exists() and stamp.read_bytes() == project:
+    if not options and stamp.exists() and stamp.read_bytes() == project:
         return
     print(f"Installing into {VENV}. PyTorch and the CuTe DSL take several GB.", flush=True)
     venv.create(VENV, symlinks=True, with_pip=True)
-    pip = subprocess.run([VENV / "bin/python", "-m", "pip", "install", "--editable", requirement])
+    arguments = "install", *options, "--editable", TASKS[task][0]
+    pip = subprocess.run([VENV / "bin/python", "-m", "pip", *arguments])
     if pip.returncode:
         sys.exit("Installation failed: see pip's messages above.")
     stamp.write_bytes(project)
 
 
 def main() -> None:
-    if len(sys.argv) < 2 or sys.argv[1] not in TASKS:
+    if len(sys.argv) < 2 or sys.argv[1] not in (*TASKS, "install"):
         sys.exit(__doc__)
     task, *arguments = sys.argv[1:]
-    requirement, (program, *options) = TASKS[task]
     os.chdir(ROOT)
-    install(task, requirement)
+    if task == "install":
+        install("test", *arguments)
+        return
+    install(task)
+    program, *options = TASKS[task][1]
     executable = str(VENV / "bin" / program)
     os.execv(executable, [executable, *options, *arguments])
 
