@@ -39,8 +39,6 @@ def all_forward_tiles(
     if narrow := _narrow_tiles(gpu, dim, v_dim):
         hungry = features.has_any(*HUNGRY, "alibi_slopes", "segment_ids")
         warps = 8 if hungry else 12 if "block_lists" in features else 16  # registers run short
-        if features.names and max(dim, v_dim) > 64:
-            warps = 8  # the taller tile is tested without options only
         return tuple(tile for tile in narrow if tile.warps <= warps)
     candidates = (_forward_sm90 if gpu.arch == 90 else _forward_sm80)(dim, v_dim, features)
     return (next(tile for tile in candidates if tile.smem_bytes(dim, v_dim) <= gpu.smem_limit),)

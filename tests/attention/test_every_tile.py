@@ -13,6 +13,7 @@ from cute_kernels.attention.kernels.config import padded_dim
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.gpu import TARGETS
 from tests.support.harness import BUDGETS, AttentionCase, check_attention, param
+from tests.support.option_harness import Case, check_cases, kits
 
 DIMS = dict.fromkeys([64, 128, 256, *map(padded_dim, range(256, 0, -8))])
 
@@ -33,6 +34,7 @@ def every_tile():
 
 
 @pytest.mark.parametrize("device, tile, dim", list(every_tile()), indirect=["device"])
+@pytest.mark.full
 def test_tile(device, tile, dim, monkeypatch):
     gpu = plans.gpu_for(torch.device(device, 0))
     if tile not in heuristics.all_forward_tiles(gpu, dim, dim):
@@ -56,3 +58,17 @@ def test_tile(device, tile, dim, monkeypatch):
     many = AttentionCase(3 * m + 5, 2 * n + 3, dim, batch=5, heads=21, kv_heads=3)
     for causal in False, True:
         check_attention(replace(many, causal=causal), device)
+
+
+@kits("tall", "varlen96")
+def test_the_tallest_tile_takes_options(device, kit, monkeypatch):
+    """At dim 96 its blocks of 96 keys lie across the words and cells of a mask."""
+
+    def tallest(gpu, dim, v_dim, q_len, k_len, heads, window, features):
+        return heuristics.all_forward_tiles(gpu, dim, v_dim, features)[0]
+
+    monkeypatch.setattr(heuristics, "choose_forward_tile", tallest)
+    plans.PLANS.clear()
+    case = Case(kit, 600, batch=3, padding="holes")
+    check_cases(device, case, replace(case, causal=True, padding="left", mask="random"))
+    plans.PLANS.clear()

@@ -54,6 +54,8 @@ KITS = {
     "mix_ac": Kit(f"{_A} {_C}", 64, _BOTH),
     "mix_bc": Kit(f"{_B} {_C}", 128, _BOTH),
     "everything": Kit(f"{_A} {_B} {_C}", 256, _ALL),
+    "tall": Kit("q_valid kv_valid attn_mask softcap sinks", 96),
+    "varlen96": Kit("varlen", 96),
     "varlen": Kit("varlen", 64, _BOTH),
     "varlen128": Kit("varlen", 128),
     "varlen_all": Kit("varlen alibi_slopes softcap sinks dropout_p", 128, _ALL),
