@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 from benchmarks.measure import BEST
-from benchmarks.report import label, summaries, timed_peers
+from benchmarks.report import has_one_set_of_peers, label, summaries, timed_peers
 from benchmarks.run import Run
 
 HEADERS = "workload", "against", "geometric mean", "worst row"
+SUMMARY_HEADERS = "group", "card", *HEADERS[1:]
 
 
 class Line(NamedTuple):
@@ -20,9 +21,20 @@ class Line(NamedTuple):
         rows = groups[self.group].rows if self.group in groups else []
         if not any(row.ratio(self.peer, self.ours) for row in rows):
             return None
-        peers = [label(peer) for peer in (timed_peers(rows) if self.peer == BEST else [self.peer])]
-        against = "best of " * (len(peers) > 1) + ", ".join(peers)
+        against = _best_of(timed_peers(rows) if self.peer == BEST else [self.peer])
         return [self.workload, against, *summaries(rows, self.peer, self.ours)]
+
+
+def summary(run: Run) -> list[str]:
+    """Under `SUMMARY_HEADERS`, after the group."""
+    peers, (mean, worst) = timed_peers(run.rows), summaries(run.rows, BEST, "ours")
+    if has_one_set_of_peers(run.rows):
+        return [run.setting, _best_of(peers), mean, worst]
+    return [run.setting, "by row: " + ", ".join(map(label, peers)), "-", worst]
+
+
+def _best_of(peers: list[str]) -> str:
+    return "best of " * (len(peers) > 1) + ", ".join(map(label, peers))
 
 
 PLOTTED = [

@@ -73,6 +73,11 @@ def timed_peers(rows: list[Result]) -> list[str]:
     return unique(peer for row in rows for peer in row.peers if peer in row.microseconds)
 
 
+def has_one_set_of_peers(rows: list[Result]) -> bool:
+    """Otherwise a mean over the rows says nothing."""
+    return all(row.peers == rows[0].peers for row in rows)
+
+
 def label(contender: str) -> str:
     return LABELS.get(contender, contender)
 
@@ -97,7 +102,7 @@ def _table(run: Run) -> str:
         + [_ratio(row.ratio(*pair)) for pair in columns.values()]
         for row in shown
     ]
-    if columns and all(row.peers == rows[0].peers for row in rows):  # or a mean says nothing
+    if columns and has_one_set_of_peers(rows):
         totals = [summaries(rows, *pair, kinds) for pair in columns.values()]
         lines += [[name, "", "", "", *cells] for name, *cells in zip(kinds, *totals, strict=True)]
     headers = [title, "µs", "speed", "of limit", *columns]

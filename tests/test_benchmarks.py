@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import benchmarks.measure
 import benchmarks.row
 import cute_kernels as ck
-from benchmarks import pages, plots
+from benchmarks import headline, pages, plots
 from benchmarks.__main__ import app
 from benchmarks.attention import Shape, forward_row
 from benchmarks.decode import LONG, Step, decode_row
@@ -185,37 +185,69 @@ def test_plots_repeat_byte_for_byte_and_colour_their_losses(tmp_path):
     assert losing == {"gemm_grouped": False, "gemm_random": True, "headline": True}
 
 
-def test_rewriting_the_docs_touches_only_whole_groups_of_the_run(tmp_path, monkeypatch):
+@pytest.fixture
+def rewritten(tmp_path, monkeypatch):
+    """Rewrites empty pages in `tmp_path`, and gives the log and each file's text by its name."""
+
     def block(name):
         return f"Before.\n<!-- results: {name} -->\n<!-- end -->\nAfter.\n"
 
     def rewritten(*files):
-        log = run("--report", *files, "--docs").stdout
-        return log, *((tmp_path / x).read_text() for x in (pages.PAGE, pages.README))
+        result = run("--report", *files, "--docs")
+        assert result.exit_code == 0
+        paths = [*tmp_path.rglob("*.md"), *tmp_path.rglob("*.svg")]
+        return result.stdout, {path.name: path.read_text() for path in paths}
 
     monkeypatch.setattr(pages, "ROOT", tmp_path)
     (tmp_path / "docs").mkdir()
-    (tmp_path / pages.PAGE).write_text(block("gemm_grouped") + block("gemm_unaligned"))
+    (tmp_path / pages.PAGE).write_text(block("summary") + block("plots"))
     (tmp_path / pages.README).write_text(block("headline"))
+    return rewritten
+
+
+def test_a_new_group_gets_a_page_a_row_and_a_plot(tmp_path, rewritten):
+    _, files = rewritten(saved(tmp_path / "run", "gemm_grouped", 50))
+    assert gemm_grouped.__doc__.splitlines()[0] in files["gemm_grouped.md"]
+    assert files["gemm_grouped.md"].count(" 2.00 |") == 5
+    page = " ".join(files["performance.md"].split())
+    assert f"| [gemm_grouped](results/gemm_grouped.md) | {H100} | cuBLAS | 2.00 | 2.00 |" in page
+    assert "(plots/gemm_grouped.svg)" in page and "gemm_grouped.svg" in files
+    assert page.count("Before.") == page.count("After.") == 2
+
+
+def test_rewriting_the_docs_touches_only_whole_groups_of_the_run(tmp_path, rewritten):
     both = [saved(tmp_path / group, group, 50) for group in ("gemm_grouped", "gemm_unaligned")]
-    _, page, readme = rewritten(*both)
-    plot = (tmp_path / pages.PLOTS / "headline.svg").read_text()
-    assert page.count("Before.") == page.count("After.") == 2 and page.count(" 2.00 |") == 9
-    assert (tmp_path / pages.PLOTS / "gemm_grouped.svg").exists()
+    _, old = rewritten(*both)
+    (tmp_path / pages.RESULTS / "gemm_unaligned.md").write_text("Prose." + old["gemm_unaligned.md"])
 
     some = saved(tmp_path / "partial", "gemm_grouped", 20, rows=slice(2))
-    log, new_page, new_readme = rewritten(some, saved(tmp_path / "new", "gemm_unaligned", 25))
+    log, new = rewritten(some, saved(tmp_path / "new", "gemm_unaligned", 25))
     assert "gemm_grouped: left alone" in log and "NOT redrawn" in log
-    assert new_page.split("After.")[0] == page.split("After.")[0]
-    assert new_page.count(" 4.00 |") == 4
-    (changed,) = set(new_readme.splitlines()) - set(readme.splitlines())
-    assert "unaligned GEMM" in changed and "4.00" in changed and "grouped GEMM" in new_readme
-    assert (tmp_path / pages.PLOTS / "headline.svg").read_text() == plot
+    for name in "gemm_grouped.md", "gemm_grouped.svg", "headline.svg":
+        assert new[name] == old[name]
+    assert new["gemm_unaligned.md"].startswith("Prose.")
+    assert new["gemm_unaligned.md"].count(" 4.00 |") == 4
+    for name in "performance.md", "README.md":
+        (changed,) = set(new[name].splitlines()) - set(old[name].splitlines())
+        assert "unaligned" in changed and "4.00" in changed and "grouped" in new[name]
 
 
-def test_the_performance_page_has_a_place_for_every_group():
-    blocks = pages.BLOCK.findall((pages.ROOT / pages.PAGE).read_text())
-    assert sorted(name for name, _ in blocks) == sorted(GROUPS)
+def test_a_summary_has_no_mean_over_rows_with_different_peers():
+    rows = [
+        Result("group", peer, None, ["ours"], [peer], {"ours": 100, peer: time})
+        for peer, time in (("fa4", 200), ("copy", 50))
+    ]
+    found = headline.summary(Run(H100, "2026-01-01", None, {}, rows))
+    assert found == [H100, "by row: FA4, copy", "-", "**0.50**"]
+
+
+def test_the_docs_have_a_page_and_a_row_for_every_group():
+    summary = dict(pages.BLOCK.findall((pages.ROOT / pages.PAGE).read_text()))["summary"]
+    files = {path.stem: path.read_text() for path in (pages.ROOT / pages.RESULTS).iterdir()}
+    assert sorted(files) == sorted(GROUPS)
+    for group, text in files.items():
+        assert [name for name, _ in pages.BLOCK.findall(text)] == [group]
+        assert f"(results/{group}.md)" in summary
 
 
 def test_an_interrupted_run_keeps_its_rows(rows, tmp_path):
