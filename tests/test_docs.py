@@ -18,10 +18,12 @@ from markdown_it import MarkdownIt
 import cute_kernels as ck
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 EXTENDING = ROOT / "docs/extending.md"
 # Their examples name no device. Those of other such pages are written for the CPU.
 ANY_DEVICE = ("masks.md", "migration.md", "transformers.md")
+# Their examples compile or export.
+LONG = ("compiled.md", "pytorch.md")
 # A block that shows a function's arguments, and is no call.
 SIGNATURE = re.compile(r"ck\.[\w.]+\((.*\*,\s.*|[\w, ]+)\)\n", re.DOTALL)
 
@@ -48,7 +50,8 @@ def runs():
     for page in PAGES:
         source = page != EXTENDING and examples(page, "cuda")
         if source:
-            yield pytest.param(page, "cpu", id=f"{page.name}-cpu")
+            marks = [pytest.mark.full] * (page.name in LONG)
+            yield pytest.param(page, "cpu", id=f"{page.name}-cpu", marks=marks)
         if source and ("cuda" in source or page.name in ANY_DEVICE):
             yield pytest.param(page, "cuda", id=f"{page.name}-cuda", marks=pytest.mark.gpu)
 
@@ -98,15 +101,21 @@ def test_every_public_name_is_documented():
 
 
 def apply_diff(diff, root):
-    """Its hunks have no line numbers, so each must match in exactly one place."""
+    """Its hunks have no line numbers, so each must match in exactly one place.
+
+    One that only adds lines goes to the end of its file, which may be new.
+    """
     _, *files = re.split(r"^--- (.+)\n", diff, flags=re.MULTILINE)
     for name, hunks in zip(files[::2], files[1::2], strict=True):
-        text = (root / name).read_text()
+        text = (root / name).read_text() if (root / name).exists() else ""
         for hunk in hunks.split("@@\n"):
             old, new = (
                 "".join(f"\n{line[1:]}" for line in hunk.splitlines() if line[0] != other) + "\n"
                 for other in "+-"
             )
+            if old == "\n":
+                text += new[1:]
+                continue
             assert text.count(old) == 1, f"{name} has changed under the hunk:\n{hunk}"
             text = text.replace(old, new)
         (root / name).write_text(text)
@@ -118,24 +127,28 @@ import runpy
 from unittest.mock import patch
 from cute_kernels.runtime import compiler, gpu, overrides
 
-dry_run = overrides.DryRun(gpu.TARGETS["sm_90"])
-overrides.DRY_RUN.set(dry_run)
-with patch("torch.testing.assert_close"):  # no kernel runs
-    runpy.run_path("examples.py")
+with overrides.DryRun(gpu.TARGETS["sm_90"]).active() as dry_run:
+    with patch("torch.testing.assert_close"):  # no kernel runs
+        runpy.run_path("examples.py")
 for kernel in dry_run.kernels:
-    if "chunks" in kernel.name or "relu2" in kernel.name:
+    if any(name in kernel.name for name in ("chunks", "relu2", "cap_logits")):
         compiler.build(kernel, dry_run.gpu.target)
         print(kernel.name)
-overrides.DRY_RUN.set(None)
 runpy.run_path("examples.py")
 """
 
 
-def run_extended(folder, where, *arguments):
-    """Runs Python beside the page's examples, on a copy of the package that has its diffs."""
-    shutil.copytree(ROOT / "cute_kernels", folder / "cute_kernels")
+def extend(folder):
+    """Leaves a copy of the package and its tests there, with the page's diffs."""
+    for name in "cute_kernels", "tests":
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for fence in fences(EXTENDING, "diff"):
         apply_diff(fence.content, folder)
+
+
+def run_extended(folder, where, *arguments):
+    """Runs Python on such a copy, beside the page's examples."""
+    extend(folder)
     (folder / "examples.py").write_text(
         "import torch; torch.manual_seed(0)" + examples(EXTENDING, where)
     )
@@ -144,13 +157,23 @@ def run_extended(folder, where, *arguments):
     return done.stdout
 
 
-def test_the_extensions_keep_the_released_ops_and_programs(tmp_path):
-    shutil.copytree(ROOT / "tests", tmp_path / "tests")
-    chosen = "op_only_gains or exported_program"
-    report = run_extended(tmp_path, "cpu", "-m", "pytest", "tests/compat", "-k", chosen)
-    assert " passed" in report
+def test_the_extensions_apply(tmp_path):
+    extend(tmp_path)
 
 
+def test_an_attention_option_takes_four_files():
+    section = EXTENDING.read_text().partition("## An attention option")[2].partition("\n## ")[0]
+    assert len(re.findall(r"^--- ", section, re.MULTILINE)) == 4
+
+
+@pytest.mark.full
+def test_the_extensions_keep_the_released_ops_and_the_option_table(tmp_path):
+    files = "tests/compat", "tests/attention/test_option_table.py"
+    chosen = "op_only_gains or op_is_pinned or exported_program or option_table"
+    assert " passed" in run_extended(tmp_path, "cpu", "-m", "pytest", *files, "-k", chosen)
+
+
+@pytest.mark.full
 def test_the_extensions_compile_and_run_on_the_cpu(tmp_path):
     compiled = run_extended(tmp_path, "cpu", "-c", COMPILE)
     for kernel in (
@@ -158,6 +181,7 @@ def test_the_extensions_compile_and_run_on_the_cpu(tmp_path):
         "attention_forward.*chunks",
         "_d.?kv.*chunks",
         "gemm.*relu2",
+        "cap_logits",
     ):
         assert re.search(kernel, compiled), compiled
 
@@ -205,4 +229,4 @@ def test_named_sources_exist(page):
 def test_the_readme_lists_every_page():
     table = PAGES[0].read_text().partition("## Documentation")[2]
     listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", table, re.MULTILINE)
-    assert sorted(listed) == [page.name for page in PAGES[1:]]
+    assert sorted(listed) == [page.name for page in PAGES if page.parent.name == "docs"]
