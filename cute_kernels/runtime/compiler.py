@@ -35,6 +35,8 @@ _SHARED = ("device", "gemm/blocks", "runtime/compiler.py")
 # The LLVM processor and features that every machine of a type has.
 _BASELINES = {"x86_64": ("x86-64", "+sse2"), "aarch64": ("generic", "+neon")}
 
+_launchers: dict[Hashable, Callable[..., None]] = {}
+
 
 class KernelConfig(Hashable, Protocol):
     """All that a kernel is compiled for: frozen, hashable, and with a repr that shows it all."""
@@ -67,7 +69,10 @@ def load(config: KernelConfig, target: str) -> Callable[..., None]:
     """The kernel's launcher, which runs on its tensors' device and torch's current stream."""
     if dry_run := overrides.DRY_RUN.get():
         return dry_run.load(config)
-    return _dsl_thread(os.getpid()).submit(_load, config, target).result()
+    key = config, target
+    if (launcher := _launchers.get(key)) is None:
+        launcher = _launchers[key] = _dsl_thread(os.getpid()).submit(_load, *key).result()
+    return launcher
 
 
 def build(config: KernelConfig, target: str) -> Build:

@@ -29,6 +29,7 @@ def forget():
     """Leave the compiler as a new process finds it."""
     for function in compiler._load, compiler._source_digest:
         function.cache_clear()
+    compiler._launchers.clear()
 
 
 @pytest.fixture(autouse=True)
