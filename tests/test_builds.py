@@ -1,6 +1,7 @@
 """Every tile that can be chosen, compiled to a real binary for each target. Needs no GPU.
 
-Spills depend on the target and the head dim, so only the full tier rules them out.
+The quick tier builds a sample. Spills depend on the tile, the target and the head dim, so only the
+full tier rules them out.
 """
 
 import itertools
@@ -186,33 +187,25 @@ def cases():
 
 
 def variant(config):
-    """What sets a kernel's code apart, but for its target, dtypes, layouts and head dims."""
+    """Which parts of a program a kernel traces, whatever its sizes."""
     if isinstance(config, GemmKernel):
-        options = config.method, config.split, config.epilogue, config.groups
-        return config.program, tile_shape(config.tile), *options
+        options = config.split, config.epilogue, config.groups
+        return config.program, config.method, config.tile.ping_pong, *options
     if isinstance(config, DecodeKernel):
         return config.program, config.cache_dtype, config.cache
-    gradients = getattr(config, "gradients", None)
-    # An option's code is the same in every tile.
-    tile = tile_shape(config.tile) if config.features == PLAIN else None
-    return config.program, tile, gradients, config.features
-
-
-def tile_shape(tile):
-    """Without the buffers, whose number follows from the shared memory that is left."""
-    buffers = "stages", "q_stages", "held_stages", "store_slots"
-    return tuple(value for name, value in vars(tile).items() if name not in buffers)
+    # Both families share an option's code.
+    options = config.program if config.features == PLAIN else config.features.name
+    return getattr(config, "gradients", None), options
 
 
 def quick_cases():
-    """Each variant once, for the target that has had the fewest turns."""
+    """Each variant once. The programs take turns, and so do the targets."""
     by_variant, turns = {}, Counter()
     for gpu, config in cases():
-        by_variant.setdefault(variant(config), []).append((gpu, config))
+        by_variant.setdefault((variant(config), gpu in NEWER_GPUS), []).append((gpu, config))
     for found in by_variant.values():
-        # The last has the largest head dims.
-        gpu, config = min(reversed(found), key=lambda case: turns[case[0].target])
-        turns[gpu.target] += 1
+        gpu, config = min(found, key=lambda case: (turns[case[1].program], turns[case[0].target]))
+        turns.update([config.program, gpu.target])
         yield gpu, config
 
 
