@@ -1,5 +1,6 @@
 """Fill the kernel cache in parallel: one process compiles one kernel at a time."""
 
+import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
@@ -7,6 +8,7 @@ from functools import partial
 from multiprocessing import get_context
 
 from benchmarks.row import Row
+from cute_kernels.runtime.pool import JOBS_VARIABLE
 
 # Rows hold closures, which cannot be sent to another process. Each one selects them anew.
 SelectRows = Callable[[], list[tuple[str, Row]]]
@@ -19,6 +21,7 @@ def precompile(select_rows: SelectRows, jobs: int) -> None:
 
 
 def _call_ours(select_rows: SelectRows, jobs: int, job: int) -> None:
+    os.environ[JOBS_VARIABLE] = "1"  # the other processes fill the cores
     for _, row in select_rows()[job::jobs]:
         for call in row.ours.values():
             with suppress(Exception):  # `measure` meets the same failure, and reports it.

@@ -15,6 +15,7 @@ from cute_kernels.gemm.scaled import scaled_matmul
 from cute_kernels.operators.api import compile
 from cute_kernels.operators.attention import AttentionConfig
 from cute_kernels.operators.gemm import GemmConfig
+from cute_kernels.operators.precompile import precompile
 
 moved.register()
 
@@ -36,6 +37,7 @@ __all__ = [
     "nn",
     "pack",
     "pack_int4",
+    "precompile",
     "prepare_mask",
     "quantize",
     "reference",

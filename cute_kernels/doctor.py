@@ -15,8 +15,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 import cute_kernels as ck
+from cute_kernels import cache_command
 from cute_kernels.operators import tuning_file
-from cute_kernels.runtime import cache, gpu, toolchain
+from cute_kernels.runtime import cache, gpu, pool, toolchain
 
 # As in pyproject.toml, which a checkout that is not installed has no metadata from.
 REQUIRED = {
@@ -120,12 +121,16 @@ def _product_is_right(device: str) -> bool:
 
 
 def _cache() -> Iterator[Finding]:
-    sizes = cache.entry_sizes()
-    found = f"{cache.folder()}: {len(sizes)} kernels, {sum(sizes) / 1e6:.1f} MB"
+    try:
+        found, workers = cache_command.summary(), pool.workers()
+    except ValueError as error:
+        yield Finding("cache", "a variable cannot be read", str(error))
+        return
+    yield Finding("compiles", f"{workers} at a time")
     if cache.is_writable():
         yield Finding("cache", found)
     else:  # a filled one may be read-only on purpose
-        fix = "" if sizes else "set CUTE_KERNELS_CACHE_DIR to a writable folder"
+        fix = "" if cache.entry_sizes() else "set CUTE_KERNELS_CACHE_DIR to a writable folder"
         yield Finding("cache", f"{found}; not writable, so new kernels are not kept", fix)
 
 

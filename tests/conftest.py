@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from cute_kernels.attention import heuristics
-from cute_kernels.runtime import plans, toolchain
+from cute_kernels.runtime import plans, pool, toolchain
 from cute_kernels.runtime.gpu import forced_arch
 from tests.support import harness, mock_kernels, order, tiers
 
@@ -18,6 +18,8 @@ hypothesis.settings.load_profile("seeded")
 # Without a driver, the builds are checked with the compiler that most GPUs would get.
 os.environ.setdefault(toolchain.CUDA_VARIABLE, "" if toolchain.has_driver() else "13")
 toolchain.load()
+# Tests count compiles, and guesses would take the cores from other tests.
+os.environ.setdefault(pool.JOBS_VARIABLE, "1")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores

@@ -43,7 +43,7 @@ def failing(error):
 
 
 def test_a_healthy_machine_is_described(healthy, folders):
-    cache.fetch("kernel-sm_90a-0", lambda: os.urandom(300_000))
+    cache.fetch(f"kernel-sm_90a-{0:032}-cu13", lambda: os.urandom(300_000))
     result = run()
     assert result.exit_code == 0 and "Nothing to fix" in result.output
     for fact in "Mock H100: sm_90a", "CUDA 13.0", f"{folders}/cache: 1 kernels, 0.3 MB":

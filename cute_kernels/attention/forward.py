@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from cute_kernels.attention import backward, decode, heuristics, to_reference
+from cute_kernels.attention import backward, decode, guesses, heuristics, to_reference
 from cute_kernels.attention.block_mask import lists
 from cute_kernels.attention.kernels.config import MAX_DIM, ForwardKernel, padded_dim
 from cute_kernels.attention.kernels.decode.config import Cache
@@ -127,6 +127,7 @@ def prepare_kernels(gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, options: Options)
     config = ForwardKernel(dtype_name(q.dtype), dim, v_dim, tile, features)
     kernel, sides, sm_count = compiler.load(config, gpu.target), tuple(window), gpu.sm_count
     complete = lists.prepare(gpu, q, k, options, (tile.queries, tile.keys), forward=True)
+    guesses.order(prepare_kernels, gpu, q, k, v, options)
 
     def launch(
         q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float, options: Any

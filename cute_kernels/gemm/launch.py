@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from cute_kernels.gemm import operands
+from cute_kernels.gemm import guesses, operands
 from cute_kernels.gemm.blocks.sizes import BLOCK
 from cute_kernels.gemm.heuristics import search
 from cute_kernels.gemm.heuristics.problem import GemmProblem
@@ -246,6 +246,7 @@ def prepare_kernel(gpu: Gpu, problem: GemmProblem) -> tuple[Kernel, tuple[str, .
     candidate = overrides.pick(search.choose(gpu, problem), search.ranked(gpu, problem))
     config, tile, shape = candidate.kernel, candidate.kernel.tile, candidate.launch_shape
     kernel = compiler.load(config, gpu.target)
+    guesses.order(gpu, problem)
     if tile.arch == 90:
         kernel = partial(kernel, tuple(shape))
     names = tuple(_other_side(x) if config.swapped else x for x in config.aux if x not in SPLIT)

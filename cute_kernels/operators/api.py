@@ -31,16 +31,14 @@ def compile(config: Config, target: str | None = None, tune: bool = False, *, jo
         target: such as "sm_80" or "sm_90", and then no GPU is needed. By default the current GPU.
         tune: at the first call in each class of sizes, time the candidates on that call's inputs,
             unless the tuning file already has a winner.
-        jobs: the processes to compile in. More than one are spawned, so a script then needs an
-            `if __name__ == "__main__":` guard.
+        jobs: how many kernels compile at once, each in a process of its own.
     """
     fields.one_of("tune", tune, (False, True))
     jobs = fields.count("jobs", jobs)
     op = operator_for(config, target_gpu(target), tune)
     if tune:
         tuning_file.read()  # a damaged file is reported before the wait
-    for _ in build.compiled(build.missing([(kernel, op.target) for kernel in op.kernels]), jobs):
-        pass
+    build.fill(build.missing([(kernel, op.target) for kernel in op.kernels]), jobs)
     return op
 
 

@@ -112,7 +112,8 @@ class Operator(ABC, Generic[Config]):
         if gpu is None:
             return self._run(out, *inputs)
         self._check_gpu(gpu, device)
-        if not self.tune:
+        dry_run = overrides.DRY_RUN.get()
+        if not self.tune or (dry_run and dry_run.of_user_code):  # which has nothing to time
             return self._run(out, *inputs)
         return overrides.overridden(self._override(inputs), self._run, out, *inputs)
 

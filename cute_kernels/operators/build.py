@@ -1,34 +1,45 @@
-"""Filling the cache, in several processes: the DSL compiles one kernel at a time in each."""
+"""Filling the cache with many kernels at once."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from multiprocessing import get_context
+from concurrent.futures import as_completed
 
-from cute_kernels.runtime import compiler
-from cute_kernels.runtime.compiler import KernelConfig
+from cute_kernels.runtime import cache, compiler, notice
+from cute_kernels.runtime.compiler import KernelConfig, Urgency
 
 Job = tuple[KernelConfig, str]  # a kernel and its target
-
-KERNELS_PER_PROCESS = 3  # fewer do not repay a process's imports
 
 
 def missing(jobs: Sequence[Job]) -> list[Job]:
     return [job for job in jobs if not compiler.is_cached(*job)]
 
 
+def fill(jobs: Sequence[Job], processes: int) -> None:
+    """Compiles them all, with a progress bar."""
+    notice.follow(compiled(jobs, processes), len(jobs))
+
+
+def fill_or_raise(jobs: Sequence[Job], processes: int) -> None:
+    """For a caller that has no other use for the kernels than to have them kept."""
+    if jobs and not cache.is_writable():
+        raise OSError(f"Cannot write to {cache.folder()}; set {cache.FOLDER_VARIABLE}.")
+    fill(jobs, processes)
+    if lost := missing(jobs):
+        raise OSError(
+            f"{len(lost)} kernels could not be kept in {cache.folder()}; "
+            f"free some space, or raise {cache.LIMIT_VARIABLE}."
+        )
+
+
 def compiled(jobs: Sequence[Job], processes: int) -> Iterator[None]:
     """Yields once for each job, as it is done."""
-    processes = min(processes, len(jobs) // KERNELS_PER_PROCESS)
-    if processes < 2:
-        yield from map(_build, jobs)
-        return
-    pool = ProcessPoolExecutor(processes, get_context("spawn"))  # CUDA does not survive a fork
-    try:
-        for future in as_completed([pool.submit(_build, job) for job in jobs]):
-            yield future.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _build(job: Job) -> None:
-    compiler.build(*job)
+    processes = processes if len(jobs) > 1 else 1
+    orders = {job: compiler.order(*job, Urgency.LISTED, processes) for job in jobs}
+    pooled = {order.future: job for job, order in orders.items() if order and order.future}
+    for job, order in orders.items():
+        if not (order and order.future):
+            compiler.build(*job)
+            yield
+    for future in as_completed(pooled):
+        if future.result() is None:
+            compiler.build(*pooled[future])
+        yield

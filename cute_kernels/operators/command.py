@@ -1,22 +1,18 @@
 """`cute-kernels compile`."""
 
 import json
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.progress import track
 
 from cute_kernels.operators import build
 from cute_kernels.operators.api import Config, operator_for, target_gpu
 from cute_kernels.operators.attention import AttentionConfig
 from cute_kernels.operators.gemm import GemmConfig
-from cute_kernels.runtime import cache
+from cute_kernels.runtime import cache, pool
 
 KINDS = {"gemm": GemmConfig, "attention": AttentionConfig}
-MAX_JOBS = 16  # by default; each process takes about 1 GB
 
 Files = Annotated[
     list[Path] | None,
@@ -51,6 +47,7 @@ def compile(
         if not configs:
             raise ValueError("there is no config; give a file, --gemm or --attention")
         gpus = [target_gpu(name) for name in target] if target else [target_gpu(None)]
+        jobs = jobs or pool.workers()
     except (TypeError, ValueError) as error:
         raise typer.BadParameter(str(error)) from None
     ops = [operator_for(config, gpu) for gpu in gpus for config in configs]
@@ -60,19 +57,12 @@ def compile(
         for kernel, name in missing:
             print(name, kernel.name)
     else:
-        _fill(missing, jobs or min(len(os.sched_getaffinity(0)), MAX_JOBS))
+        try:
+            build.fill_or_raise(missing, jobs)
+        except OSError as error:
+            raise SystemExit(str(error)) from None
     done = f"{len(missing)} {'to compile' if dry_run else 'compiled'}"
     print(f"{len(needed)} kernels: {done}, {len(needed) - len(missing)} found in {cache.folder()}")
-
-
-def _fill(missing: list[build.Job], processes: int) -> None:
-    if missing and not cache.is_writable():
-        raise SystemExit(f"Cannot write to {cache.folder()}; set CUTE_KERNELS_CACHE_DIR.")
-    steps = build.compiled(missing, processes)
-    for _ in track(steps, "Compiling", len(missing), console=Console(stderr=True), transient=True):
-        pass
-    if lost := build.missing(missing):
-        raise SystemExit(f"{len(lost)} kernels could not be kept in {cache.folder()}.")
 
 
 def _read(file: Path) -> list[Config]:

@@ -3,85 +3,126 @@
 There is one path: compile to an object file, keep that in the disk cache, load it. A cold process
 thus runs the same code as a warm one, and keeps no traced object alive.
 
-The DSL is imported inside the functions, because it takes seconds and CPU users never need it.
+What the pool's workers do not deliver is compiled here. So a compile error is always raised in
+this process, with its own type and traceback.
 """
 
 import functools
-import hashlib
-import inspect
 import logging
 import os
-import pickle
-import pkgutil
-import platform
-import shlex
 import time
-from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
-from tempfile import NamedTemporaryFile, TemporaryDirectory
-from typing import Any, Protocol
+from tempfile import NamedTemporaryFile
+from typing import Any, NamedTuple, TypeVar
 
-from cute_kernels.runtime import cache, overrides, toolchain
-from cute_kernels.runtime.resources import Resources, read_resources
+from cute_kernels.runtime import builder, cache, notice, overrides, pool, toolchain
+from cute_kernels.runtime.builder import Build, KernelConfig
+from cute_kernels.runtime.server import Urgency
+
+__all__ = ["Build", "KernelConfig", "Urgency"]
 
 log = logging.getLogger(__name__)
 
-_SYMBOL = "launch"
-_PACKAGE = Path(__file__).parents[1]
-# What every kernel may import beside its own `kernels` folder. `lint-imports` holds them to that.
-_SHARED = ("device", "gemm/blocks", "runtime/compiler.py")
-# The LLVM processor and features that every machine of a type has.
-_BASELINES = {"x86_64": ("x86-64", "+sse2"), "aarch64": ("generic", "+neon")}
+T = TypeVar("T")
 
+COLD_PLANS = 32
+
+
+class Order(NamedTuple):
+    """A kernel that the cache lacks."""
+
+    config: KernelConfig
+    target: str
+    future: "Future[Build | None] | None"  # None if no worker has it
+
+
+@dataclass
+class Cold:
+    """For how many more plans the process counts as cold. Each new kernel starts the count anew."""
+
+    plans: int = 0
+
+
+COLD = Cold()
+# While this holds a list, `load` adds its orders to it and does not wait.
+ORDERS: ContextVar[list[Order] | None] = ContextVar("orders", default=None)
+
+# Never evicted: a captured CUDA graph refers to the code for as long as it lives.
 _launchers: dict[Hashable, Callable[..., None]] = {}
-
-
-class KernelConfig(Hashable, Protocol):
-    """All that a kernel is compiled for: frozen, hashable, and with a repr that shows it all."""
-
-    @property
-    def program(self) -> str:
-        """The "module:Class" to compile.
-
-        Class(config) has `arguments()`, which gives fake tensors and scalars, and a
-        `@cute.jit __call__` that takes those and a stream. At least one tensor stands outside
-        any tuple.
-        """
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def smem_bytes(self) -> int: ...
-
-
-@dataclass(frozen=True)
-class Build:
-    resources: Resources
-    ptx: str = field(repr=False)
-    cubin: bytes = field(repr=False)
-    host_object: bytes = field(repr=False)  # The launcher, with the cubin inside.
+_ordered_ahead: set[Hashable] = set()
 
 
 def load(config: KernelConfig, target: str) -> Callable[..., None]:
     """The kernel's launcher, which runs on its tensors' device and torch's current stream."""
     if dry_run := overrides.DRY_RUN.get():
         return dry_run.load(config)
-    key = config, target
-    if (launcher := _launchers.get(key)) is None:
-        launcher = _launchers[key] = _dsl_thread(os.getpid()).submit(_load, *key).result()
-    return launcher
+    if (launcher := _launchers.get((config, target))) is not None:
+        return launcher
+    missing = order(config, target, Urgency.NEEDED, pool.workers())
+    if missing or (config, target) in _ordered_ahead:
+        COLD.plans = COLD_PLANS
+    if not missing:
+        return _on_dsl_thread(_load, config, target, None)
+    if (orders := ORDERS.get()) is None:
+        collect([missing])
+        return _launchers[config, target]
+    orders.append(missing)
+
+    def launch_when_loaded(*arguments: Any) -> None:
+        collect([missing])
+        _launchers[config, target](*arguments)
+
+    return launch_when_loaded
 
 
 def build(config: KernelConfig, target: str) -> Build:
     """The kernel compiled for `target`, whatever GPU is present, if any."""
-    return _dsl_thread(os.getpid()).submit(_build, config, target).result()
+    return _on_dsl_thread(builder.build, config, target)
 
 
 def is_cached(config: KernelConfig, target: str) -> bool:
-    return cache.holds(_dsl_thread(os.getpid()).submit(_cache_key, config, target).result())
+    return cache.holds(_on_dsl_thread(builder.cache_key, config, target))
+
+
+def order(config: KernelConfig, target: str, urgency: Urgency, workers: int) -> Order | None:
+    """None if the cache has the kernel. If not, a worker starts on it, where there can be one.
+
+    No worker imports a program from outside the package, whose module may be the user's script.
+    """
+    is_pooled = workers > 1 and builder.is_ours(config.program)
+    if is_pooled and not toolchain.is_loaded() and not cache.holds_any(f"{config.name}-{target}-"):
+        pool.start()  # the key needs the DSL, and so both processes import it at once
+    key = _on_dsl_thread(builder.cache_key, config, target)
+    if cache.holds(key):
+        return None
+    future = pool.submit(key, config, target, urgency, workers) if is_pooled else None
+    return Order(config, target, future)
+
+
+def order_ahead(config: KernelConfig, target: str, urgency: Urgency) -> None:
+    """Nobody waits for it, and a failure is met only by the call that needs the kernel."""
+    if (config, target) not in _launchers and order(config, target, urgency, pool.workers()):
+        _ordered_ahead.add((config, target))
+
+
+def collect(orders: Sequence[Order]) -> None:
+    """Waits for the kernels, and loads them."""
+    wanted = {(x.config, x.target): x for x in orders if (x.config, x.target) not in _launchers}
+    if not wanted:
+        return
+    names, start = [config.name for config, _ in wanted], time.perf_counter()
+    notice.announce(names)
+    for config, target, future in wanted.values():
+        _on_dsl_thread(_load, config, target, future and future.result())
+    log.debug("waited %.2f s for %s", time.perf_counter() - start, ", ".join(names))
+
+
+def _on_dsl_thread(function: Callable[..., T], *arguments: Any) -> T:
+    return _dsl_thread(os.getpid()).submit(function, *arguments).result()
 
 
 @functools.cache
@@ -94,84 +135,11 @@ def _dsl_thread(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, "cute_kernels")
 
 
-def _build(config: KernelConfig, target: str) -> Build:
-    key = _cache_key(config, target)
-    return pickle.loads(cache.fetch(key, lambda: pickle.dumps(_compile(config, target))))
-
-
-# Never evicted: a captured CUDA graph refers to the code for as long as it lives.
-@functools.cache
-def _load(config: KernelConfig, target: str) -> Callable[..., None]:
-    host_object = _build(config, target).host_object
-    with NamedTemporaryFile(suffix=".o") as file:
-        Path(file.name).write_bytes(host_object)
-        return toolchain.load().runtime.load_module(file.name, enable_tvm_ffi=True)[_SYMBOL]
-
-
-def _compile(config: KernelConfig, target: str) -> Build:
-    from cutlass import cute
-
-    start = time.perf_counter()
-    program = pkgutil.resolve_name(config.program)(config)
-    arguments = program.arguments()
-    # Without one, the DSL would launch on the current GPU, with the stream of the tensors' own.
-    if not any(isinstance(argument, cute.Tensor) for argument in arguments):
-        raise TypeError(f"{config.program} must take a tensor outside any tuple, for its device")
-    stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
-    with TemporaryDirectory() as scratch:
-        options = f"--enable-tvm-ffi --gpu-arch {target} --keep-ptx --keep-cubin"
-        options += f" --dump-dir {shlex.quote(scratch)}"
-        # Without an engine the DSL only compiles, and does the same with a GPU as without.
-        compiled = cute.compile(program, *arguments, stream, options=options, no_jit_engine=True)
-        _make_portable(compiled.ir_module)
-        object_path = Path(scratch, "launcher.o")
-        compiled.export_to_c(str(object_path), _SYMBOL)
-        host_object = object_path.read_bytes()
-    log.info("compiled %s for %s in %.1f s", config.name, target, time.perf_counter() - start)
-    resources = read_resources(compiled.__cubin__, config.smem_bytes)
-    return Build(resources, compiled.__ptx__, compiled.__cubin__, host_object)
-
-
-def _make_portable(module: Any) -> None:
-    """The DSL exports for this very CPU, and refuses `--host-target` together with TVM-FFI.
-
-    LLVM lets each function name a processor of its own.
-    """
-    from cutlass._mlir import ir
-
-    cpu, features = _BASELINES[platform.machine()]
-    with module.context:
-        for function in module.body.operations:
-            if function.operation.name == "llvm.func":
-                function.attributes["target_cpu"] = ir.StringAttr.get(cpu)
-                function.attributes["target_features"] = ir.Attribute.parse(
-                    f'#llvm.target_features<["{features}"]>'
-                )
-
-
-def _cache_key(config: KernelConfig, target: str) -> str:
-    """That of a usable entry, or else the one to compile."""
-    inputs = toolchain.identity(), _program_digests(config.program), config
-    stem = f"{config.name}-{target}-{_digest(repr(inputs).encode())}"
-    keys = [f"{stem}-cu{major}" for major in toolchain.usable_cudas()]
-    return next(filter(cache.holds, keys), keys[0])
-
-
-def _program_digests(program: str) -> list[str]:
-    """Of the sources that can change it. One from outside the package may import any kernel."""
-    package, family, *_ = program.split(".")
-    if package == _PACKAGE.name:
-        return [_source_digest(_PACKAGE / name) for name in (*_SHARED, f"{family}/kernels")]
-    paths = *(_PACKAGE / name for name in _SHARED), *sorted(_PACKAGE.glob("*/kernels"))
-    return list(map(_source_digest, (*paths, Path(inspect.getfile(pkgutil.resolve_name(program))))))
-
-
-# Sources are read once, like the modules made from them: a later edit is not in this process.
-@functools.cache
-def _source_digest(path: Path) -> str:
-    files = sorted(path.rglob("[!.]*.py")) if path.is_dir() else [path]
-    return _digest(b"\0".join(bytes(x.relative_to(path)) + x.read_bytes() for x in files))
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]
+def _load(config: KernelConfig, target: str, built: Build | None) -> Callable[..., None]:
+    if (config, target) not in _launchers:
+        host_object = (built or builder.build(config, target)).host_object
+        with NamedTemporaryFile(suffix=".o") as file:
+            Path(file.name).write_bytes(host_object)
+            module = toolchain.load().runtime.load_module(file.name, enable_tvm_ffi=True)
+            _launchers[config, target] = module[builder.SYMBOL]
+    return _launchers[config, target]

@@ -21,6 +21,7 @@ TileOverride = Callable[[Any, Iterable[Any]], Any]  # takes the rule's choice an
 class DryRun:
     gpu: Gpu
     kernels: dict[Any, None] = field(default_factory=dict)  # an ordered set
+    of_user_code: bool = False  # which reads the results, and may leave the backward for later
 
     def load(self, config: Any) -> Callable[..., None]:
         self.kernels[config] = None

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from cute_kernels.runtime import ahead
 from cute_kernels.runtime.checks import check_destination, check_size
 from cute_kernels.runtime.gpu import Gpu, current_gpu, plan_cache
 from cute_kernels.runtime.layout import ALIGNMENT, Layout
@@ -184,7 +185,7 @@ class Planned:
             return partial(self.run_reference, len(results))
         for name, tensor in tensors.items():
             check_size(name, tensor)
-        launch = self.prepare(gpu, *results, *arguments)
+        launch = ahead.prepare(self, gpu, results, arguments)
         places = [len(results) + self.names.index(name) for name in written]
         return partial(_mutate, launch, places) if places else launch
 

@@ -18,7 +18,7 @@ CUDA_VARIABLE = "CUTE_KERNELS_CUDA"
 OLDEST_CUDA = 12
 
 _COMPILER = "cutlass._mlir._mlir_libs._cutlass_ir"
-# The DSL's variables that change no code: output, paths, its own cache, and what `compiler` sets.
+# The DSL's variables that change no code: output, paths, its own cache, and what `builder` sets.
 # Any other may, a new one too.
 _HARMLESS = re.compile(
     r"CUTE_DSL_(LOG_.*|PRINT_.*|.*STACKTRACE|.*WARNINGS.*|JIT_TIME_PROFILING|KEEP.*"
@@ -39,9 +39,13 @@ def load() -> Any:
             f"{CUDA_VARIABLE} is {wanted!r}, but the CuTe DSL is installed for CUDA "
             f"{' and '.join(builds)}; use one of those, or leave it unset"
         )
-    if builds and _COMPILER not in sys.modules and (wanted or not has_driver()):
+    if builds and not is_loaded() and (wanted or not has_driver()):
         _import_compiler(builds[wanted or min(builds)])
     return importlib.import_module("cutlass")
+
+
+def is_loaded() -> bool:
+    return _COMPILER in sys.modules
 
 
 def _installed_builds() -> dict[str, Path]:

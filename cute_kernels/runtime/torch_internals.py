@@ -33,6 +33,11 @@ def is_forward_ad_active() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_in_function_forward() -> bool:
+    """Of an `autograd.Function`. Unlike `no_grad`, that turns forward mode off too."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def is_zero_tensor(tensor: Tensor) -> bool:
     """Whether it is autograd's tensor of zeros that has no memory."""
     return tensor._is_zerotensor()

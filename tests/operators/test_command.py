@@ -13,9 +13,9 @@ from typer.testing import CliRunner
 
 import cute_kernels as ck
 from cute_kernels.cli import app
+from cute_kernels.gemm.kernels.config import RowSumsKernel
 from cute_kernels.operators import build
 from cute_kernels.operators.api import operator_for
-from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import current_gpu, named_gpu
 from tests.runtime.toy import ScaleKernel
 
@@ -96,11 +96,12 @@ def test_a_cache_that_cannot_be_written_fails_it(folder):
 @pytest.mark.full
 def test_other_processes_fill_the_cache(caplog):
     caplog.set_level(logging.INFO, "cute_kernels")
-    jobs = [(ScaleKernel(factor), "sm_80") for factor in range(6)]
+    jobs = [(RowSumsKernel(), target) for target in ("sm_80", "sm_86", "sm_89")]
+    jobs.append((ScaleKernel(), "sm_80"))
     assert build.missing(jobs) == jobs
-    assert len(list(build.compiled(jobs, processes=2))) == 6
-    assert all(compiler.build(*job).ptx for job in jobs)
-    assert caplog.messages == []
+    assert len(list(build.compiled(jobs, processes=2))) == 4
+    assert build.missing(jobs) == []
+    assert [record.process == os.getpid() for record in caplog.records] == [True, *[False] * 3]
 
 
 CALLS = """

@@ -6,7 +6,9 @@ import time
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from cute_kernels.cli import app
 from cute_kernels.runtime import cache
 
 DATA = bytes(range(256)) * 64
@@ -121,3 +123,65 @@ def test_a_folder_that_cannot_be_made_gives_a_warning(folder, caplog):
     (record,) = [record for record in caplog.records if record.levelno == logging.WARNING]
     assert str(folder) in record.message
     assert "CUTE_KERNELS_CACHE_DIR" in record.message
+
+
+def key(number):
+    return f"kernel-sm_90a-{number:032x}-cu13"
+
+
+def fill(folder, numbers):
+    """With entries of 0.3 MB, each used a second after the one before."""
+    for number in numbers:
+        cache.fetch(key(number), lambda: os.urandom(300_000))
+        os.utime(folder / key(number), (number, number))
+
+
+def test_the_entry_unused_for_longest_makes_room(folder, monkeypatch):
+    monkeypatch.setenv("CUTE_KERNELS_CACHE_MB", "1")
+    fill(folder, [1, 2, 3])
+    cache.fetch(key(1), never)
+    fill(folder, [4])
+    assert sorted(os.listdir(folder)) == [key(1), key(3), key(4)]
+
+
+def test_only_an_abandoned_lock_is_removed(folder):
+    folder.mkdir()
+    for number in 1, 2:
+        (folder / f"{key(number)}.lock").touch()
+    os.utime(folder / f"{key(1)}.lock", (0, 0))
+    fill(folder, [3])
+    assert sorted(os.listdir(folder)) == [f"{key(2)}.lock", key(3)]
+
+
+def test_processes_that_evict_each_other_still_get_their_data(monkeypatch):
+    monkeypatch.setenv("CUTE_KERNELS_CACHE_MB", "1")
+    entries = [os.urandom(300_000) for _ in range(6)]
+
+    def fetch():
+        for i in [*range(6)] * 3:
+            assert cache.fetch(key(i), lambda i=i: entries[i]) == entries[i]
+
+    assert run_forked(*[fetch] * 4) == [0] * 4
+    assert sum(cache.entry_sizes()) <= cache.limit()
+
+
+def test_the_command_shows_and_clears_only_what_is_ours(folder, monkeypatch):
+    monkeypatch.setenv("CUTE_KERNELS_CACHE_MB", "1")
+    (folder / key(9)).mkdir(parents=True)
+    others = ["notes-sm_90.txt", "poetry.lock", f"{key(1)}.bak"]
+    for name in others:
+        (folder / name).write_bytes(bytes(2_000_000))
+        os.utime(folder / name, (0, 0))
+    fill(folder, [1, 2])
+    (folder / f"{key(3)}.lock").touch()
+    shown = CliRunner().invoke(app, ["cache"]).output
+    assert shown == f"{folder}: 2 kernels, 0.6 MB of at most 1.0 MB\n"
+    assert "Deleted 2 kernels" in CliRunner().invoke(app, ["cache", "--clear"]).output
+    assert set(os.listdir(folder)) == {*others, key(9)}
+
+
+def test_the_command_makes_no_folder_and_names_a_bad_limit(folder, monkeypatch):
+    assert CliRunner().invoke(app, ["cache", "--clear"]).exit_code == 0 and not folder.exists()
+    monkeypatch.setenv("CUTE_KERNELS_CACHE_MB", "2G")
+    result = CliRunner().invoke(app, ["cache"])
+    assert result.exit_code == 1 and "CUTE_KERNELS_CACHE_MB is '2G'" in result.output

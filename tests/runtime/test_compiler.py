@@ -18,7 +18,7 @@ import tvm_ffi
 import cute_kernels as ck
 from cute_kernels.attention.kernels.config import TransposeKernel
 from cute_kernels.gemm.kernels.config import RowSumsKernel
-from cute_kernels.runtime import compiler
+from cute_kernels.runtime import builder, compiler
 from cute_kernels.runtime.compiler import build, load
 from cute_kernels.runtime.gpu import current_gpu
 from tests.runtime import toy
@@ -27,8 +27,7 @@ from tests.runtime.toy import ScaleKernel
 
 def forget():
     """Leave the compiler as a new process finds it."""
-    for function in compiler._load, compiler._source_digest:
-        function.cache_clear()
+    builder._source_digest.cache_clear()
     compiler._launchers.clear()
 
 
@@ -119,13 +118,13 @@ def test_cold_processes_compile_once_and_a_warm_one_never():
 
 def key():
     forget()
-    return compiler._cache_key(ScaleKernel(), "sm_80")
+    return builder.cache_key(ScaleKernel(), "sm_80")
 
 
 def test_the_key_holds_config_and_target():
     assert key() == key()
-    assert key() != compiler._cache_key(ScaleKernel(factor=3), "sm_80")
-    assert key() != compiler._cache_key(ScaleKernel(), "sm_86")
+    assert key() != builder.cache_key(ScaleKernel(factor=3), "sm_80")
+    assert key() != builder.cache_key(ScaleKernel(), "sm_86")
 
 
 @pytest.mark.parametrize(
@@ -133,7 +132,7 @@ def test_the_key_holds_config_and_target():
     [
         (cutlass, "__version__", "0.0"),
         (tvm_ffi, "__version__", "0.0"),
-        (compiler.platform, "machine", lambda: "riscv64"),
+        (builder.platform, "machine", lambda: "riscv64"),
         (toy, "__file__", __file__),
     ],
     ids=["dsl", "tvm-ffi", "machine", "program source"],
@@ -183,7 +182,7 @@ def test_a_kernel_has_its_configs_name_and_no_mangled_tail():
 
 
 def test_every_launch_names_its_kernel():
-    sources = {path: path.read_text() for path in compiler._PACKAGE.rglob("*.py")}
+    sources = {path: path.read_text() for path in builder._PACKAGE.rglob("*.py")}
     assert [
         path.name for path, text in sources.items() if ".launch(grid" in "".join(text.split())
     ] == ["launch.py"]
@@ -194,7 +193,8 @@ def test_every_launch_names_its_kernel():
     [
         ("device/staging.py", {"gemm", "attention"}),
         ("gemm/blocks/quantize/codes.py", {"gemm", "attention"}),
-        ("runtime/compiler.py", {"gemm", "attention"}),
+        ("runtime/builder.py", {"gemm", "attention"}),
+        ("runtime/compiler.py", set()),
         ("gemm/kernels/sm90.py", {"gemm"}),
         ("attention/kernels/forward/new.py", {"attention"}),
         ("gemm/heuristics/cost.py", set()),
@@ -208,12 +208,12 @@ def test_an_edit_recompiles_the_kernels_that_can_import_it(
     def keys():
         forget()
         configs = {"gemm": RowSumsKernel(), "attention": TransposeKernel(80)}
-        return {(name, compiler._cache_key(config, "sm_80")) for name, config in configs.items()}
+        return {(name, builder.cache_key(config, "sm_80")) for name, config in configs.items()}
 
     package = shutil.copytree(
-        compiler._PACKAGE, tmp_path / "cute_kernels", ignore=lambda *_: ["__pycache__"]
+        builder._PACKAGE, tmp_path / "cute_kernels", ignore=lambda *_: ["__pycache__"]
     )
-    monkeypatch.setattr(compiler, "_PACKAGE", package)
+    monkeypatch.setattr(builder, "_PACKAGE", package)
     before = keys()
     (package / module).write_text("STAGES = 3")
     assert {name for name, _ in keys() - before} == recompiles

@@ -1,0 +1,37 @@
+"""The kernels that a program is likely to need once it has called a linear layer."""
+
+from dataclasses import replace
+
+from cute_kernels.gemm.heuristics import search
+from cute_kernels.gemm.heuristics.problem import GemmProblem
+from cute_kernels.runtime import ahead, compiler
+from cute_kernels.runtime.gpu import Gpu
+
+# A transformer's other layers, over its hidden size: keys and values, the MLP, the vocabulary.
+WIDTHS = (0.25, 0.125, 1, 2.75, 4, 32)
+ROWS = sorted({round(2 ** (step / 3)) for step in range(43)})  # from 1 to 16,384
+
+
+def order(gpu: Gpu, problem: GemmProblem) -> None:
+    is_linear = problem.a_k_major and problem.b_k_major and not (problem.batched or problem.groups)
+    if compiler.COLD.plans and is_linear:
+        ahead.guess(gpu, replace(problem, m=0, n=0, k=0), _other_layers, problem)
+        ahead.guess(gpu, replace(problem, m=0), _other_rows, problem)
+
+
+def _other_layers(gpu: Gpu, problem: GemmProblem) -> None:
+    hidden = problem.k
+    for width in WIDTHS:
+        other = max(round(hidden * width / 8), 1) * 8
+        _load(gpu, replace(problem, n=other))
+        if 1 < width <= 4:
+            _load(gpu, replace(problem, n=hidden, k=other))
+
+
+def _other_rows(gpu: Gpu, problem: GemmProblem) -> None:
+    for rows in ROWS:
+        _load(gpu, replace(problem, m=rows))
+
+
+def _load(gpu: Gpu, problem: GemmProblem) -> None:
+    compiler.load(search.choose(gpu, problem).kernel, gpu.target)

@@ -1,0 +1,13 @@
+"""Environment variables that hold a number."""
+
+import os
+
+
+def whole_number(name: str) -> int | None:
+    """None if the variable is unset or empty."""
+    text = os.environ.get(name)
+    if not text:
+        return None
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError(f"{name} is {text!r}; use a whole number from 1 up, or leave it unset")
+    return int(text)

@@ -1,0 +1,174 @@
+"""The worker processes, as a user's script meets them."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from cute_kernels.gemm.kernels.config import ActivationKernel, RowSumsKernel
+from cute_kernels.runtime import builder, compiler, pool
+from cute_kernels.runtime.server import Job, Server, Urgency
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("CUTE_KERNELS_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("CUTE_KERNELS_JOBS", "2")
+    monkeypatch.setattr(compiler, "_launchers", {})
+    monkeypatch.setattr(compiler.COLD, "plans", 0)
+    caplog.set_level(logging.INFO, "cute_kernels")
+    return tmp_path / "cache"
+
+
+def compiled_here(caplog):
+    return [x.process == os.getpid() for x in caplog.records if x.message.startswith("compiled")]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def ends_soon(pid):
+    deadline = time.monotonic() + 30
+    while is_running(pid) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return not is_running(pid)
+
+
+@pytest.mark.parametrize(
+    ("cores", "ranks", "chosen", "expected"),
+    [(6, "", "", 6), (200, "", "", 16), (32, "8", "", 4), (4, "8", "", 1), (4, "8", "20", 20)],
+)
+def test_ranks_share_the_cores(monkeypatch, cores, ranks, chosen, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
+    monkeypatch.setenv("CUTE_KERNELS_JOBS", chosen)
+    assert pool.workers() == expected
+
+
+@pytest.mark.parametrize("text", ["0", "-1", "many"])
+def test_a_bad_count_is_named(monkeypatch, text):
+    monkeypatch.setenv("CUTE_KERNELS_JOBS", text)
+    with pytest.raises(ValueError, match=f"CUTE_KERNELS_JOBS is '{text}'"):
+        pool.workers()
+
+
+def test_a_needed_kernel_waits_only_for_other_needed_ones():
+    def starts(running):
+        server = Server(None)
+        server.running = {i: (Job("", b"", x, 4, {}), None) for i, x in enumerate(running)}
+        return [x for x in Urgency if server._has_room(Job("", b"", x, 4, {}))]
+
+    assert starts([Urgency.GUESSED] * 2) == list(Urgency)
+    assert starts([Urgency.GUESSED] * 3) == [Urgency.NEEDED, Urgency.LISTED]
+    assert starts([Urgency.LISTED] * 4) == [Urgency.NEEDED]
+    assert starts([Urgency.NEEDED] * 4) == []
+
+
+def test_a_worker_builds_what_this_process_would(caplog):
+    assert compiler.load(RowSumsKernel(), "sm_80") is compiler.load(RowSumsKernel(), "sm_80")
+    assert compiled_here(caplog) == [False]
+    own = compiler._on_dsl_thread(builder._compile, RowSumsKernel(), "sm_80")
+    assert compiler.build(RowSumsKernel(), "sm_80").cubin == own.cubin
+
+
+def test_a_worker_delivers_without_a_usable_cache(folder, caplog):
+    folder.write_text("a file is in the way")
+    compiler.load(RowSumsKernel(), "sm_80")
+    assert compiled_here(caplog) == [False]
+    assert "CUTE_KERNELS_CACHE_DIR" in caplog.text
+
+
+def test_a_compile_error_has_its_own_type_and_traceback():
+    config = ActivationKernel("no_dtype", "relu", True, False)
+    with pytest.raises(Exception, match="no_dtype") as alone:
+        compiler.build(config, "sm_80")
+    with pytest.raises(alone.type, match="no_dtype") as pooled:
+        compiler.load(config, "sm_80")
+    assert pooled.traceback[-1].path == alone.traceback[-1].path
+
+
+def test_a_server_with_other_settings_compiles_nothing(monkeypatch, caplog):
+    pool.start()
+    monkeypatch.setenv("CUTE_DSL_LINEINFO", "0")
+    compiler.load(RowSumsKernel(), "sm_80")
+    assert compiled_here(caplog) == [True]
+
+
+@pytest.mark.full
+def test_a_server_that_is_killed_or_idle_is_replaced(monkeypatch, caplog):
+    compiler.load(RowSumsKernel(), "sm_80")
+    order = compiler.order(RowSumsKernel(), "sm_86", Urgency.NEEDED, 2)
+    pool._link.process.kill()
+    compiler.collect([order])
+    monkeypatch.setattr(pool, "IDLE_SECONDS", 0.5)
+    compiler.load(RowSumsKernel(), "sm_89")
+    assert ends_soon(pool._link.process.pid)
+    compiler.load(RowSumsKernel(), "sm_90a")
+    assert compiled_here(caplog)[-2:] == [False, False]
+
+
+def test_without_a_server_kernels_compile_here(monkeypatch, caplog):
+    monkeypatch.setattr(pool, "_link", None)
+    monkeypatch.setattr(pool, "_is_broken", False)
+    monkeypatch.setattr(pool, "_START", "raise SystemExit(1)")
+    compiler.load(RowSumsKernel(), "sm_80")
+    assert compiled_here(caplog) == [True]
+    assert "one at a time" in caplog.text
+
+
+UNGUARDED = """
+import logging, os, signal, time
+from cute_kernels.gemm.kernels.config import RowSumsKernel
+from cute_kernels.runtime import compiler, pool
+
+logging.basicConfig(format="%(process)d")
+logging.getLogger("cute_kernels").setLevel(logging.INFO)
+print("started", flush=True)
+compiler.load(RowSumsKernel(), "sm_80")
+try:
+    os.killpg(0, signal.SIGINT)
+    time.sleep(60)
+except KeyboardInterrupt:
+    compiler.load(RowSumsKernel(), "sm_86")
+if (child := os.fork()) == 0:
+    compiler.load(RowSumsKernel(), "sm_89")
+    print("loaded", flush=True)
+    time.sleep(100)
+    os._exit(0)
+print(pool._link.process.pid, flush=True)
+os.wait()
+"""
+
+
+@pytest.mark.full
+def test_a_script_without_a_guard_is_interrupted_forks_and_is_killed(tmp_path):
+    (tmp_path / "script.py").write_text(UNGUARDED)
+    with subprocess.Popen(
+        [sys.executable, tmp_path / "script.py"],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as script:
+        try:
+            started, server, loaded = (script.stdout.readline().strip() for _ in range(3))
+            assert (started, loaded) == ("started", "loaded") and is_running(server)
+            script.kill()
+            assert ends_soon(server)  # although the forked child lives on
+        finally:
+            os.killpg(script.pid, signal.SIGKILL)
+        compilers = script.stderr.read().split()
+    assert len(set(map(int, compilers)) - {script.pid}) == 3
