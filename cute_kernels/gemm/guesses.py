@@ -9,7 +9,8 @@ from cute_kernels.runtime.gpu import Gpu
 
 # A transformer's other layers, over its hidden size: keys and values, the MLP, the vocabulary.
 WIDTHS = (0.25, 0.125, 1, 2.75, 4, 32)
-ROWS = sorted({round(2 ** (step / 3)) for step in range(43)})  # from 1 to 16,384
+# 1, 2 ... 8, 10, 12, 14, 16, 20 ... 16,384
+ROWS = sorted({(quarters << shift) // 4 for quarters in range(4, 9) for shift in range(14)})
 
 
 def order(gpu: Gpu, problem: GemmProblem) -> None:
