@@ -104,9 +104,7 @@ def in_new_process(folder: Path, device: str) -> list[tuple[float, str]]:
 def report(title: str, events: list[tuple[float, str]], everything: bool) -> str:
     compiles = [text for _, text in events if text.startswith("compiled")]
     waits = [text for _, text in events if text.startswith("waited")]
-    lines = [
-        f"{title}: {events[-1][0]:.1f} s, {len(waits)} waits, {len(compiles)} compiles"
-    ]
+    lines = [f"{title}: {events[-1][0]:.1f} s, {len(waits)} waits, {len(compiles)} compiles"]
     lines += [f"{at:7.2f}  {text}" for at, text in events if everything or text not in compiles]
     return "\n".join(lines)
 

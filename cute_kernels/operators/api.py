@@ -38,7 +38,7 @@ def compile(config: Config, target: str | None = None, tune: bool = False, *, jo
     op = operator_for(config, target_gpu(target), tune)
     if tune:
         tuning_file.read()  # a damaged file is reported before the wait
-    build.fill(build.missing([(kernel, op.target) for kernel in op.kernels]), jobs)
+    build.fill([(kernel, op.target) for kernel in op.kernels], jobs)
     return op
 
 

@@ -14,13 +14,14 @@ def missing(jobs: Sequence[Job]) -> list[Job]:
 
 
 def fill(jobs: Sequence[Job], processes: int) -> None:
-    """Compiles them all, with a progress bar."""
-    notice.follow(compiled(jobs, processes), len(jobs))
+    """Compiles those that the cache lacks, with a progress bar."""
+    jobs = missing(jobs)
+    notice.follow(_compiled(jobs, processes), len(jobs))
 
 
 def fill_or_raise(jobs: Sequence[Job], processes: int) -> None:
     """For a caller that has no other use for the kernels than to have them kept."""
-    if jobs and not cache.is_writable():
+    if not cache.is_writable() and missing(jobs):
         raise OSError(f"Cannot write to {cache.folder()}; set {cache.FOLDER_VARIABLE}.")
     fill(jobs, processes)
     if lost := missing(jobs):
@@ -30,7 +31,7 @@ def fill_or_raise(jobs: Sequence[Job], processes: int) -> None:
         )
 
 
-def compiled(jobs: Sequence[Job], processes: int) -> Iterator[None]:
+def _compiled(jobs: Sequence[Job], processes: int) -> Iterator[None]:
     """Yields once for each job, as it is done."""
     processes = processes if len(jobs) > 1 else 1
     orders = {job: compiler.order(*job, Urgency.LISTED, processes) for job in jobs}

@@ -58,7 +58,7 @@ def compile(
             print(name, kernel.name)
     else:
         try:
-            build.fill_or_raise(missing, jobs)
+            build.fill_or_raise(needed, jobs)
         except OSError as error:
             raise SystemExit(str(error)) from None
     done = f"{len(missing)} {'to compile' if dry_run else 'compiled'}"

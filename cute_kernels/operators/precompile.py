@@ -1,5 +1,6 @@
 """`precompile`: the kernels of any code, found by a dry run."""
 
+import logging
 from collections.abc import Callable
 
 import torch
@@ -9,6 +10,8 @@ from cute_kernels.operators.api import target_gpu
 from cute_kernels.runtime import pool
 from cute_kernels.runtime.overrides import DryRun
 
+log = logging.getLogger(__name__)
+
 
 def precompile(
     function: Callable[[], object], *, target: str | None = None, jobs: int | None = None
@@ -17,12 +20,14 @@ def precompile(
 
     `function` runs once, with none of this package's kernels: their results mean nothing, while
     all else in it takes effect. So leave an optimizer's step out, and drop any gradients that it
-    leaves. It need not call `backward`. Calls that it makes on other threads are real.
+    leaves. Unless it calls `backward`, each gradient is taken to be laid out like its result.
+    Calls that it makes on other threads are real.
 
     Args:
         function: takes no arguments. Its tensors may be on a GPU, the CPU or "meta".
         target: such as "sm_80" or "sm_90", and then no GPU is needed. By default the current GPU.
-        jobs: how many kernels compile at once. By default one for each core, up to 16.
+        jobs: how many kernels compile at once. By default as CUTE_KERNELS_JOBS says, or else one
+            for each core, up to 16.
     """
     if not callable(function):
         raise TypeError(
@@ -34,4 +39,6 @@ def precompile(
     # Autograd's own threads would not be in the dry run.
     with dry_run.active(), torch.autograd.set_multithreading_enabled(False):
         function()
-    build.fill_or_raise(build.missing([(x, dry_run.gpu.target) for x in dry_run.kernels]), jobs)
+    if not dry_run.kernels:
+        log.warning("precompile found no call that launches a kernel of this package")
+    build.fill_or_raise([(kernel, dry_run.gpu.target) for kernel in dry_run.kernels], jobs)

@@ -6,7 +6,7 @@ backward, and some that are only likely. None of this has a say in which kernel 
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
 from typing import Any
 
 import torch
@@ -32,6 +32,11 @@ def prepare(planned: Any, gpu: Gpu, results: Sequence[Any], arguments: Sequence[
         launch = planned.prepare(gpu, *results, *arguments)
         if not (dry_run and dry_run.of_user_code):
             return launch
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "a CUDA graph that is captured inside precompile would lack this package's "
+                "kernels; precompile the plain call, and capture afterwards"
+            )
         dry_run.kernels |= _of_backward(planned, dry_run.gpu, arguments)
         return _zeroing(launch, len(results))
     orders: list[Order] = []
@@ -40,10 +45,10 @@ def prepare(planned: Any, gpu: Gpu, results: Sequence[Any], arguments: Sequence[
         launch = planned.prepare(gpu, *results, *arguments)
     finally:
         ORDERS.reset(token)
-    if COLD.plans and _looks_ahead():
-        COLD.plans = max(COLD.plans - 1, 0)
+    if _looks_ahead():
         for config in _of_backward(planned, gpu, arguments):
             compiler.order_ahead(config, gpu.target, Urgency.EXPECTED)
+    COLD.plans = max(COLD.plans - 1, 0)
     if not orders:
         return launch
     compiler.collect(orders)
@@ -52,16 +57,14 @@ def prepare(planned: Any, gpu: Gpu, results: Sequence[Any], arguments: Sequence[
 
 def guess(gpu: Gpu, key: Hashable, likely: Callable[..., object], *arguments: Any) -> None:
     """In a cold process, orders what a dry run of `likely(gpu, *arguments)` loads; once a key."""
-    if not COLD.plans or DRY_RUN.get() or OVERRIDE.get() or not _looks_ahead():
-        return
-    if (gpu, key) not in _guessed:
+    if not (DRY_RUN.get() or OVERRIDE.get() or (gpu, key) in _guessed) and _looks_ahead():
         _guessed.add((gpu, key))
         for config in _kernels_of(gpu, lambda: likely(gpu, *arguments)):
             compiler.order_ahead(config, gpu.target, Urgency.GUESSED)
 
 
 def _looks_ahead() -> bool:
-    return pool.workers() > 1 and cache.is_writable()
+    return COLD.plans > 0 and pool.workers() > 1 and cache.is_writable()
 
 
 def _of_backward(planned: Any, gpu: Gpu, arguments: Sequence[Any]) -> dict[Any, None]:
@@ -97,8 +100,9 @@ def _kernels_of(gpu: Gpu, function: Callable[[], object]) -> dict[Any, None]:
         except Exception:  # a call that nobody has made must not fail one that somebody has
             log.debug("a look ahead failed", exc_info=True)
 
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(run)
+    thread = Thread(target=run)
+    thread.start()
+    thread.join()
     return dry_run.kernels
 
 

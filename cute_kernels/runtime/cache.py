@@ -44,8 +44,6 @@ def fetch(key: str, make: Callable[[], bytes]) -> bytes:
     """The entry named `key`. If it is absent, one process calls `make` and the others wait."""
     path = folder() / key
     if (data := _read(path)) is not None:
-        with suppress(OSError):
-            os.utime(path)  # marks the last use, since many mounts keep no access times
         return data
     room = limit()
     with ExitStack() as held:
@@ -53,7 +51,7 @@ def fetch(key: str, make: Callable[[], bytes]) -> bytes:
             path.parent.mkdir(parents=True, exist_ok=True)
             held.enter_context(FileLock(f"{path}.lock"))
             held.callback(_discard, Path(f"{path}.lock"))
-        except OSError as error:
+        except (OSError, NotImplementedError) as error:  # the latter from a mount without locks
             log.debug("going on without a lock: %s", error)
         if (data := _read(path)) is None:
             data = make()
@@ -113,6 +111,8 @@ def _discard(path: Path) -> None:
 
 
 def _read(path: Path) -> bytes | None:
+    with suppress(OSError):
+        os.utime(path)  # marks the last use, since many mounts keep no access times
     try:
         return zlib.decompress(path.read_bytes())
     except (OSError, zlib.error):

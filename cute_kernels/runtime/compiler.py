@@ -10,6 +10,7 @@ this process, with its own type and traceback.
 import functools
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -122,17 +123,27 @@ def collect(orders: Sequence[Order]) -> None:
 
 
 def _on_dsl_thread(function: Callable[..., T], *arguments: Any) -> T:
-    return _dsl_thread(os.getpid()).submit(function, *arguments).result()
+    thread, lock = _dsl_thread(os.getpid())
+
+    def run() -> T:
+        with lock:
+            return function(*arguments)
+
+    try:
+        future = thread.submit(run)
+    except RuntimeError:  # executors close when the main thread ends, though others may go on
+        return run()
+    return future.result()
 
 
 @functools.cache
-def _dsl_thread(process: int) -> ThreadPoolExecutor:
+def _dsl_thread(process: int) -> tuple[ThreadPoolExecutor, threading.Lock]:
     """The one thread that runs the DSL; a forked child needs its own.
 
     The DSL keeps the state of a compile in globals. It also leaves cycles that hold its stack's
     frames, which on the caller's thread would keep the caller's tensors alive.
     """
-    return ThreadPoolExecutor(1, "cute_kernels")
+    return ThreadPoolExecutor(1, "cute_kernels"), threading.Lock()
 
 
 def _load(config: KernelConfig, target: str, built: Build | None) -> Callable[..., None]:

@@ -11,7 +11,8 @@ QUIET_VARIABLE = "CUTE_KERNELS_QUIET"
 
 
 def announce(names: Sequence[str]) -> None:
-    if _is_quiet() or not (sys.stderr and sys.stderr.isatty()):
+    # A script may have replaced the stream with anything that has `write`.
+    if _is_quiet() or not (hasattr(sys.stderr, "isatty") and sys.stderr.isatty()):
         return
     others = f" and {len(names) - 1} more" * (len(names) > 1)
     line = f"cute_kernels: compiling {names[0]}{others} ({QUIET_VARIABLE}=1 hides this)"

@@ -27,15 +27,16 @@ log = logging.getLogger(__name__)
 JOBS_VARIABLE = "CUTE_KERNELS_JOBS"
 MAX_WORKERS = 16  # by default
 IDLE_SECONDS = 60.0  # after which the server gives its memory back
+_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 # A process group of its own keeps Ctrl-C from it. Neither the package's `__init__` nor TVM-FFI
 # gets to import torch, which would double the time to start.
 _START = """
-import os, sys, types
+import os, sys
 os.setpgid(0, 0)
 _, descriptor, folder, *sys.path = sys.argv
 sys.modules["torch"] = None
-sys.modules["cute_kernels"] = package = types.ModuleType("cute_kernels")
+sys.modules["cute_kernels"] = package = type(sys)("cute_kernels")
 package.__path__ = [folder]
 from cute_kernels.runtime.server import main
 main(int(descriptor))
@@ -47,7 +48,16 @@ def workers() -> int:
     if chosen := whole_number(JOBS_VARIABLE):
         return chosen
     ranks = whole_number("LOCAL_WORLD_SIZE") or 1
-    return max(1, min(len(os.sched_getaffinity(0)) // ranks, MAX_WORKERS))
+    return max(1, min(_cores() // ranks, MAX_WORKERS))
+
+
+def _cores() -> int:
+    """A container sees all of its host's, but may have the time of only a few."""
+    cores = len(os.sched_getaffinity(0))
+    with suppress(OSError, ValueError):
+        time, period = map(int, _QUOTA.read_text().split())
+        return min(cores, time // period)
+    return cores
 
 
 def start() -> None:

@@ -98,13 +98,14 @@ class Server:
         gc.freeze()  # or a worker's collector would copy every page
         context = get_context("fork")
         ours, theirs = context.Pipe(duplex=False)
-        process = context.Process(target=self._work, args=(job, config, target, theirs))
+        process = context.Process(target=self._work, args=(job, config, target, theirs, ours))
         process.start()
         theirs.close()
         self.running[ours] = job, process
 
-    def _work(self, job: Job, config: Any, target: str, server: Connection) -> None:
-        self.caller.close()
+    def _work(self, job: Job, config: Any, target: str, server: Any, reader: Any) -> None:
+        for inherited in self.caller, reader, *self.running:
+            inherited.close()  # or, should the server die, a reply would wait forever to be read
         os.nice(NICENESS * (job.urgency > Urgency.LISTED))
         records: SimpleQueue[logging.LogRecord] = SimpleQueue()
         logger = logging.getLogger("cute_kernels")
@@ -115,7 +116,8 @@ class Server:
         except Exception:
             log.debug("a worker could not compile %s", config.name, exc_info=True)
             build = None
-        server.send(Reply(job.key, build, [records.get() for _ in range(records.qsize())]))
+        with suppress(BrokenPipeError):
+            server.send(Reply(job.key, build, [records.get() for _ in range(records.qsize())]))
 
     def _finish(self, worker: Any) -> None:
         job, process = self.running.pop(worker)

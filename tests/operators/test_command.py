@@ -99,7 +99,7 @@ def test_other_processes_fill_the_cache(caplog):
     jobs = [(RowSumsKernel(), target) for target in ("sm_80", "sm_86", "sm_89")]
     jobs.append((ScaleKernel(), "sm_80"))
     assert build.missing(jobs) == jobs
-    assert len(list(build.compiled(jobs, processes=2))) == 4
+    build.fill(jobs, processes=2)
     assert build.missing(jobs) == []
     assert [record.process == os.getpid() for record in caplog.records] == [True, *[False] * 3]
 

@@ -62,6 +62,38 @@ def test_results_are_safe_to_read_and_later_calls_are_real(kernels_of):
     assert (seen[0] == 0).all() and (ck.matmul(x, x) == 8).all()
 
 
+def test_a_default_device_hides_nothing(kernels_of):
+    x = leaf(64, 64, device="cpu")
+    with torch.device("cpu"):
+        under_a_mode = kernels_of(lambda: ck.matmul(x, x))
+    assert under_a_mode == kernels_of(lambda: ck.matmul(x, x))
+
+
+def test_finding_nothing_gives_a_warning(caplog):
+    ck.precompile(lambda: None, target="sm_90")
+    assert "found no call" in caplog.text
+
+
+def test_a_capture_is_refused(kernels_of, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="capture afterwards"):
+        kernels_of(lambda: ck.matmul(leaf(8, 8), leaf(8, 8)))
+
+
+def test_a_limit_that_evicts_an_earlier_kernel_is_reported(monkeypatch):
+    x = leaf(8, 128).detach()
+    ck.precompile(lambda: ck.quantize(x, torch.int8, block=(1, None)), target="sm_80")
+    (size,) = cache.entry_sizes()
+    monkeypatch.setattr(cache, "limit", lambda: 1.5 * size)
+    with pytest.raises(OSError, match=r"1 kernels could not be kept .* CUTE_KERNELS_CACHE_MB"):
+        ck.precompile(
+            lambda: [ck.quantize(y, torch.int8, block=(1, None)) for y in (x, x.half())],
+            target="sm_80",
+            jobs=1,
+        )
+
+
 def test_an_operator_is_not_tuned_on_kernels_that_do_nothing(kernels_of, tuned):
     op = operator_for(ck.GemmConfig(), TARGETS["sm_90"], tune=True)
     x = leaf(256, 256, device="cpu").detach()

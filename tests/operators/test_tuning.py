@@ -31,7 +31,9 @@ class Card:
         monkeypatch.setattr(timing, "REPLAY_US", 20)
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
         monkeypatch.setattr(plans, "gpu_for", lambda device: GPU)
-        monkeypatch.setattr(compiler, "_load", lambda kernel, target: lambda *_: self._run(kernel))
+        monkeypatch.setattr(compiler, "order", lambda *_: None)  # as if the cache had them all
+        monkeypatch.setattr(compiler, "_launchers", {})
+        monkeypatch.setattr(compiler, "_load", lambda kernel, *_: lambda *_: self._run(kernel))
 
     def _run(self, kernel):
         self.simulated.launch(10 if self.is_fast(kernel) else 20, kernel)

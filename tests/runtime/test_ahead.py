@@ -3,6 +3,7 @@
 import io
 import sys
 from concurrent.futures import Future
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -107,13 +108,21 @@ def test_inference_expects_no_backward(events, mode):
     assert of(events, Urgency.GUESSED) and not of(events, Urgency.EXPECTED)
 
 
-def test_a_linear_orders_the_kernels_of_other_row_counts(events):
-    with torch.no_grad():
-        linear(512, 4096)
-        ordered = of(events, *Urgency)
-        for rows in 1, 7, 33, 300, 2497, 8000:
+@torch.no_grad()
+def test_a_linear_orders_the_kernels_of_most_other_row_counts(events):
+    """Not of all: where two kernels are about as fast, the choice changes every few rows."""
+    linear(512, 4096)
+    ordered = of(events, *Urgency)
+
+    def share(counts):
+        events.clear()
+        for rows in counts:
             linear(rows, 4096)
-    assert of(events, "launch") <= ordered
+        return sum(x in ordered for kind, x in events if kind == "launch") / len(counts)
+
+    assert share(range(1, 9)) == 1
+    assert share(range(9, 512, 7)) >= 0.9
+    assert share(range(513, 16385, 101)) >= 0.8
 
 
 @pytest.mark.parametrize("reason", ["warm", "one job"])
@@ -127,11 +136,13 @@ def test_nothing_is_looked_for_where_it_cannot_help(events, monkeypatch, reason)
     assert of(events, "launch") and not of(events, *Urgency)
 
 
-def test_a_process_stops_being_cold(events):
+@pytest.mark.parametrize("jobs", ["1", "16"])
+def test_a_process_stops_being_cold(events, monkeypatch, jobs):
+    monkeypatch.setenv("CUTE_KERNELS_JOBS", jobs)
     with torch.no_grad():
         for length in range(compiler.COLD_PLANS + 1):
             ck.quantize(empty(8 + length, 128), torch.int8, block=(1, None))
-    assert of(events, Urgency.NEEDED) and compiler.COLD.plans == 0
+    assert of(events, "load") and compiler.COLD.plans == 0
 
 
 class Terminal(io.StringIO):
@@ -156,6 +167,13 @@ def test_a_terminal_gets_one_line_for_a_wait(events, monkeypatch, stream, variab
     padded_attention(), padded_attention()
     text = sys.stderr.getvalue()
     assert text.count("\n") == text.count("compiling attention_forward") == lines
+
+
+def test_a_stream_needs_nothing_but_write(events, monkeypatch):
+    monkeypatch.delenv(notice.QUIET_VARIABLE, raising=False)
+    monkeypatch.setattr(sys, "stderr", SimpleNamespace(write=len))
+    padded_attention()
+    assert of(events, "launch")
 
 
 def test_the_benchmark_lists_its_waits(events):

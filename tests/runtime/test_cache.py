@@ -125,6 +125,14 @@ def test_a_folder_that_cannot_be_made_gives_a_warning(folder, caplog):
     assert "CUTE_KERNELS_CACHE_DIR" in record.message
 
 
+def test_a_mount_without_locks_still_keeps_entries(monkeypatch):
+    def unsupported(lock):
+        raise NotImplementedError("no flock")
+
+    monkeypatch.setattr(cache.FileLock, "_acquire", unsupported)
+    assert cache.fetch("key", lambda: DATA) == cache.fetch("key", never) == DATA
+
+
 def key(number):
     return f"kernel-sm_90a-{number:032x}-cu13"
 
@@ -136,10 +144,11 @@ def fill(folder, numbers):
         os.utime(folder / key(number), (number, number))
 
 
-def test_the_entry_unused_for_longest_makes_room(folder, monkeypatch):
+@pytest.mark.parametrize("use", [cache.holds, lambda key: cache.fetch(key, never)])
+def test_the_entry_unused_for_longest_makes_room(folder, monkeypatch, use):
     monkeypatch.setenv("CUTE_KERNELS_CACHE_MB", "1")
     fill(folder, [1, 2, 3])
-    cache.fetch(key(1), never)
+    use(key(1))
     fill(folder, [4])
     assert sorted(os.listdir(folder)) == [key(1), key(3), key(4)]
 

@@ -9,12 +9,17 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
+import cute_kernels as ck
 from cute_kernels.gemm.kernels.config import ActivationKernel, RowSumsKernel
-from cute_kernels.runtime import builder, compiler, pool
+from cute_kernels.runtime import builder, compiler, plans, pool
+from cute_kernels.runtime.gpu import TARGETS
+from cute_kernels.runtime.overrides import DryRun
 from cute_kernels.runtime.server import Job, Server, Urgency
 
 ROOT = Path(__file__).parents[2]
+PYTHONPATH = {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
 
 
 @pytest.fixture(autouse=True)
@@ -49,10 +54,20 @@ def ends_soon(pid):
     ("cores", "ranks", "chosen", "expected"),
     [(6, "", "", 6), (200, "", "", 16), (32, "8", "", 4), (4, "8", "", 1), (4, "8", "20", 20)],
 )
-def test_ranks_share_the_cores(monkeypatch, cores, ranks, chosen, expected):
+def test_ranks_share_the_cores(monkeypatch, tmp_path, cores, ranks, chosen, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores))
+    monkeypatch.setattr(pool, "_QUOTA", tmp_path / "absent")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
     monkeypatch.setenv("CUTE_KERNELS_JOBS", chosen)
+    assert pool.workers() == expected
+
+
+@pytest.mark.parametrize(("quota", "expected"), [("max", 8), (350, 3), (50, 1), (6400, 8)])
+def test_a_containers_quota_counts(monkeypatch, tmp_path, quota, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8))
+    monkeypatch.setattr(pool, "_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.delenv("CUTE_KERNELS_JOBS")
+    pool._QUOTA.write_text(f"{quota} 100\n")
     assert pool.workers() == expected
 
 
@@ -118,6 +133,26 @@ def test_a_server_that_is_killed_or_idle_is_replaced(monkeypatch, caplog):
     assert compiled_here(caplog)[-2:] == [False, False]
 
 
+@pytest.mark.full
+def test_a_worker_ends_although_its_server_was_killed(folder):
+    compiler.load(RowSumsKernel(), "sm_80")  # a server that has never replied is not replaced
+    x = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
+    with DryRun(TARGETS["sm_90"]).active() as dry_run:
+        ck.matmul(x, x)
+    (config,) = dry_run.kernels  # more than a pipe holds
+    order = compiler.order(config, "sm_90a", Urgency.NEEDED, 2)
+    while not any(folder.glob("*.lock")) and not order.future.done():
+        time.sleep(0.01)
+    server = pool._link.process
+    workers = Path(f"/proc/{server.pid}/task/{server.pid}/children").read_text().split()
+    server.kill()
+    compiler.collect([order])
+    stuck = [int(pid) for pid in workers if not ends_soon(pid)]
+    for pid in stuck:
+        os.kill(pid, signal.SIGKILL)
+    assert workers and not stuck
+
+
 def test_without_a_server_kernels_compile_here(monkeypatch, caplog):
     monkeypatch.setattr(pool, "_link", None)
     monkeypatch.setattr(pool, "_is_broken", False)
@@ -156,7 +191,7 @@ def test_a_script_without_a_guard_is_interrupted_forks_and_is_killed(tmp_path):
     (tmp_path / "script.py").write_text(UNGUARDED)
     with subprocess.Popen(
         [sys.executable, tmp_path / "script.py"],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])},
+        env=os.environ | PYTHONPATH,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -172,3 +207,53 @@ def test_a_script_without_a_guard_is_interrupted_forks_and_is_killed(tmp_path):
             os.killpg(script.pid, signal.SIGKILL)
         compilers = script.stderr.read().split()
     assert len(set(map(int, compilers)) - {script.pid}) == 3
+
+
+OUTLIVES_MAIN = """
+import threading
+from cute_kernels.gemm.kernels.config import RowSumsKernel
+from cute_kernels.runtime import compiler
+
+def serve():
+    threading.main_thread().join()
+    compiler.load(RowSumsKernel(), "sm_80")
+    for target in "sm_86", "sm_89", "sm_90a":
+        compiler.order_ahead(RowSumsKernel(), target, compiler.Urgency.GUESSED)
+    print("loaded")
+
+threading.Thread(target=serve).start()
+"""
+
+
+@pytest.mark.full
+def test_a_thread_outlives_the_main_one_and_ends_while_guesses_compile(tmp_path):
+    """`run` also waits for every process that has inherited the output."""
+    (tmp_path / "script.py").write_text(OUTLIVES_MAIN)
+    (scratch := tmp_path / "scratch").mkdir()
+    done = subprocess.run(
+        [sys.executable, tmp_path / "script.py"],
+        env=os.environ | PYTHONPATH | {"TMPDIR": str(scratch)},
+        capture_output=True,
+        text=True,
+        timeout=50,
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (0, "loaded\n", "")
+    assert not list(scratch.glob("cute_kernels*"))
+
+
+@pytest.mark.gpu
+def test_a_cold_call_and_its_backward_can_be_captured(caplog):
+    """Looking ahead must neither touch the GPU nor add to the graph."""
+    plans.PLANS.clear()
+    x = torch.randn(1, 200, 2, 64, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+
+    def step():
+        out = ck.flash_attention(x, x, x, causal=True, deterministic=True)
+        return torch.autograd.grad(out, x, x.detach())[0]
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step()
+    graph.replay()
+    assert torch.equal(captured, step())
+    assert compiled_here(caplog) and not any(compiled_here(caplog))
