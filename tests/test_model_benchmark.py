@@ -42,6 +42,7 @@ def test_every_case_is_reported(no_gpu, tmp_path, capsys):
     assert capsys.readouterr().out.count("| 0.50 | 0.50 | 25.0% | 25.0% |") == len(CASES)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_a_wrong_result_fails_the_run(no_gpu, monkeypatch, case):
     right = attention.flash_attention

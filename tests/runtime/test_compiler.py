@@ -111,6 +111,7 @@ def count_compiles_in(processes):
         return sum(pool.map(run, range(processes)))
 
 
+@pytest.mark.full
 def test_cold_processes_compile_once_and_a_warm_one_never():
     assert count_compiles_in(processes=2) == 1
     assert count_compiles_in(processes=1) == 0

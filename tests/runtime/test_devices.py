@@ -31,7 +31,11 @@ def decode():
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 @pytest.mark.parametrize(
     ("call", "count"),
-    [(train, 8), (decode, 3), (lambda: ck.matmul(zeros(64, 64), zeros(64, 64)), 1)],
+    [
+        pytest.param(train, 8, marks=pytest.mark.full),
+        (decode, 3),
+        (lambda: ck.matmul(zeros(64, 64), zeros(64, 64)), 1),
+    ],
     ids=["train", "decode", "matmul"],
 )
 def test_launches_go_to_the_tensors_device(call, count, target, tmp_path):

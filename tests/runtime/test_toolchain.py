@@ -26,6 +26,7 @@ def build_with(cuda, cache):
     return subprocess.check_output(command, cwd=root, env=os.environ | variables, text=True).split()
 
 
+@pytest.mark.full
 @pytest.mark.skipif(toolchain.has_driver(), reason="builds as a machine without a driver does")
 def test_a_cache_built_without_a_driver_serves_every_cuda(tmp_path):
     assert build_with("", tmp_path) == ["12", "False"]
