@@ -103,7 +103,8 @@ def test_an_operator_is_not_tuned_on_kernels_that_do_nothing(kernels_of, tuned):
 def test_it_fills_the_cache_with_a_progress_bar(monkeypatch):
     @torch.no_grad()
     def call():
-        ck.flash_attention(leaf(1, 1, 1, 32), leaf(1, 600, 1, 32), leaf(1, 600, 1, 32))
+        for x in leaf(8, 128), leaf(8, 128).half():
+            ck.quantize(x, torch.int8, block=(1, None))
 
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
