@@ -65,9 +65,9 @@ def replay_times(recordings: Mapping[str, Recording]) -> dict[str, float]:
     """Each recording's median GPU time per call, in microseconds."""
     # All replays are queued before any is waited for, so the GPU never idles between them.
     replays = [(name, *_replay(recordings[name])) for name in turns(list(recordings))]
-    torch.cuda.synchronize()
     samples: dict[str, list[float]] = {name: [] for name in recordings}
     for name, start, end in replays:
+        end.synchronize()  # Not the device: another stream may be busy until this returns.
         calls = recordings[name].calls * recordings[name].repeats
         samples[name].append(1000 * start.elapsed_time(end) / calls)
     return {name: median(times) for name, times in samples.items()}
