@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from benchmarks.measure import BEST
-from benchmarks.report import has_one_set_of_peers, label, summaries, timed_peers
+from benchmarks.report import has_mean, label, summaries, timed_peers
 from benchmarks.run import Run
 
 HEADERS = "workload", "against", "geometric mean", "worst row"
@@ -28,7 +28,7 @@ class Line(NamedTuple):
 def summary(run: Run) -> list[str]:
     """Under `SUMMARY_HEADERS`, after the group."""
     peers, (mean, worst) = timed_peers(run.rows), summaries(run.rows, BEST, "ours")
-    if has_one_set_of_peers(run.rows):
+    if has_mean(run.rows):
         return [run.setting, _best_of(peers), mean, worst]
     return [run.setting, "by row: " + ", ".join(map(label, peers)), "-", worst]
 
@@ -48,6 +48,9 @@ PLOTTED = [
     Line("GEMM, random shapes", "gemm_random"),
     Line("fp8 and int8 GEMM", "gemm_scaled"),
     Line("grouped GEMM", "gemm_grouped"),
+    Line("eager calls, with the host's time", "eager_calls"),
+    Line("whole models, eager", "eager_models"),
+    Line("on a GPU with 1 or 16 SMs held", "crowded"),
 ]
 LINES = [
     *PLOTTED,

@@ -8,14 +8,13 @@ from statistics import median
 
 import torch
 
-from benchmarks.row import Row
+from benchmarks.holder import HoldError, holding
+from benchmarks.row import Arguments, Row
 from cute_kernels.runtime import timing
-from cute_kernels.runtime.timing import Call, Inputs
+from cute_kernels.runtime.timing import Call, Recording
 
 log = logging.getLogger(__name__)
 
-# Rounding to bf16 costs 0.4% of a row's largest value, and attention rounds more than once.
-TOLERANCE = 0.02
 HOST_CALLS = 300  # Few enough to fit the driver's launch queue, so the host never waits.
 BEST = "best"  # Stands for each row's fastest peer.
 
@@ -49,28 +48,46 @@ def measure(group: str, row: Row) -> Result:
     result = Result(
         group, row.name, row.flops, [*row.ours], [*row.peers], bytes=row.bytes, bits=row.bits
     )
-    torch.manual_seed(0)
-    sets = [row.make_inputs()] if row.host else timing.input_sets(row.make_inputs)
-    expected = row.expected(*sets[0])
-    launches, recordings = {}, {}
-    for name, call in (row.ours | row.peers).items():
-        try:
-            check(row, call, sets[0], expected)
-            if row.host:
-                launches[name] = call
-            else:
-                recordings[name] = timing.record(call, sets)
-        except Exception as error:
-            first_line = str(error).strip().partition("\n")[0]
-            result.failures[name] = f"{type(error).__name__}: {first_line}"
-            if name in row.ours:
-                trace = not isinstance(error, WrongResultError)
-                log.error("FAILED: %s, %s: %s", name, row.name, first_line, exc_info=trace)
-    result.microseconds = host_times(launches, sets[0]) | timing.replay_times(recordings)
+    try:
+        result.microseconds = _check_and_time(row, result.failures)
+    except Exception as error:  # The row itself failed, and the later ones may still run.
+        for name in row.ours | row.peers:
+            result.failures.setdefault(name, _failure(row, name, error))
     return result
 
 
-def check(row: Row, call: Call, inputs: Inputs, expected: torch.Tensor) -> None:
+def _check_and_time(row: Row, failures: dict[str, str]) -> dict[str, float]:
+    torch.manual_seed(0)
+    sets = [row.make_inputs()] if row.eager else timing.input_sets(row.make_inputs)
+    expected = row.expected(*sets[0])
+    right, recordings = {}, {}
+    for name, call in (row.ours | row.peers).items():
+        try:
+            check(row, call, sets[0], expected)
+            if not row.eager:
+                recordings[name] = timing.record(call, sets)
+            right[name] = call
+        except Exception as error:
+            failures[name] = _failure(row, name, error)
+    if not right:
+        return {}
+    if row.eager:
+        return row.eager(right, sets[0])
+    if row.held_sms:
+        return crowded_times(recordings, row.held_sms)
+    return timing.replay_times(recordings)
+
+
+def _failure(row: Row, name: str, error: Exception) -> str:
+    """The reason for the report. A failure of ours is also logged."""
+    first_line = str(error).strip().partition("\n")[0]
+    if name in row.ours:
+        trace = not isinstance(error, WrongResultError | HoldError)
+        log.error("FAILED: %s, %s: %s", name, row.name, first_line, exc_info=trace)
+    return f"{type(error).__name__}: {first_line}"
+
+
+def check(row: Row, call: Call, inputs: Arguments, expected: torch.Tensor) -> None:
     """Judge each row of the output by its own scale, so that large rows hide no small one."""
     output = call(*inputs)
     scales = expected.abs().amax(-1).clamp(min=1e-30)  # Padding's gradients are 0.
@@ -79,11 +96,19 @@ def check(row: Row, call: Call, inputs: Inputs, expected: torch.Tensor) -> None:
     # The next contender is handed this memory, and must not find the answer in it.
     for tensor in output if isinstance(output, tuple) else (output,):
         tensor.fill_(torch.nan)
-    if not error <= TOLERANCE:  # NaN fails too.
-        raise WrongResultError(f"relative error {error:.3g} against fp32, over {TOLERANCE}")
+    if not error <= row.tolerance:  # NaN fails too.
+        raise WrongResultError(f"relative error {error:.3g} against fp32, over {row.tolerance}")
 
 
-def host_times(contenders: Mapping[str, Call], inputs: Inputs) -> dict[str, float]:
+def crowded_times(recordings: Mapping[str, Recording], sms: int) -> dict[str, float]:
+    """As `timing.replay_times`, while another stream holds `sms` SMs."""
+    for recording in recordings.values():
+        recording.graph.replay()  # The first replay uploads the graph.
+    with holding(sms):
+        return timing.replay_times(recordings)
+
+
+def host_times(contenders: Mapping[str, Call], inputs: Arguments) -> dict[str, float]:
     """Each contender's median host time to launch one eager call, in microseconds."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for name in timing.turns(list(contenders)):

@@ -22,6 +22,7 @@ NEW_PAGE = """# `{group}`
 
 {about}
 
+`python -m benchmarks {group}` measures this.
 [performance.md](../performance.md#method) has the method and explains the columns.
 
 <!-- results: {group} -->

@@ -15,7 +15,7 @@ from benchmarks.report import LONG_GROUP, is_loss, unique
 from benchmarks.run import Run
 
 WIN, LOSS = "#0072b2", "#d55e00"  # told apart under colour blindness too
-TICKS = 0.25, 0.5, 0.7, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 10
+TICKS = 0.1, 0.25, 0.5, 0.7, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 10
 MEASURE = "best peer's time over ours"
 # The figure brings its own white, so a dark page does not hide it. Without a salt, ids are random.
 STYLE: dict[Any, Any] = {

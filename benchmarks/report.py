@@ -19,6 +19,8 @@ Summaries = dict[str, Callable[[list[float]], float]]
 
 LONG_GROUP = 50  # With more rows, only the worst ones and the distribution are printed.
 WORST_ROWS = 10
+# Their rows are of several ops, and each meets the best libraries for its own.
+MIXED_GROUPS = ("crowded",)
 SUMMARIES: Summaries = {"geometric mean": geometric_mean, "worst row": min}
 PERCENTILES: Summaries = {
     "median" if q == 50 else f"{q}th percentile": partial(np.percentile, q=q)
@@ -73,9 +75,9 @@ def timed_peers(rows: list[Result]) -> list[str]:
     return unique(peer for row in rows for peer in row.peers if peer in row.microseconds)
 
 
-def has_one_set_of_peers(rows: list[Result]) -> bool:
-    """Otherwise a mean over the rows says nothing."""
-    return all(row.peers == rows[0].peers for row in rows)
+def has_mean(rows: list[Result]) -> bool:
+    """A mean over rows with different kinds of peer says nothing."""
+    return all(row.peers == rows[0].peers or row.group in MIXED_GROUPS for row in rows)
 
 
 def label(contender: str) -> str:
@@ -102,7 +104,7 @@ def _table(run: Run) -> str:
         + [_ratio(row.ratio(*pair)) for pair in columns.values()]
         for row in shown
     ]
-    if columns and has_one_set_of_peers(rows):
+    if columns and has_mean(rows):
         totals = [summaries(rows, *pair, kinds) for pair in columns.values()]
         lines += [[name, "", "", "", *cells] for name, *cells in zip(kinds, *totals, strict=True)]
     headers = [title, "µs", "speed", "of limit", *columns]

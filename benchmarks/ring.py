@@ -22,7 +22,7 @@ from torch import Tensor
 from typer import Option
 
 import cute_kernels as ck
-from benchmarks.measure import TOLERANCE
+from benchmarks.row import TOLERANCE
 from cute_kernels.integrations.distributed import steps
 from cute_kernels.integrations.distributed.schedule import Schedule
 from cute_kernels.integrations.distributed.sequence import shard_of

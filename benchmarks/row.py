@@ -1,14 +1,19 @@
 """What a group of benchmarks is made of."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from cute_kernels.runtime.timing import Call, Inputs
+from cute_kernels.runtime.timing import Call
 
 DEVICE = "cuda"
+# Rounding to bf16 costs 0.4% of a row's largest value, and attention rounds more than once.
+TOLERANCE = 0.02
+
+Arguments = tuple[Any, ...]  # Tensors, except in an eager row.
+Timer = Callable[[Mapping[str, Call], Arguments], dict[str, float]]  # In microseconds per call.
 
 
 @dataclass(frozen=True)
@@ -19,7 +24,7 @@ class Row:
     """
 
     name: str
-    make_inputs: Callable[[], Inputs]
+    make_inputs: Callable[[], Arguments]
     ours: dict[str, Call]
     peers: dict[str, Call]
     expected: Callable[..., torch.Tensor]
@@ -27,7 +32,11 @@ class Row:
     flops: float | None = None
     bytes: float | None = None  # Of operands and results, each moved once; no masks or scales.
     bits: int = 16  # Of what the tensor cores multiply.
-    host: bool = False  # Time the eager launch instead of the kernel.
+    tolerance: float = TOLERANCE
+    eager: Timer | None = None  # Times the contenders, in place of CUDA graphs.
+    held_sms: int = 0  # By another stream, while the graphs are timed.
+    needs: str | None = None  # A package, without which the row is left out.
+    routes_sdpa: bool = False
     optional: dict[str, Call] = field(default_factory=dict)  # Modes of ours, timed on request.
 
 

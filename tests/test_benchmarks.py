@@ -1,5 +1,7 @@
+import gc
 import json
 import sys
+import time
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -12,7 +14,7 @@ from typer.testing import CliRunner
 import benchmarks.measure
 import benchmarks.row
 import cute_kernels as ck
-from benchmarks import headline, pages, plots
+from benchmarks import eager, headline, holder, pages, plots
 from benchmarks.__main__ import app
 from benchmarks.attention import Shape, forward_row
 from benchmarks.decode import LONG, Step, decode_row
@@ -25,6 +27,9 @@ from benchmarks.groups import (
     attention_options,
     attention_random,
     attention_train,
+    crowded,
+    eager_calls,
+    eager_models,
     gemm_fused,
     gemm_grouped,
     gemm_large,
@@ -35,9 +40,9 @@ from benchmarks.measure import Result, WrongResultError, check, measure
 from benchmarks.precompile import precompile
 from benchmarks.row import sampled
 from benchmarks.run import Run
-from benchmarks.selection import GROUPS, rows_of
+from benchmarks.selection import GROUPS, rows_of, select
+from cute_kernels.runtime import compiler, timing
 from cute_kernels.runtime import gpu as gpus
-from cute_kernels.runtime import timing
 from tests.support.simulated_gpu import SimulatedGpu
 
 
@@ -120,6 +125,7 @@ def rows_that_leave_a_file(folder):
     ]
 
 
+@pytest.mark.full
 def test_precompiling_calls_ours_in_every_row_despite_failures(tmp_path):
     precompile(partial(rows_that_leave_a_file, tmp_path), jobs=2)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b", "c"]
@@ -524,6 +530,193 @@ def test_cache_rows_read_more_than_l2_holds():
 @pytest.mark.parametrize("row", host.ROWS, ids=lambda row: row.name)
 def test_host_rows_run(gpu, row):
     assert set(measure("host", row).microseconds) == {"ours", "torch"}
+
+
+def test_a_row_that_cannot_be_set_up_fails_and_the_next_one_runs(rows):
+    rows[0] = replace(rows[0], make_inputs=lambda: 1 / 0)
+    result = run("gemm_large")
+    assert result.exit_code == 1
+    assert "ours FAILED in 70x16x8 nt: ZeroDivisionError" in result.stdout
+    assert tables(result)[2].startswith("80x16x8 nt 4,000")
+
+
+def test_a_row_is_left_out_without_its_package(rows, caplog):
+    rows[0] = replace(rows[0], needs="absent_package")
+    result = run("gemm_large")
+    assert result.exit_code == 0 and "70x16x8" not in result.stdout
+    assert "70x16x8 nt is left out: it needs absent_package" in caplog.text
+    assert run("gemm_large", "--match", "70x").exit_code == 2
+
+
+def test_rows_that_route_sdpa_run_last(rows):
+    rows[0] = replace(rows[0], routes_sdpa=True)
+    *_, (_, last) = select(["gemm_large", "host"], [], None, [], [])
+    assert last.name == rows[0].name
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_rows_have_names_of_their_own(group):
+    assert len({row.name for row in rows_of(group)}) == len(rows_of(group))
+
+
+def test_wall_time_is_the_larger_of_the_hosts_and_the_gpus(monkeypatch):
+    clock = SimpleNamespace(host=0.0, gpu=0.0)
+
+    def call(host, gpu):
+        clock.host += host
+        clock.gpu = max(clock.gpu, clock.host) + gpu
+
+    monkeypatch.setattr(time, "perf_counter", lambda: clock.host / 1e6)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: call(max(clock.gpu - clock.host, 0), 0))
+    times = eager.wall_times({"host": partial(call, 300, 10), "gpu": partial(call, 20, 500)}, ())
+    assert times == pytest.approx({"host": 300, "gpu": 500}, rel=0.01)
+    assert clock.host < 500_000
+
+
+@pytest.fixture
+def one_round(monkeypatch):
+    """Eager rows on the CPU. transformers cannot be imported under the simulated GPU."""
+    monkeypatch.setattr(benchmarks.row, "DEVICE", "cpu")
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+    monkeypatch.setattr(eager, "RUN_US", 0)
+    monkeypatch.setattr(eager, "MIN_CALLS", 2)
+
+
+FEW = eager_calls.Sizes(62, 8, 10, 2, 16)
+WITH_BIAS = eager_calls.linear_row("bias", (1, 5, 16), (8, 16), (8,))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        WITH_BIAS,
+        eager_calls.train_row(WITH_BIAS, (1, 5, 8)),
+        eager_calls.attention_row("plain", FEW),
+        eager_calls.attention_row("masked", FEW),
+        eager_calls.attention_train_row("full mask", FEW),
+    ],
+    ids=lambda row: row.name,
+)
+def test_eager_rows_agree_with_torch(one_round, row):
+    assert set(measure("eager_calls", row).microseconds) == {"ours", "torch"}
+
+
+@pytest.mark.parametrize(("kind", "queries"), [("masked", 1), ("full mask", 8)])
+def test_eager_rows_accept_only_their_own_mask(gpu, kind, queries):
+    row = eager_calls.attention_train_row(kind, FEW)
+    inputs = *_, (mask,) = row.make_inputs()
+    assert (mask.shape, mask.dtype) == ((62, 1, queries, 10), torch.bool)
+    with pytest.raises(WrongResultError):
+        check(row, row.peers["torch"], (*inputs[:2], ()), row.expected(*inputs))
+
+
+def test_each_contender_meets_each_new_length_once(gpu):
+    met = {"ours": [], "torch": []}
+
+    def noting(name):
+        return {name: lambda x, weight: met[name].append(len(x)) or x @ weight.T}
+
+    row = replace(eager_calls.new_lengths_row(8, 8), ours=noting("ours"), peers=noting("torch"))
+    assert set(measure("eager_calls", row).microseconds) == set(met)
+    checked, warmed, *timed = met["ours"]
+    assert met["ours"] == met["torch"]
+    assert timed == list(range(1000, checked)) and warmed < 1000 < checked
+
+
+class ToyVit(torch.nn.Module):
+    """As in timm's Swin, attention is not SDPA's until `fused_attn` is set."""
+
+    num_classes, fused_attn = 48, False
+
+    def __init__(self, name, drop_path_rate):
+        super().__init__()
+        self.pretrained_cfg = {"input_size": (2, 4, 16)}
+        self.attn = torch.nn.ModuleDict({"qkv": torch.nn.Linear(16, 72)})
+
+    def forward(self, images):
+        qkv = self.attn.qkv(images).chunk(3, dim=3)
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return (attend(*qkv) if self.fused_attn else sum(qkv)).mean(2).flatten(1)
+
+
+def test_a_timm_row_runs_our_kernels_for_ours_alone(one_round, launches, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", SimpleNamespace(create_model=ToyVit))
+    row = eager_models.timm_row("toy", 3)
+    assert set(measure("eager_models", replace(row, ours={})).microseconds) == {"torch"}
+    assert not launches
+    assert set(measure("eager_models", row).microseconds) == {"ours", "torch"}
+    assert launches
+
+
+@pytest.mark.full
+def test_generate_runs_our_kernels_for_ours_alone(one_round, launches):
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    row = eager_models.generate_row(12, 3, **sizes)
+    assert set(measure("eager_models", replace(row, ours={})).microseconds) == {"torch"}
+    assert not launches
+    assert set(measure("eager_models", row).microseconds) == {"ours", "torch"}
+    assert launches
+
+
+@pytest.fixture
+def holder_kernel(gpu, monkeypatch):
+    """Stands in for the kernel: `missing` of its blocks never start, and `expired` give up."""
+    kernel = SimpleNamespace(missing=0, expired=0, state=None)
+
+    def launch(state, sms, limit_ms):
+        gpu.launch(0, f"hold {sms}")
+        kernel.state = state
+        state[holder.STARTED], state[holder.EXPIRED] = sms - kernel.missing, kernel.expired
+
+    monkeypatch.setattr(holder, "_launch", launch)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: gpu.launch(0, "synchronize"))
+    return kernel
+
+
+def test_a_crowded_row_is_timed_while_held_and_never_synchronizes(gpu, rows, holder_kernel):
+    result = measure("crowded", crowded.crowded_row(rows[0], 16))
+    assert result.microseconds == pytest.approx({"ours": 1000, "left": 2000, "right": 8000})
+    since_held = gpu.launched[-gpu.launched[::-1].index("hold 16") :]
+    assert since_held == [None] * timing.ROUNDS * (12 + 6 + 2) + ["synchronize"]
+    assert holder_kernel.state[holder.RELEASED] == 1 and gc.isenabled()
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"), [("expired", "ran out its 1 ms"), ("missing", "only 15 of the 16 blocks")]
+)
+def test_a_crowded_row_fails_unless_held_throughout(rows, holder_kernel, monkeypatch, fault, words):
+    monkeypatch.setattr(holder, "LIMIT_MS", 1)
+    setattr(holder_kernel, fault, 1)
+    result = measure("crowded", crowded.crowded_row(rows[0], 16))
+    assert not result.microseconds and words in result.failures["ours"]
+    assert holder_kernel.state[holder.RELEASED] == 1
+
+
+def test_the_holder_compiles_and_fits_an_sm():
+    gpu = gpus.TARGETS["sm_90"]
+    build = compiler.build(holder.HolderKernel(gpu.smem_limit), gpu.target)
+    assert 1024 * build.resources.registers <= 2**16
+    assert "nanosleep" in build.ptx and "%globaltimer" in build.ptx
+
+
+@pytest.mark.gpu
+def test_the_holder_lets_other_work_run_and_ends_by_itself(monkeypatch):
+    x = torch.ones(4, device="cuda").neg_()
+    with holder.holding(16):
+        assert x.neg_().tolist() == [1] * 4
+    monkeypatch.setattr(holder, "LIMIT_MS", 100)
+    with pytest.raises(holder.HoldError, match="ran out"), holder.holding(1):
+        torch.cuda.synchronize()
+
+
+def test_the_crowded_group_has_a_mean_over_its_best_peers():
+    rows = [
+        Result("crowded", peer, None, ["ours"], [peer], {"ours": 100, peer: time})
+        for peer, time in (("fa4", 128), ("cublas", 50))
+    ]
+    found = headline.summary(Run(H100, "2026-01-01", None, {}, rows))
+    assert found == [H100, "best of FA4, cuBLAS", "**0.80**", "**0.50**"]
 
 
 def test_flops_are_halved_when_causal():

@@ -8,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 import cute_kernels as ck
 from benchmarks.attention import Shape, exact
 from benchmarks.gemm import gemm_row
+from benchmarks.measure import host_times
 from benchmarks.row import Row
 from cute_kernels.runtime.timing import Inputs
 
@@ -27,7 +28,7 @@ ROWS = [
         peers={"torch": torch.mm},
         flops=None,
         bytes=None,
-        host=True,
+        eager=host_times,
     ),
     Row(
         name="flash_attention against SDPA",
@@ -36,6 +37,6 @@ ROWS = [
         peers={"torch": lambda q, k, v, qt, kt, vt: sdpa(qt, kt, vt, is_causal=True)},
         expected=lambda q, k, v, *_: exact(q, k, v, causal=True),
         sample=lambda out: out if out.shape[1] == SHAPE.length else out.transpose(1, 2),
-        host=True,
+        eager=host_times,
     ),
 ]
