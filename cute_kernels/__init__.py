@@ -9,7 +9,8 @@ from cute_kernels.attention.packing import pack, unpack
 from cute_kernels.attention.sdpa import scaled_dot_product_attention
 from cute_kernels.gemm.grouped import grouped_matmul
 from cute_kernels.gemm.int4.weight import Int4Weight, pack_int4
-from cute_kernels.gemm.matmul import linear, matmul
+from cute_kernels.gemm.linear import linear
+from cute_kernels.gemm.matmul import matmul
 from cute_kernels.gemm.quantize import quantize
 from cute_kernels.gemm.scaled import scaled_matmul
 from cute_kernels.operators.api import compile

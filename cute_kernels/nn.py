@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.gemm.checks import LINEAR_ACTIVATIONS, check_activation, check_gate
-from cute_kernels.gemm.matmul import linear
+from cute_kernels.gemm.linear import linear
 
 __all__ = ["Linear"]
 

@@ -144,7 +144,7 @@ def attention_sample(gpu, turn):
 def option_sample(gpu, turn):
     """Every option alone. The targets take turns at them, but for Hopper's own kernels."""
     for names in OPTIONS if gpu.arch == 90 else OPTIONS[turn::3]:
-        features = Features.of(gpu.arch, names.split(), "bfloat16" if names == "bias" else "")
+        features = Features.of(names.split(), "bfloat16" if names == "bias" else "")
         yield ForwardKernel(
             "bfloat16", 128, 128, all_forward_tiles(gpu, 128, 128, features)[0], features
         )

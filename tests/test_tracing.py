@@ -33,7 +33,7 @@ def test_the_table_has_every_op_and_function():
     assert registered - seen == {"cute_kernels::transpose_mask"}  # which runs inside another op
     used = {word for function, _ in TABLE.values() for word in function.__code__.co_names}
     functions = {name for name in ck.__all__ if type(getattr(ck, name)) is type(draw)}
-    assert functions - used <= {"compile", "pack_int4"}  # which run ahead of a model
+    assert functions - used <= {"compile", "pack_int4", "precompile"}  # which run ahead of a model
 
 
 @host_side

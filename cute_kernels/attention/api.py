@@ -8,7 +8,7 @@ from typing_extensions import Unpack
 
 from cute_kernels.attention import forward
 from cute_kernels.attention.block_mask.api import BlockMask
-from cute_kernels.attention.kernels.params import OP_FIELDS, Options
+from cute_kernels.attention.kernels.params import Options
 from cute_kernels.attention.options import check_offsets, checked, common
 from cute_kernels.reference.attention import Causal, Sides
 from cute_kernels.runtime.checks import as_count, as_float, check_tensors
@@ -261,8 +261,7 @@ def attend(
     """Takes `Options` as a caller gave them, or only their `common` fields."""
     op, tensors = forward.op, [q, k, v]
     if isinstance(options, Options):
-        forward.check_qkv(q, k, v)
-        options = checked(q, k, options)[:OP_FIELDS]
+        options = fields_of(q, k, v, options)
         tensors += [x for x in options if isinstance(x, Tensor)]
     if out is not None:
         return op.into(out, q, k, v, *options, first_only=not return_lse)
@@ -270,3 +269,11 @@ def attend(
         return op.run(q, k, v, *options) if return_lse else op.run_first(q, k, v, *options)
     results = op(q, k, v, *options)
     return results if return_lse else results[0]
+
+
+def fields_of(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, heads_first: bool = False
+) -> Sequence[Any]:
+    """The op's arguments after `v`. All is checked before anything is converted."""
+    forward.check_qkv(q, k, v, heads_first)
+    return checked(q, k, options, heads_first)

@@ -1,22 +1,27 @@
-"""The two kernels of a decode call, and the memory between them."""
+"""A decode call's kernels, and the memory between them."""
 
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from cute_kernels.attention import heuristics
-from cute_kernels.attention.kernels.decode.config import STATE, Cache, CombineKernel, DecodeKernel
+from cute_kernels.attention.kernels.decode.config import STATE, Cache, DecodeKernel, Sizes
 from cute_kernels.attention.kernels.params import OPEN, Features, Options
-from cute_kernels.gemm.blocks.sizes import ceil_div, round_up
+from cute_kernels.gemm.blocks.sizes import ceil_div, round_up, typical
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.plans import dtype_name
 
 
 def prepare_kernels(
-    gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, cache: Cache, options: Options
+    gpu: Gpu,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache: Cache,
+    options: Options,
+    heads_first: bool = False,
 ) -> Callable[..., None]:
     """Gives `launch(q, k, v, out, lse, scale, options, cache, added)` for tensors like these.
 
@@ -26,7 +31,8 @@ def prepare_kernels(
     (batch, heads, tokens), or empty if it is not wanted.
 
     A sequence has `min(clamp(length, 0, capacity) + added, capacity)` keys. `options` is None, or
-    holds some that the kernel `SUPPORTS`.
+    holds some that the kernel `SUPPORTS`. With `heads_first`, the launch takes the first four with
+    their tokens and heads swapped.
     """
     (batch, q_len, heads, dim), (_, page_size, kv_heads, v_dim) = q.shape, v.shape
     rows, dtype, window = q_len * heads // kv_heads, dtype_name(q.dtype), options.window
@@ -38,19 +44,18 @@ def prepare_kernels(
         heuristics.decode_warps(rows),
         gpu.arch,
         cache.names,
-        Features(options.names).without("sinks"),  # `combine` adds those
+        Features(options.names),
         gpu.fp8_cores,
     ).fitted(gpu.smem_limit)
-    decode = compiler.load(config, gpu.target)
-    combine = compiler.load(CombineKernel(dtype, gpu.arch, options.sinks is not None), gpu.target)
+    kernel, pick = compiler.load(config, gpu.target), config.features.picker
 
-    keys = page_size * (1 if cache.page_table is None else cache.page_table.shape[1])
+    keys = typical(page_size * (1 if cache.page_table is None else cache.page_table.shape[1]))
     if window.left < OPEN:
         keys = min(keys, window.left + q_len)
     tiles = kv_heads * ceil_div(rows, 16 * config.warps)
     splits = heuristics.decode_splits(gpu, config, tiles, batch, keys)
-    shape = splits + batch, heads, q_len, dims[1] + STATE
-    lanes, sides = heuristics.combine_lanes(splits, batch), tuple(window)
+    size = (splits + batch) * heads * q_len * (dims[1] + STATE) + 2 * batch  # see `Tensors`
+    planned = *window, *Sizes(splits, heuristics.combine_lanes(splits, batch), int(heads_first))
 
     def launch(
         q: Tensor,
@@ -60,14 +65,13 @@ def prepare_kernels(
         lse: Tensor,
         scale: float,
         options: Any,
-        cache: Cache,
-        added: int,
+        cache: Cache | None = None,
+        added: int = 0,
     ) -> None:
-        partials = q.new_empty(shape, dtype=torch.float32)
-        owners = q.new_empty((batch, 2), dtype=torch.int32)
-        given = tuple([x for x in cache if x is not None]) or None
-        aux = options and config.features.pick(options)
-        decode((q, k, v), partials, owners, scale, sides, added, given, aux)
-        combine(partials, owners, out, lse, lanes, options and options.sinks)
+        given = cache and (tuple([x for x in cache if x is not None]) or None)
+        workspace = lse.new_empty(size)
+        kernel(
+            q, k, v, out, lse, workspace, scale, added, planned, given, options and pick(options)
+        )
 
     return launch

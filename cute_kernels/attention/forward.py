@@ -4,7 +4,8 @@ It takes q, k and v, then the first fields of `Options`.
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -14,20 +15,21 @@ from cute_kernels.attention import backward, decode, guesses, heuristics, to_ref
 from cute_kernels.attention.block_mask import lists
 from cute_kernels.attention.kernels.config import MAX_DIM, ForwardKernel, padded_dim
 from cute_kernels.attention.kernels.decode.config import Cache
-from cute_kernels.attention.kernels.params import Options
-from cute_kernels.attention.options import SCHEMA, check_scale, default_scale, key_of
-from cute_kernels.attention.repack import for_kernels, staged, stand_ins
-from cute_kernels.gemm.blocks.sizes import ceil_div
+from cute_kernels.attention.kernels.params import COMMON, Options
+from cute_kernels.attention.options import SCHEMA, check_scale, default_scale, key_of, likeness_of
+from cute_kernels.attention.repack import for_kernels, roughly, staged, stand_ins
+from cute_kernels.gemm.blocks.sizes import ceil_div, typical
 from cute_kernels.runtime import compiler, overrides
 from cute_kernels.runtime.autograd import is_zero
 from cute_kernels.runtime.checks import check_operands
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.layout import Layout, dense_like
 from cute_kernels.runtime.op import define_op
-from cute_kernels.runtime.plans import Launch, Result, dtype_name, signature
+from cute_kernels.runtime.plans import Launch, Result, dtype_name, shared, signature
 
 _SEED = Options._fields.index("seed")
 _BIAS, _SINKS = (3 + Options._fields.index(name) for name in to_reference.GRADIENTS)
+_NO_GRADIENTS = [None] * len(Options._fields)
 
 
 class Kernels(Protocol):
@@ -46,28 +48,29 @@ class Kernels(Protocol):
     ) -> None: ...
 
 
-def check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
+def check_qkv(q: Tensor, k: Tensor, v: Tensor, heads_first: bool = False) -> None:
     check_operands(q=q, k=k, v=v)
-    if problem := _shape_problem(q, k, v):
+    if problem := _shape_problem(q.shape, k.shape, v.shape, 2 - heads_first):
+        dims = "heads, seq" if heads_first else "seq, heads"
         raise ValueError(
             f"q has shape {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}, "
-            f"read as (batch, seq, heads, dim); {problem}"
+            f"read as (batch, {dims}, dim); {problem}"
         )
 
 
-def _shape_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
-    if not q.ndim == k.ndim == v.ndim == 4:
+def _shape_problem(q: Any, k: Any, v: Any, heads_at: int) -> str | None:
+    if not len(q) == len(k) == len(v) == 4:
         return "each must have 4 dimensions"
-    if not q.shape[0] == k.shape[0] == v.shape[0]:
+    if not q[0] == k[0] == v[0]:
         return "their batch sizes must be equal"
-    if k.shape[1:3] != v.shape[1:3]:
+    if k[1] != v[1] or k[2] != v[2]:
         return "k and v must have the same length and heads"
-    heads, kv_heads = q.shape[2], k.shape[2]
+    heads, kv_heads = q[heads_at], k[heads_at]
     if heads != 0 and (kv_heads == 0 or heads % kv_heads != 0):
         return f"the {kv_heads} heads of k and v must divide the {heads} heads of q"
-    if q.shape[3] != k.shape[3]:
+    if q[3] != k[3]:
         return "q and k must have the same head dim"
-    for dim in q.shape[3], v.shape[3]:
+    for dim in q[3], v[3]:
         if dim > MAX_DIM:
             return f"a head dim must be at most {MAX_DIM}, not {dim}"
     return None
@@ -84,6 +87,10 @@ def _key(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> Hashable:
     return signature(q), signature(k), signature(v), key_of(*fields)
 
 
+def _likeness(q: Tensor, k: Tensor, v: Tensor, *fields: Any, heads_first: bool = False) -> Hashable:
+    return *[roughly(x, heads_first) for x in (q, k, v)], likeness_of(*fields)
+
+
 def _check(q: Tensor, k: Tensor, v: Tensor, mask: str, scale: Any, *rest: Any) -> list[Result]:
     check_qkv(q, k, v)
     check_scale(scale)
@@ -95,27 +102,38 @@ def _constant(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> tuple[float, flo
 
 
 def _prepare(
-    gpu: Gpu, out: Tensor, lse: Any, q: Tensor, k: Tensor, v: Tensor, *fields: Any
+    gpu: Gpu,
+    out: Tensor,
+    lse: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *fields: Any,
+    heads_first: bool = False,
 ) -> Launch:
     options, default = Options(*fields), default_scale(q)
     convert, no_lse = for_kernels(options), q.new_empty((0, 0, 0), dtype=torch.float32)
-    kernels = prepare_kernels(gpu, *stand_ins(q, k, v), options)
+    kernels = prepare_kernels(gpu, *stand_ins(q, k, v, heads_first), options, heads_first)
 
     def launch(out: Tensor, lse: Any, q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> None:
         scale = default if fields[1] is None else fields[1]
         kernels(q, k, v, out, no_lse if lse is None else lse, scale, convert and convert(fields))
 
-    return staged(launch, outputs={0: out}, inputs={2: q, 3: k, 4: v})
+    return shared(staged(launch, outputs={0: out}, inputs={2: q, 3: k, 4: v}))
 
 
-def prepare_kernels(gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Kernels:
-    """For addressable tensors of these shapes, and options of these kinds."""
+def prepare_kernels(
+    gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, options: Options, heads_first: bool = False
+) -> Kernels:
+    """For addressable tensors of these shapes, or their transposes, and options of these kinds.
+
+    They serve all lengths that have the same `typical` one.
+    """
     (batch, q_len, heads, dim), (_, k_len, _, v_dim) = q.shape, v.shape
     if heuristics.decodes(q_len, k_len, options.names):
-        cache = Cache()
-        kernels = decode.prepare_kernels(gpu, q, k, v, cache, options)
-        return lambda *arguments: kernels(*arguments, cache, 0)
-    dim, v_dim, features = padded_dim(dim), padded_dim(v_dim), lists.features_of(gpu, options)
+        return decode.prepare_kernels(gpu, q, k, v, Cache(), options, heads_first)
+    dim, v_dim, features = padded_dim(dim), padded_dim(v_dim), lists.features_of(options)
+    lengths = q_len, k_len = typical(q_len), typical(k_len)
     if options.cu_seqlens_q is not None:
         batch = len(options.cu_seqlens_q) - 1
         q_len, k_len = ceil_div(q_len, batch), ceil_div(k_len, batch)
@@ -125,46 +143,52 @@ def prepare_kernels(gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, options: Options)
     )
     tile = overrides.pick(tile, heuristics.all_forward_tiles(gpu, dim, v_dim, features))
     config = ForwardKernel(dtype_name(q.dtype), dim, v_dim, tile, features)
-    kernel, sides, sm_count = compiler.load(config, gpu.target), tuple(window), gpu.sm_count
-    complete = lists.prepare(gpu, q, k, options, (tile.queries, tile.keys), forward=True)
+    kernel = compiler.load(config, gpu.target)
+    pick = lists.prepare(gpu, lengths, options, features, (tile.queries, tile.keys), forward=True)
+    planned = tuple(window), gpu.sm_count * (1 + (gpu.arch == 80)), int(heads_first)
+    claims = heuristics.claims(gpu, batch * heads * ceil_div(q_len, tile.queries), features)
     guesses.order(prepare_kernels, gpu, q, k, v, options)
 
     def launch(
         q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float, options: Any
     ) -> None:
-        aux = options and features.pick(complete(options))
-        kernel((q, k, v), out, lse, scale, sides, sm_count, aux)
+        counter = lse.new_empty(2) if claims else None
+        numbers = scale, 0 if counter is None else counter.data_ptr(), *planned
+        aux = options and pick(options, q.shape[1 + heads_first], k.shape[1 + heads_first])
+        kernel((q, k, v), out, lse, numbers, aux)
 
     return launch
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    fields = list(inputs[3:])
+def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, *fields = inputs
     fields[2] = fields[2] or torch.are_deterministic_algorithms_enabled()
     # The seed is kept, not saved: a selective checkpoint would draw a saved one again, perhaps from
     # another state of the generator, while it reuses the output.
-    ctx.places = [i for i, x in enumerate(fields) if isinstance(x, Tensor) and i != _SEED]
-    ctx.save_for_backward(*inputs[:3], *output, *[fields[i] for i in ctx.places])
+    given = [i for i in range(len(COMMON), len(fields)) if fields[i] is not None and i != _SEED]
+    places = given and [i for i in given if isinstance(fields[i], Tensor)]
+    ctx.save_for_backward(q, k, v, *output, *[fields[i] for i in places])
     ctx.set_materialize_grads(False)
-    for i in ctx.places:
+    for i in places:
         fields[i] = None
-    ctx.fields = fields
+    ctx.call = fields, places
 
 
-def _backward(ctx: Any, dout: Any, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    (q, k, v, out, lse, *tensors), fields, needed = (
-        ctx.saved_tensors,
-        list(ctx.fields),
-        ctx.needs_input_grad,
-    )
-    for i, tensor in zip(ctx.places, tensors, strict=True):
-        fields[i] = tensor
+def differentiate(
+    backward_op: Callable[..., Any], ctx: Any, dout: Any, dlse: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    (q, k, v, out, lse, *tensors), (fields, places) = ctx.saved_tensors, ctx.call
+    if places:
+        fields = list(fields)
+        for i, tensor in zip(places, tensors, strict=True):
+            fields[i] = tensor
     dout = torch.zeros_like(out) if is_zero(dout) else dout
+    needed = ctx.needs_input_grad
     wants_dbias = len(needed) > _BIAS and needed[_BIAS]
-    *gradients, dbias, dsinks = backward.op(
+    *gradients, dbias, dsinks = backward_op(
         q, k, v, out, dout, lse, None if is_zero(dlse) else dlse, wants_dbias, *fields
     )
-    gradients += [None] * len(Options._fields)
+    gradients += _NO_GRADIENTS
     gradients[_BIAS], gradients[_SINKS] = dbias, dsinks
     return tuple(gradients[: len(needed)])
 
@@ -174,10 +198,11 @@ op = define_op(
     "flash_attention",
     f"(Tensor q, Tensor k, Tensor v, {SCHEMA}) -> (Tensor, Tensor)",
     key=_key,
+    likeness=_likeness,
     check=_check,
     constant=_constant,
     prepare=_prepare,
     reference=to_reference.results,
-    save=_save,
-    backward=_backward,
+    save=save,
+    backward=partial(differentiate, backward.op),
 )

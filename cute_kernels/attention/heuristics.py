@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import cache
 
 from cute_kernels.attention.kernels.config import BackwardTile, ForwardTile
 from cute_kernels.attention.kernels.decode.config import SUPPORTS, DecodeKernel
@@ -33,6 +34,7 @@ SHORT_QUERY, LONG_KEYS = 16, 512
 MIN_KEYS = 32  # of a split
 
 
+@cache
 def all_forward_tiles(
     gpu: Gpu, dim: int, v_dim: int, features: Features = PLAIN
 ) -> tuple[ForwardTile, ...]:
@@ -75,7 +77,8 @@ def choose_forward_tile(
             rounds = count * heads / gpu.sm_count
         return rounds * tile.queries * (keys + tile.keys) / speeds.get(tile, 1.0)
 
-    return min(all_forward_tiles(gpu, dim, v_dim, features), key=cost)
+    tiles = all_forward_tiles(gpu, dim, v_dim, features)
+    return min(tiles, key=cost) if len(tiles) > 1 else tiles[0]
 
 
 def _forward_sm90(dim: int, v_dim: int, features: Features) -> Iterator[ForwardTile]:
@@ -134,7 +137,7 @@ def backward_passes(
         names = ["k", "v", "q"]
 
     # Under a mask that reads a tensor, a work tile's length is not known here.
-    is_plain = features == features.only("cu_seqlens_q", "cu_seqlens_k", "counter")
+    is_plain = features == features.only("cu_seqlens_q", "cu_seqlens_k")
     long_work = long_work and is_plain
 
     def first_to_fit(gradients: str) -> BackwardTile:
@@ -188,6 +191,11 @@ def group_parts(gpu: Gpu, key_tiles: int, group: int) -> int:
     """Among how many CTAs a group of query heads is split, so that no SM stays idle."""
     divisors = [parts for parts in range(1, group + 1) if group % parts == 0]
     return next((parts for parts in divisors if key_tiles * parts >= 3 * gpu.sm_count), group)
+
+
+def claims(gpu: Gpu, tiles: int, features: Features) -> bool:
+    """Whether a kernel may have more work tiles than CTAs, and so needs a counter."""
+    return gpu.arch == 90 and (tiles > gpu.sm_count or "cu_seqlens_q" in features)
 
 
 def decodes(q_len: int, k_len: int, options: Iterable[str]) -> bool:

@@ -18,7 +18,7 @@ from cute_kernels.attention.api import ScoreOptions
 from cute_kernels.attention.forward import results_of
 from cute_kernels.attention.kernels.config import AppendKernel, threads_for
 from cute_kernels.attention.kernels.decode.config import Cache
-from cute_kernels.attention.kernels.params import OP_FIELDS, Options
+from cute_kernels.attention.kernels.params import Options
 from cute_kernels.attention.kvcache_checks import (
     FACTORS,
     Operands,
@@ -164,7 +164,7 @@ def flash_attention_kvcache(
     if not (alibi_slopes is None and softcap is None and sinks is None):
         check_shapes(q, k_cache, v_cache)
         options = Options(*fields, alibi_slopes=alibi_slopes, softcap=softcap, sinks=sinks)
-        fields = checked(operands.q, k_cache, options)[:OP_FIELDS]
+        fields = checked(operands.q, k_cache, options)
     if k is None and v is None:
         op, inputs = read, (*operands[:3], *cache, *fields)
     elif k is None or v is None:

@@ -23,6 +23,8 @@ CAUSAL: dict[str, Any] = {mask: causal for causal, mask in MASKS.items()}
 SCHEMA = "str mask, Scalar? scale, bool deterministic, SymInt? left=None, SymInt? right=None, "
 SCHEMA += ", ".join(f"{'Tensor' if x.dtype else 'Scalar'}? {x.name}=None" for x in OP_OPTIONS)
 
+_PLACES = {name: Options._fields.index(name) for name in OPTIONS}
+_PLACED = [(place, OPTIONS[name]) for name, place in _PLACES.items()]
 _INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 _FLAGS = (torch.bool, *_INTEGERS)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -48,10 +50,19 @@ def key_of(mask: str, scale: float | None, deterministic: bool, *rest: Any) -> H
     if not rest:
         return mask, is_valid
     given = [
-        (x.shape, x.dtype, x.stride(), x.is_neg()) if isinstance(x, Tensor) else x is None
+        x is None or (isinstance(x, Tensor) and (x.shape, x.dtype, x.stride(), x.is_neg()))
         for x in rest[2:]
     ]
     return mask, is_valid, *rest[:2], *given
+
+
+def likeness_of(mask: str, scale: float | None, deterministic: bool, *rest: Any) -> Hashable:
+    """As `key_of`, but of a tensor only the batch and heads, or the number of sequences."""
+    given = [
+        x is None or (isinstance(x, Tensor) and (x.shape[: 1 + (x.ndim > 2)], x.dtype, x.is_neg()))
+        for x in rest[2:]
+    ]
+    return mask, *rest[:2], *given
 
 
 def check_scale(scale: Any) -> None:
@@ -111,36 +122,40 @@ KINDS = {
 }
 
 
-def checked(q: Tensor, k: Tensor, options: Options) -> Options:
-    """For valid 4-D `q` and `k`."""
-    pairs = zip(OPTIONS.values(), options[len(COMMON) :], strict=True)
-    given = [(option, value) for option, value in pairs if value is not None]
-    found: dict[str, Any] = {
-        x.name: NUMBERS[x.takes](x.name, value) for x, value in given if not x.dtype
-    }
-    tensors = [(option, value) for option, value in given if option.dtype]
-    offsets = options.cu_seqlens_q
-    sizes = {"batch": q.shape[0], "heads": q.shape[2], "q_len": q.shape[1], "k_len": k.shape[1]}
+def checked(q: Tensor, k: Tensor, options: Options, heads_first: bool = False) -> tuple[Any, ...]:
+    """The op's fields, up to the last that is used. For valid 4-D `q` and `k`."""
+    (batch, q_len, heads, _), offsets = q.shape, options.cu_seqlens_q
+    q_len, heads = (heads, q_len) if heads_first else (q_len, heads)
+    sizes = {"batch": batch, "heads": heads, "q_len": q_len, "k_len": k.shape[1 + heads_first]}
     if offsets is not None:
         sizes |= {"batch": offsets.shape[0] - 1, "offsets": offsets.shape[0]}
-    for option, tensor in tensors:
-        _check_tensor(option, tensor, q, sizes)
+    found: dict[str, Any] = {}
+    tensors = []
+    for place, option in _PLACED:
+        if (value := options[place]) is None:
+            continue
+        if option.dtype:
+            _check_tensor(option, value, q, sizes)
+            tensors.append((option, value))
+        elif (number := NUMBERS[option.takes](option.name, value)) is not None:
+            found[option.name] = number
 
     for option, tensor in tensors:
         tensor = KINDS[option.takes].convert(tensor, q)
         found[option.name] = (
             with_rank(tensor, len(option.dims)) if isinstance(tensor, Tensor) else tensor
         )
-    if (mask := found.get("attn_mask")) is not None:
+    if (mask := found.pop("attn_mask", None)) is not None:
         # For ONNX the mask stays whole, and has no cells.
         bits, cells = (mask.bits, mask.cells) if isinstance(mask, BlockMask) else (mask, None)
-        found |= {"attn_mask": None, "mask_bits": bits, "mask_cells": cells}
-    if found.get("dropout_p") is not None:
+        found |= {"mask_bits": bits, "mask_cells": cells}
+    if "dropout_p" in found:
         refuse_onnx(
             "attention with dropout", "export the model in eval mode, with a dropout_p of 0"
         )
         found["seed"] = draw_seed(q.device)
-    return Options(*options[: len(COMMON)], **found)
+    count = max([_PLACES[name] + 1 for name in found], default=len(COMMON))
+    return Options(*options[: len(COMMON)], **found)[:count]
 
 
 def _check_tensor(option: Option, tensor: Any, q: Tensor, sizes: dict[str, int]) -> None:

@@ -1,16 +1,17 @@
-"""Between a caller's (batch, seq, heads, dim) tensors and those that the kernels can address.
+"""Between a caller's 4-D tensors and those that the kernels can address.
 
 A kernel takes aligned rows of 8, 16, 24... elements. Other tensors go through a temporary, widened
 with zeros: such columns add nothing to a product, and their results are dropped.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cute_kernels.attention.kernels.params import Options
+from cute_kernels.gemm.blocks.sizes import typical
 from cute_kernels.runtime.plans import Launch
 from cute_kernels.runtime.staging import has_aligned_rows
 
@@ -22,12 +23,13 @@ def kernel_shape(tensor: Tensor) -> tuple[int, ...]:
     return *rows, max(dim + -dim % DIM_STEP, DIM_STEP)
 
 
-def stand_ins(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Tensors with the dtypes, devices and shapes that a kernel will get."""
-    q, k, v = (
-        x if x.shape == kernel_shape(x) else x.new_empty(()).expand(kernel_shape(x))
-        for x in (q, k, v)
-    )
+def stand_ins(q: Tensor, k: Tensor, v: Tensor, heads_first: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Tensors with the dtypes, devices and shapes that a kernel will see."""
+    if heads_first:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    q, k, v = [
+        x if _has_kernel_dim(x) else x.new_empty(()).expand(kernel_shape(x)) for x in (q, k, v)
+    ]
     return q, k, v
 
 
@@ -36,6 +38,8 @@ def for_kernels(options: Options) -> Callable[[Sequence[Any]], Options] | None:
 
     It gives None if there are none of the table's. Kernels read by element, so any strides do.
     """
+    if not options.names:
+        return None
     tensors = [(i, x) for i, x in enumerate(options) if isinstance(x, Tensor)]
     changed = [i for i, x in tensors if x.dtype == torch.bool or x.is_neg()]
 
@@ -46,11 +50,23 @@ def for_kernels(options: Options) -> Callable[[Sequence[Any]], Options] | None:
             fields[i] = x.view(torch.uint8) if x.dtype == torch.bool else x.resolve_neg()
         return Options(*fields)
 
-    return convert if options.names else None
+    return convert
 
 
 def is_addressable(tensor: Tensor) -> bool:
-    return has_aligned_rows(tensor) and tensor.shape == kernel_shape(tensor)
+    return has_aligned_rows(tensor) and _has_kernel_dim(tensor)
+
+
+def _has_kernel_dim(tensor: Tensor) -> bool:
+    dim = tensor.shape[3]
+    return dim > 0 and dim % DIM_STEP == 0
+
+
+def roughly(tensor: Tensor, heads_first: bool) -> Hashable:
+    """All that a launch depends on, in one of the 4-D tensors."""
+    batch, x, y, dim = tensor.shape
+    sizes = (x, typical(y)) if heads_first else (typical(x), y)
+    return batch, *sizes, dim, tensor.dtype, tensor.device, has_aligned_rows(tensor)
 
 
 def staged(launch: Launch, outputs: dict[int, Tensor], inputs: dict[int, Tensor]) -> Launch:

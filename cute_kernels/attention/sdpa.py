@@ -1,4 +1,4 @@
-"""PyTorch's `scaled_dot_product_attention`, as a `flash_attention` call on views."""
+"""PyTorch's `scaled_dot_product_attention`, by the ops of `flash_attention`."""
 
 import math
 from collections.abc import Sequence
@@ -7,11 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cute_kernels.attention import heads_first
 from cute_kernels.attention.api import flash_attention
-from cute_kernels.attention.options import check_broadcast
+from cute_kernels.attention.kernels.params import Options
+from cute_kernels.attention.options import check_broadcast, common
 from cute_kernels.reference.attention import Causal
 from cute_kernels.runtime.checks import check_tensors
-from cute_kernels.runtime.dispatch import autocast
+from cute_kernels.runtime.dispatch import autocast, is_observed
+
+_THROUGH_KV_VALID = Options._fields.index("kv_valid") + 1
 
 
 def scaled_dot_product_attention(
@@ -34,15 +38,20 @@ def scaled_dot_product_attention(
         is_causal: aligns the first query with the first key.
         enable_gqa: lets `key` and `value` have any divisor of `query`'s heads.
     """
+    causal: Causal = "top_left" if is_causal else False
+    tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
+    if not is_observed(tensors) and _is_usual(query.shape, key.shape, value.shape, enable_gqa):
+        if attn_mask is None and dropout_p == 0:
+            return heads_first.attend(query, key, value, common(causal, scale, None, False))
+        return _with_options(query, key, value, attn_mask, dropout_p, causal, scale)
+
     check_tensors(query=query, key=key, value=value)
     leading = _leading_shape(query, key, value, enable_gqa)
-    causal: Causal = "top_left" if is_causal else False
-    masks: dict[str, Any] = {}
     # `torch.nn.attention.bias` spells causal masks as tensors whose contents mean nothing.
     if (variant := getattr(attn_mask, "variant", None)) is not None:
         causal = True if variant.name == "LOWER_RIGHT" else "top_left"
-    elif attn_mask is not None:
-        masks = _mask_argument(attn_mask, leading, query.shape[-2], key.shape[-2])
+        attn_mask = None
+    masks = _mask_argument(attn_mask, leading, query.shape[-2], key.shape[-2])
 
     batch, heads = leading[:-1], math.prod(leading[-1:])
     k_heads, v_heads = _heads(key), _heads(value)
@@ -52,6 +61,28 @@ def scaled_dot_product_attention(
     out = flash_attention(q, k, v, causal=causal, scale=scale, dropout_p=dropout_p, **masks)
     out = out.transpose(1, 2)
     return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
+
+
+def _is_usual(q: Sequence[int], k: Sequence[int], v: Sequence[int], enable_gqa: bool) -> bool:
+    """Whether these shapes are (batch, heads, seq, dim), with nothing to broadcast."""
+    if len(q) != 4 or len(k) != 4 or len(v) != 4:
+        return False
+    has_heads = q[1] == k[1] or (enable_gqa and k[1] > 0 and q[1] % k[1] == 0)
+    return has_heads and q[0] == k[0] == v[0] and k[1] == v[1] and k[2] == v[2] and q[3] == k[3]
+
+
+def _with_options(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout_p: float, causal: Causal, scale: Any
+) -> Tensor:
+    (batch, heads, q_len, _), k_len = q.shape, k.shape[2]
+    if mask is not None and mask.dtype == torch.bool and mask.shape == (batch, 1, 1, k_len):
+        masks = {"kv_valid": mask.view(batch, k_len)}  # which needs no packing
+        if dropout_p == 0 and mask.device == q.device:  # nor any more checks
+            options = Options(*common(causal, scale, None, False), **masks)
+            return heads_first.attend(q, k, v, options[:_THROUGH_KV_VALID])
+    else:
+        masks = _mask_argument(mask, (batch, heads), q_len, k_len)
+    return heads_first.flash_attention(q, k, v, causal, scale, dropout_p=dropout_p, **masks)
 
 
 def _heads(tensor: Tensor) -> int:
@@ -105,7 +136,9 @@ def _one_batch(tensor: Tensor, batch: Sequence[int], heads: int) -> Tensor:
     return tensor if len(batch) == 1 else tensor.reshape(math.prod(batch), *inner)
 
 
-def _mask_argument(mask: Tensor, leading: Sequence[int], q_len: int, k_len: int) -> dict[str, Any]:
+def _mask_argument(mask: Any, leading: Sequence[int], q_len: int, k_len: int) -> dict[str, Any]:
+    if mask is None:
+        return {}
     check_tensors(attn_mask=mask)
     if mask.dtype != torch.bool and not mask.is_floating_point():
         raise TypeError(f"attn_mask is {mask.dtype}; it must be bool or floating")

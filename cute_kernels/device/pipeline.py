@@ -89,14 +89,23 @@ class Pipeline:
         if self.ctas is None:
             ptx.asm("mbarrier.arrive.shared.b64 _, [$0];", [empty], when=(lane == 0) & when)
             return
-        text = "mapa.shared::cluster.u32 $0, $1, $2;"
-        (empty,) = ptx.asm(text, [empty, lane & (self.ctas - 1)], [Int32], pure=True)
-        ptx.asm(
-            "mbarrier.arrive.shared::cluster.b64 _, [$0];", [empty], when=(lane < self.ctas) & when
-        )
+        _arrive_in_cta(empty, lane & (self.ctas - 1), when=(lane < self.ctas) & when)
+
+    def release_to_first(self, step: Index, when: Flag = True) -> None:
+        """Consumer: likewise, where only the cluster's first CTA produces."""
+        _arrive_in_cta(self.full(step) + 8, 0, when=(ptx.lane() == 0) & when)
 
     def full(self, step: Index) -> Int32:
         return self.address + 16 * self.stage(step)
+
+
+def in_cta(address: Int32, rank: Index) -> Int32:
+    """The same place in the shared memory of another CTA of the cluster."""
+    return ptx.asm("mapa.shared::cluster.u32 $0, $1, $2;", [address, rank], [Int32], pure=True)[0]
+
+
+def _arrive_in_cta(barrier: Int32, rank: Index, when: Flag) -> None:
+    ptx.asm("mbarrier.arrive.shared::cluster.b64 _, [$0];", [in_cta(barrier, rank)], when=when)
 
 
 def _wait(barrier: Int32, parity: Index) -> None:

@@ -72,6 +72,33 @@ def compute(
     return da, db, dc, dbias
 
 
+def of_linear(
+    matmul: Matmul, dy: Tensor, x: Any, weight: Any, needs: Sequence[bool], bias_dtype: Any
+) -> tuple[Tensor | None, ...]:
+    """For a contiguous `x` and `weight` and a whole bias, with fewer steps than `compute` takes."""
+    dx = dweight = dbias = None
+    if needs[0] + needs[1] + needs[2] > 1:
+        dy = _with_aligned_rows(dy)
+    rows = _as_rows(dy) if needs[1] or needs[2] else dy
+    if needs[2]:
+        dbias = _sum_of_rows(matmul, rows, bias_dtype, 1.0).to(bias_dtype)
+    if needs[0]:
+        dx = matmul(dy, weight, None, None, "", 1.0, 1.0, dy.dtype, None)
+    if needs[1]:  # as the transpose, which takes the kernels that `compute` does
+        strides = 1, max(x.shape[-1], 1)
+        dweight = matmul(_as_rows(x).t(), rows, None, None, "", 1.0, 1.0, dy.dtype, strides).t()
+    return dx, dweight, dbias
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return x.flatten(0, -2) if x.ndim > 1 else x.unsqueeze(0)
+
+
+def _sum_of_rows(matmul: Matmul, rows: Tensor, wanted: torch.dtype, scale: float) -> Tensor:
+    dtype = wanted if wanted == rows.dtype else torch.promote_types(rows.dtype, torch.float32)
+    return matmul(rows.new_ones(rows.shape[0]), rows, None, None, "", scale, 1.0, dtype, None)
+
+
 def _with_aligned_rows(dy: Tensor) -> Tensor:
     """Pads odd rows once, where each product would. A symbolic width is not asked, nor guarded."""
     width = dy.shape[-1] if dy.ndim > 1 else 0
@@ -122,9 +149,7 @@ def _addend_gradient(
     if summed:
         front = narrow.movedim(summed, list(range(len(summed)))).flatten(0, len(summed) - 1)
         rows = front.flatten(1) if front.ndim > 1 else front
-        wide = torch.promote_types(rows.dtype, torch.float32)
-        dtype = like.dtype if like.dtype == rows.dtype else wide
-        dy = matmul(rows.new_ones(rows.shape[0]), rows, None, None, "", scale, 1.0, dtype, None)
+        dy = _sum_of_rows(matmul, rows, like.dtype, scale)
     elif not (isinstance(scale, (int, float)) and scale == 1):
         dy = dy.to(torch.promote_types(dy.dtype, like.dtype)) * scale
     return _shaped(dy, like).to(like.dtype)

@@ -4,7 +4,8 @@ What the kernel cannot take is changed, one step at a time, into a product that 
 depends on shapes and strides is decided here, once, so a launch only does what is left.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import partial
 from math import prod
 from operator import itemgetter, methodcaller
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.gemm import guesses, operands
-from cute_kernels.gemm.blocks.sizes import BLOCK
+from cute_kernels.gemm.blocks.sizes import BLOCK, typical
 from cute_kernels.gemm.heuristics import search
 from cute_kernels.gemm.heuristics.problem import GemmProblem
 from cute_kernels.gemm.kernels.config import (
@@ -22,6 +23,7 @@ from cute_kernels.gemm.kernels.config import (
     FACTORS,
     GATES,
     SPLIT,
+    UNQUANTIZED,
     Epilogue,
     Granularity,
     Quantization,
@@ -30,8 +32,8 @@ from cute_kernels.gemm.operands import Arguments
 from cute_kernels.gemm.views import Operand, factor_of, operands_of, to_views
 from cute_kernels.runtime import compiler, overrides
 from cute_kernels.runtime.gpu import Gpu
-from cute_kernels.runtime.layout import Layout, padded
-from cute_kernels.runtime.plans import Launch, Result, dtype_name
+from cute_kernels.runtime.layout import Layout, dense, padded
+from cute_kernels.runtime.plans import Launch, Result, dtype_name, shared, signature
 from cute_kernels.runtime.staging import Repack, has_usable_pointer, layout_of
 
 Step = Callable[[Any], Any]  # from an argument of the call towards one of the kernel
@@ -72,6 +74,27 @@ def prepare(product: Product, arguments: Arguments) -> Launch:
     if 1 in (a.itemsize, b.itemsize) and not _is_fused(product, arguments):
         return after(operands.dequantized, product, arguments)
     return _prepare_views(product, arguments)
+
+
+def likeness(a: Tensor, b: Tensor, *rest: Any) -> Hashable:
+    """For an op that starts with its operands. A matrix's lines count by their `typical` number."""
+    others = [_roughly(x) if isinstance(x, Tensor) else repr(x) for x in rest]
+    if a.ndim == 1:
+        return typical(len(a)), signature(a)[1:], _roughly(b), *others
+    is_matrix = b.ndim == 2 or b.dtype == torch.int32  # or an int4 weight's words
+    is_flat = a.ndim > 2 and is_matrix and a.is_contiguous()
+    if is_flat and all(x.ndim < 2 for x in rest if isinstance(x, Tensor)):
+        return a.ndim, _roughly(a.flatten(0, -2)), _roughly(b), *others
+    return None, _roughly(a), _roughly(b), *others
+
+
+def _roughly(x: Tensor) -> Hashable:
+    shape, strides, *rest = signature(x)
+    if len(shape) == 2:
+        rows, cols = shape
+        by_rows = (strides[0], rows) > (strides[1], cols)
+        shape = (typical(rows), cols) if by_rows else (rows, typical(cols))
+    return shape, strides, *rest
 
 
 def after(change: Callable[[Arguments], Arguments], product: Product, like: Arguments) -> Launch:
@@ -136,7 +159,9 @@ def _prepare_views(product: Product, arguments: Arguments) -> Launch:
 
     inner = launch if steps or aux else launch_plain
     repack = fitted["out"][0].repack
-    return partial(_through_buffer, inner, out_at, repack) if repack else inner
+    if repack:
+        return partial(_through_buffer, inner, out_at, repack)
+    return shared(inner, when=all(x is float or type(x) is _AnyLength for *_, x in steps))
 
 
 def _through_buffer(launch: Launch, place: int, repack: Repack, *values: Any) -> None:
@@ -178,13 +203,33 @@ def _steps(product: Product, name: str, given: Arguments, fitted: Fitted) -> lis
     operand, view = fitted[name]
     view = view.unexpanded if name in FACTORS else view
     steps: list[Step] = [operand.repack.read] if operand.repack and name != "out" else []
-    return steps if view.same_as(operand.memory) else [*steps, methodcaller("as_strided", *view)]
+    return steps if view.same_as(operand.memory) else [*steps, _viewing(operand.memory, view)]
+
+
+def _viewing(memory: Layout, view: Layout) -> Step:
+    """Where it can, without the number of rows, so that other calls can share it."""
+    shape, added = memory.shape, len(view.shape) - len(memory.shape)
+    if len(shape) > 2 and memory.same_as(dense(shape)):
+        if view.same_as(dense((prod(shape[:-1]), shape[-1]))):
+            return _AnyLength("flatten", (0, -2))
+    if added > 0 and view.shape[added:] == shape and view.same_as(memory.broadcast_to(view.shape)):
+        return _AnyLength("expand", (*view.shape[:added], *[-1] * len(shape)))
+    return methodcaller("as_strided", *view)
+
+
+@dataclass(frozen=True, slots=True)
+class _AnyLength:
+    method: str
+    sizes: tuple[int, ...]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return getattr(x, self.method)(*self.sizes)
 
 
 def _bias_steps(bias: Tensor, width: int, grouped: bool) -> list[Step]:
     steps: list[Step] = [Tensor.resolve_neg] * bias.is_neg()
     if grouped:
-        return steps + [methodcaller("unsqueeze", 0)] * (bias.ndim == 1)
+        return steps + [_AnyLength("unsqueeze", (0,))] * (bias.ndim == 1)
     return steps + [lambda bias: bias.view(-1).expand(width)] * (bias.shape != (width,))
 
 
@@ -193,13 +238,17 @@ def _describe(product: Product, given: Arguments, fitted: Fitted) -> GemmProblem
     views = {name: view for name, (_, view) in fitted.items()}
     *batch, m, n = views["out"].shape
     order, aligned = _store_order(views["out"], out.itemsize)
-    c, bias = (dtype_name(given[name].dtype) if name in given else "" for name in ("c", "bias"))
+    c, bias = [dtype_name(given[name].dtype) if name in given else "" for name in ("c", "bias")]
     granularities: dict[str, Any] = {
         name: _granularity(name, views[name], views[name[-1]].shape)
         for name in FACTORS
         if name in given
     }
     fast = product.fast_accum and a.is_floating_point() and a.itemsize == 1
+    quantization = UNQUANTIZED
+    if granularities or fast or product.group_size:
+        group_size = min(product.group_size, BLOCK)
+        quantization = Quantization(**granularities, fast_accum=fast, group_size=group_size)
     return GemmProblem(
         m=m,
         n=n,
@@ -213,9 +262,7 @@ def _describe(product: Product, given: Arguments, fitted: Fitted) -> GemmProblem
         out_order=order,
         out_aligned=aligned and (has_usable_pointer(out) or bool(fitted["out"][0].repack)),
         epilogue=Epilogue(given.get("alpha", 1) != 1, c, bias, product.activation),
-        quantization=Quantization(
-            **granularities, fast_accum=fast, group_size=min(product.group_size, BLOCK)
-        ),
+        quantization=quantization,
         groups=product.groups,
     )
 
@@ -243,23 +290,25 @@ def prepare_kernel(gpu: Gpu, problem: GemmProblem) -> tuple[Kernel, tuple[str, .
     - With `groups`, `offs`. The batch is then (1, groups), and a tensor that all groups share is
       expanded. `bias` is (groups or 1, N).
     """
+    problem.check_sizes()
     candidate = overrides.pick(search.choose(gpu, problem), search.ranked(gpu, problem))
     config, tile, shape = candidate.kernel, candidate.kernel.tile, candidate.launch_shape
     kernel = compiler.load(config, gpu.target)
     guesses.order(gpu, problem)
-    if tile.arch == 90:
-        kernel = partial(kernel, tuple(shape))
     names = tuple(_other_side(x) if config.swapped else x for x in config.aux if x not in SPLIT)
-    if not config.split:
-        return kernel, names
-    split = candidate.whole, candidate.parts, candidate.lead
+    first = (tuple(shape), 0) * (tile.arch == 90)
+    if not (config.split or candidate.claims):
+        return partial(kernel, *first), names
+    split = (candidate.whole, candidate.parts, candidate.lead) * config.split
     piece_bytes = tile.warps * COUNTER_BYTES + candidate.parts * tile.m * tile.n * 4
-    size = candidate.tails * shape.down * shape.across * piece_bytes
+    size, claims = candidate.tails * shape.down * shape.across * piece_bytes, candidate.claims
 
-    def launch_split(a: Tensor, b: Tensor, out: Tensor, aux: Any, /) -> None:
-        kernel(a, b, out, (*(aux or ()), *split, a.new_empty(size, dtype=torch.uint8)))
+    def launch(a: Tensor, b: Tensor, out: Tensor, aux: Any, /) -> None:
+        workspace = a.new_empty(size + COUNTER_BYTES, dtype=torch.uint8)  # the counter is last
+        head = (first[0], workspace.data_ptr() + size) if claims else first
+        kernel(*head, a, b, out, (*(aux or ()), *split, workspace) if split else aux)
 
-    return launch_split, names
+    return launch, names
 
 
 def _other_side(name: str) -> str:

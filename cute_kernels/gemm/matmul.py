@@ -1,4 +1,4 @@
-"""`matmul` and `linear`, which are one op."""
+"""`matmul`, and the op behind it and `linear`."""
 
 from collections.abc import Hashable
 from typing import Any, SupportsFloat
@@ -11,22 +11,18 @@ from cute_kernels.gemm import gradients, launch
 from cute_kernels.gemm.activation import activate, activate_backward
 from cute_kernels.gemm.checks import (
     ACTIVATIONS,
-    LINEAR_ACTIVATIONS,
     check_activation,
-    check_linear,
     result_dtype,
     result_shape,
 )
-from cute_kernels.gemm.int4.linear import int4_linear
-from cute_kernels.gemm.int4.weight import Int4Weight
 from cute_kernels.runtime.autograd import is_zero
 from cute_kernels.runtime.checks import as_float, check_operands, check_tensors
-from cute_kernels.runtime.dispatch import autocast, is_plain, refuse_tangents, subclass_rule
+from cute_kernels.runtime.dispatch import autocast, is_plain, subclass_rule
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.op import define_op
-from cute_kernels.runtime.plans import Launch, Planned, Result, signature
+from cute_kernels.runtime.plans import Launch, Result, signature
 
-_FROM_OUTPUT = ("", "relu")  # activations whose derivative does not need their input
+FROM_OUTPUT = ("", "relu")  # activations whose derivative does not need their input
 
 
 def matmul(
@@ -79,40 +75,9 @@ def matmul(
     return fused(a, b, c, bias, activation, alpha, beta, result_dtype(a, None, out_dtype))
 
 
-def linear(
-    x: Tensor,
-    weight: Tensor | Int4Weight,
-    bias: Tensor | None = None,
-    *,
-    activation: str | None = None,
-) -> Tensor:
-    """`activation(x @ weight.T + bias)` in one kernel, summed in fp32. Differentiable.
-
-    Args:
-        x, weight: (..., in_features) and (out_features, in_features), as `matmul` takes them.
-            The weight may also be an `Int4Weight`; such a call has no gradient.
-        bias: (out_features,), in fp16, bf16 or fp32.
-        activation: one of `matmul`'s, "swiglu" or "geglu". With these two the first half of the
-            weight's rows is the gate, and the result is half as wide.
-    """
-    activation = "" if activation is None else check_activation(activation, LINEAR_ACTIVATIONS)
-    if isinstance(weight, Int4Weight):
-        return int4_linear(x, weight, bias, activation)
-    if is_plain(x, weight) if bias is None else is_plain(x, weight, bias):
-        return plain_linear.run(x, weight, bias, activation)
-
-    check_tensors(x=x, weight=weight)
-    refuse_tangents("linear", x=x, weight=weight)
-    x, weight, bias = autocast(x), autocast(weight), autocast(bias)
-    check_linear(x, weight, activation)
-    if rule := subclass_rule("linear", x, weight, bias):
-        return rule(x, weight, bias, activation)
-    return fused(x, weight.t(), None, bias, activation, 1.0, 1.0, x.dtype)
-
-
 def fused(a: Tensor, b: Tensor, c: Any, bias: Any, activation: str, *rest: Any) -> Tensor:
     """One kernel, unless the backward will need the activation's input."""
-    if activation not in _FROM_OUTPUT and torch.is_grad_enabled():
+    if activation not in FROM_OUTPUT and torch.is_grad_enabled():
         trains = any(getattr(x, "requires_grad", False) for x in (a, b, c, bias))
         if trains and not subclass_rule("matmul", a, b, c, bias):
             return activate(op(a, b, c, bias, "", *rest, None), activation)
@@ -175,7 +140,7 @@ def _reference(*arguments: Any) -> Tensor:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     a, b, c, bias, ctx.activation, ctx.alpha, ctx.beta, ctx.out_dtype, _ = inputs
     ctx.inputs = [None if x is None else gradients.Input.of(x) for x in (a, b, c, bias)]
-    if ctx.activation in _FROM_OUTPUT:
+    if ctx.activation in FROM_OUTPUT:
         needs_a, needs_b = ctx.needs_input_grad[:2]
         kept = a if needs_b else None, b if needs_a else None, output if ctx.activation else None
         ctx.save_for_backward(*kept)
@@ -208,40 +173,10 @@ op = define_op(
     into=f"({_ARGUMENTS}, Tensor(a!) result) -> ()",
     in_place="c",
     key=_key,
+    likeness=launch.likeness,
     check=_check,
     prepare=_prepare,
     reference=_reference,
     save=_save,
     backward=_backward,
-)
-
-
-# A plain `linear` has a plan of its own, so that the weight is transposed only for the kernel.
-
-
-def _check_linear(x: Tensor, weight: Tensor, bias: Any, activation: str) -> list[Result]:
-    check_linear(x, weight, activation)
-    return [Result(result_shape(x, weight.t(), None, bias, activation), x.dtype)]
-
-
-def _prepare_linear(
-    gpu: Gpu, out: Tensor, x: Tensor, weight: Tensor, bias: Any, activation: str
-) -> Launch:
-    arguments = {"out": out, "a": x, "b": weight.t(), "bias": bias}
-    product = launch.prepare(launch.Product(gpu, activation), arguments)
-    return lambda out, x, weight, bias, activation: product(out, x, weight.t(), bias)
-
-
-def _linear_key(x: Tensor, weight: Tensor, bias: Any, activation: str) -> Hashable:
-    return signature(x), signature(weight), bias is not None and signature(bias), activation
-
-
-plain_linear = Planned(
-    ["x", "weight", "bias", "activation"],
-    key=_linear_key,
-    check=_check_linear,
-    prepare=_prepare_linear,
-    reference=lambda x, w, bias, activation: _reference(
-        x, w.t(), None, bias, activation, 1, 1, None
-    ),
 )

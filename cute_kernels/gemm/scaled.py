@@ -129,6 +129,7 @@ op = define_op(
         *[x is not None and signature(x) for x in arguments[:7]],
         arguments[7:],
     ),
+    likeness=launch.likeness,
     check=_check,
     prepare=_prepare,
     reference=_reference,

@@ -115,7 +115,8 @@ def _repacked(operand: Operand, by_columns: bool, expand: bool) -> Operand:
 
 def _kernel_views(operands: list[Operand], flat: bool, grouped: bool) -> list[Layout] | None:
     """The views of the operands that the kernel can address, if there are any."""
-    views = [x.matrices for x in operands] if grouped else _merge_batches(operands, flat)
+    has_batches = not grouped and len(operands[OUT].matrices.shape) > 2
+    views = _merge_batches(operands, flat) if has_batches else [x.matrices for x in operands]
     rank, along_k = len(views[OUT].shape), (views[A], views[B].transposed)
     aligned = all(
         view.has_aligned_rows(x.itemsize)

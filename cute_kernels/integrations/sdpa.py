@@ -180,7 +180,10 @@ def _can_serve(query: Tensor, key: Tensor, value: Tensor) -> bool:
     if _is_math_chosen():  # a choice, which `strict` has no reason to refuse
         _log_once(logging.INFO, "the math backend was chosen")
         return False
-    obstacle = _obstacle("query", query) or _obstacle("key", key) or _obstacle("value", value)
+    if are_transforms_active():  # which take no autograd function down here
+        obstacle: str | None = "the call is under a torch.func transform"
+    else:
+        obstacle = _obstacle("query", query) or _obstacle("key", key) or _obstacle("value", value)
     if obstacle and any(_blocks_in_force()):
         raise ValueError(
             f"{obstacle}; without strict=True, route_sdpa leaves such calls to PyTorch"
@@ -202,11 +205,9 @@ def _log_once(level: int, reason: str) -> None:
 
 
 def _obstacle(name: str, tensor: Tensor) -> str | None:
-    if are_transforms_active():  # which take no autograd function down here
-        return "the call is under a torch.func transform"
-    if tensor.is_nested or wraps_tensors(tensor):
+    if tensor.is_nested or (type(tensor) is not Tensor and wraps_tensors(tensor)):
         return f"{name} is a nested tensor or a subclass that wraps other tensors"
-    if tensor.dtype not in DTYPES.get(tensor.device.type, ()):
+    if tensor.dtype not in DTYPES.get("cuda" if tensor.is_cuda else tensor.device.type, ()):
         return f"{name} is {tensor.dtype} on {tensor.device}, which the kernels do not take"
     if tensor.ndim and tensor.shape[-1] > MAX_DIM:
         return f"{name} has a head dim over {MAX_DIM}"

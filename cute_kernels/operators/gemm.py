@@ -12,7 +12,8 @@ from torch import Tensor
 from cute_kernels.gemm.checks import LINEAR_ACTIVATIONS, activated_shape
 from cute_kernels.gemm.heuristics.search import Candidate
 from cute_kernels.gemm.kernels.config import GATES
-from cute_kernels.gemm.matmul import linear, matmul, op
+from cute_kernels.gemm.linear import linear
+from cute_kernels.gemm.matmul import matmul, op
 from cute_kernels.operators import fields
 from cute_kernels.operators.base import Operator, is_traced
 from cute_kernels.runtime import overrides

@@ -35,7 +35,7 @@ def check_operands(**operands: Tensor) -> None:
                 f"{first_name} is {first.dtype} but {name} is {tensor.dtype}; "
                 "they must have the same dtype"
             )
-    supported = DTYPES.get(first.device.type)
+    supported = DTYPES["cuda"] if first.is_cuda else DTYPES.get(first.device.type)
     if supported is None:
         raise ValueError(f"{first_name} is on {first.device}; use a CUDA or CPU tensor")
     if first.dtype not in supported:
@@ -72,7 +72,7 @@ def check_size(name: str, tensor: Tensor) -> None:
 
 
 def as_float(name: str, value: Any) -> float:
-    return torch.sym_float(as_number(name, value))
+    return value if type(value) is float else torch.sym_float(as_number(name, value))
 
 
 def as_number(name: str, value: Any) -> Any:

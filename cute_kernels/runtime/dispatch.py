@@ -22,7 +22,7 @@ from cute_kernels.runtime.torch_internals import (
     is_onnx_exporting,
 )
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 # By function and tensor subclass, what takes over a whole call, autograd included. Empty until an
 # integration is imported.
@@ -44,7 +44,7 @@ def is_observed(tensors: tuple[Tensor, ...]) -> bool:
     if is_dynamo_compiling():  # first, so that Dynamo traces none of the rest
         return True
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES:
+        if type(tensor) not in PLAIN_TYPES:
             return True
     return (
         count_dispatch_modes() > 0
@@ -75,10 +75,11 @@ def autocast(tensor: Any) -> Any:
     """A tensor as autocast hands it to torch's own matmul and attention, or anything else."""
     if not (is_any_autocast_enabled() and isinstance(tensor, Tensor)):
         return tensor
-    device = tensor.device.type
-    eligible = device in ("cuda", "cpu") and tensor.is_floating_point()
-    if eligible and tensor.dtype != torch.float64 and torch.is_autocast_enabled(device):
-        return tensor.to(torch.get_autocast_dtype(device))
+    device = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else None
+    if device and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+        if tensor.dtype not in (dtype, torch.float64) and tensor.is_floating_point():
+            return tensor.to(dtype)
     return tensor
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -38,7 +39,7 @@ _NAMED = TARGETS | {
     "sm_121": Gpu(arch=80, target="sm_121", sm_count=48, smem_limit=99 * 1024),
 }
 
-_plan_caches: list[dict[Any, Any]] = []
+_plan_caches: list[OrderedDict[Any, Any]] = []
 
 
 def current_gpu(device_index: int) -> Gpu:
@@ -73,9 +74,9 @@ def _narrowed(gpu: Gpu) -> Gpu:
     return gpu
 
 
-def plan_cache() -> dict[Any, Any]:
+def plan_cache() -> OrderedDict[Any, Any]:
     """A dictionary for results that depend on `current_gpu`, which `forced_arch` empties."""
-    _plan_caches.append({})
+    _plan_caches.append(OrderedDict())
     return _plan_caches[-1]
 
 

@@ -4,7 +4,7 @@ The stride of a size-1 dimension is never multiplied by anything but 0, so nothi
 """
 
 from collections.abc import Sequence
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 ALIGNMENT = 16  # bytes: what TMA and cp.async ask of pointers and pitches
@@ -20,7 +20,10 @@ class Layout(NamedTuple):
     @property
     def steps(self) -> tuple[int, ...]:
         """The strides, with 0 for those that do not matter."""
-        return tuple(stride if size > 1 else 0 for size, stride in zip(*self, strict=True))
+        shape, strides = self
+        if 1 in shape or 0 in shape:
+            return tuple([stride if shape[i] > 1 else 0 for i, stride in enumerate(strides)])
+        return strides
 
     @property
     def span(self) -> int:
@@ -48,9 +51,9 @@ class Layout(NamedTuple):
 
     def has_aligned_rows(self, itemsize: int) -> bool:
         """Whether the last dimension is contiguous and every row of it starts aligned."""
-        *pitches, step = self.steps
-        contiguous = step == 1 or self.shape[-1] == 1
-        return contiguous and all(pitch * itemsize % ALIGNMENT == 0 for pitch in pitches)
+        steps = self.steps
+        contiguous = steps[-1] == 1 or self.shape[-1] == 1
+        return contiguous and gcd(*steps[:-1]) * itemsize % ALIGNMENT == 0
 
     def overlaps_itself(self) -> bool:
         """Whether two elements share an address."""

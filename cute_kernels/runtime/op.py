@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 from cute_kernels.runtime.checks import check_destination, check_tensors
 from cute_kernels.runtime.dispatch import (
+    PLAIN_TYPES,
     exports_onnx,
     is_observed,
     refuse_gradients,
@@ -25,6 +26,7 @@ from cute_kernels.runtime.dispatch import (
     refuse_tangents,
     subclass_rule,
 )
+from cute_kernels.runtime.overrides import DRY_RUN
 from cute_kernels.runtime.plans import Planned
 from cute_kernels.runtime.torch_internals import (
     are_transforms_active,
@@ -90,7 +92,6 @@ class Op(Planned):
         )
         self.library_op.register_fake(self._run_fake)
         self.library_into: Any = None
-        self.eager: Any = None
 
     def __call__(self, *arguments: Any) -> Any:
         pairs = zip(arguments, self.required, strict=False)
@@ -163,6 +164,8 @@ class Op(Planned):
         return list(results) if self.returns_list else results
 
     def _run_fake(self, *arguments: Any) -> Any:
+        if DRY_RUN.get() and type(self._flat(arguments)[0]) in PLAIN_TYPES:
+            return self._run_op(*arguments)  # meta tensors, and not a tracer's fake ones
         arguments = self._flat(arguments)
         results = [x and x.new(arguments[0]) for x in self.check(*arguments)]
         return results[0] if self.returns_one else results if self.returns_list else tuple(results)
@@ -181,11 +184,6 @@ class Op(Planned):
         self.library_into.register_fake(fake)
 
     def register_gradient(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
-        def forward(ctx: Any, *arguments: Any) -> Any:
-            results = self.run(*arguments)
-            save(ctx, arguments, results)
-            return results
-
         def save_listed(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
             save(ctx, self._flat(inputs), output)
 
@@ -197,11 +195,24 @@ class Op(Planned):
         else:
             self.library_op.register_autograd(backward_listed, setup_context=save_listed)
         # `torch.func` takes only the form with `setup_context`, which costs far more host time.
-        self.eager = _function(self.name, forward=forward, backward=backward)
+        self.eager = eager_function(self.name, self, save, backward)
         self.transformed = _function(
             self.name, forward=lambda *x: self._call_op(*x), setup_context=save, backward=backward
         )
         self.transformed.generate_vmap_rule = True
+
+
+def eager_function(
+    name: str, planned: Planned, save: Callable[..., None], backward: Callable[..., Any]
+) -> Any:
+    """The `autograd.Function` around `planned`."""
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        results = planned.run(*arguments)
+        save(ctx, arguments, results)
+        return results
+
+    return _function(name, forward=forward, backward=backward)
 
 
 def _function(name: str, **methods: Callable[..., Any]) -> Any:

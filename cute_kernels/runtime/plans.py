@@ -1,12 +1,13 @@
 """Plans: all that a call's shapes, strides and options decide, worked out once.
 
 A key holds everything that checking and planning read, so a hit needs no checks.
+A miss is checked, and may then find the launch of a call that was much like it.
 Neither keys nor plans hold a caller's tensor.
 """
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -16,15 +17,15 @@ from torch.autograd.graph import increment_version
 from cute_kernels.runtime import ahead
 from cute_kernels.runtime.checks import check_destination, check_size
 from cute_kernels.runtime.gpu import Gpu, current_gpu, plan_cache
-from cute_kernels.runtime.layout import ALIGNMENT, Layout
+from cute_kernels.runtime.layout import ALIGNMENT, Layout, dense
 from cute_kernels.runtime.overrides import DRY_RUN, OVERRIDE
 from cute_kernels.runtime.staging import check_writable, layout_of
 
-MAX_PLANS = 4096
-PLANS: dict[Hashable, Any] = plan_cache()
+MAX_PLANS = 8192
+PLANS = plan_cache()
 
 _override, _dry_run = OVERRIDE.get, DRY_RUN.get
-_META = torch.empty(0, device="meta")
+_META = torch.device("meta")
 
 
 class Result(NamedTuple):
@@ -45,7 +46,9 @@ class Result(NamedTuple):
 
     def stand_in(self) -> Tensor:
         """Without memory. Its address, 0, is aligned like a new tensor's."""
-        return self.new(_META)
+        if self.strides is None:
+            return torch.empty(self.shape, dtype=self.dtype, device=_META)
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=_META)
 
 
 class Launch(Protocol):
@@ -54,7 +57,17 @@ class Launch(Protocol):
     def __call__(self, *args: Any, **kwargs: Any) -> object: ...
 
 
-def signature(t: Tensor) -> Hashable:
+def shared(launch: Any, when: bool = True) -> Launch:
+    """Marks a launch that holds no size but those in its op's `likeness`."""
+    launch.is_shared = when
+    return launch
+
+
+def is_shared(launch: Launch) -> bool:
+    return getattr(launch, "is_shared", False)
+
+
+def signature(t: Tensor) -> tuple[Any, ...]:
     return t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT, t.is_neg()
 
 
@@ -75,9 +88,12 @@ class Planned:
         reference: `(*arguments)` gives the results, on the CPU.
         key: `(*arguments)` gives all that `check` and `prepare` read.
         constant: `(*arguments)` gives each result's value where that takes no kernel, else None.
+        likeness: `(*arguments)` gives a coarser key. Valid calls that have the same one, and the
+            same last size in their first result, share a launch that is marked as `shared`.
         mutates: the arguments that it writes.
         in_place: an argument that may be `out` itself.
         returns_one: whether it returns its only result, rather than a tuple.
+        eager: its `autograd.Function`, if it has a gradient.
     """
 
     names: Sequence[str]
@@ -86,9 +102,11 @@ class Planned:
     reference: Callable[..., Any]
     key: Callable[..., Hashable] = key_of
     constant: Callable[..., Sequence[float] | None] | None = None
+    likeness: Callable[..., Hashable] | None = None
     mutates: Sequence[str] = ()
     in_place: str = ""
     returns_one: bool = True
+    eager: Any = None
 
     def run(self, *arguments: Any) -> Any:
         key = self, _override(), _dry_run(), self.key(*arguments)
@@ -109,9 +127,14 @@ class Planned:
         first, *others = self.check(*arguments)
         assert first is not None
         others = [None] * len(others) if first_only else others
-        like = first.stand_in()
-        launch = self._launch([like, *[x and x.stand_in() for x in others]], arguments)
-        shape, strides = first.shape, like.stride()
+        like = self.likeness and self.likeness(*arguments)
+        key = self, _override(), _dry_run(), first.shape[-1:], first_only, like
+        launch: Any = PLANS.get(key) if like else None
+        if launch is None:
+            launch = self._launch([x and x.stand_in() for x in (first, *others)], arguments)
+            if like and is_shared(launch):
+                _remember(key, launch)
+        shape, strides = first.shape, first.strides or dense(first.shape).strides
         is_single, is_alike = first_only or self.returns_one, first.dtype == arguments[0].dtype
 
         def plan_one(*arguments: Any) -> Tensor:
@@ -217,9 +240,9 @@ def _mutate(launch: Launch, places: list[int], *arguments: Any) -> None:
 def _remember(key: Hashable, plan: Callable[..., Any]) -> Callable[..., Any]:
     if _dry_run():  # its kernels do nothing
         return plan
-    # Starting over costs no compile, and spares every hit the bookkeeping of an LRU.
+    # The oldest goes, which spares every hit the bookkeeping of an LRU.
     if len(PLANS) >= MAX_PLANS:
-        PLANS.clear()
+        PLANS.popitem(last=False)
     PLANS[key] = plan
     return plan
 
@@ -231,6 +254,7 @@ def gpu_for(device: torch.device) -> Gpu | None:
     return current_gpu(device.index) if device.type == "cuda" else None
 
 
+@cache
 def dtype_name(dtype: torch.dtype) -> Any:
     """A dtype as kernel configs, which know nothing of torch, spell it."""
     return str(dtype).removeprefix("torch.")

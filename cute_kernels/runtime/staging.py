@@ -1,7 +1,6 @@
 """Whether a kernel can address a caller's tensor, and the prepared copy for one that it cannot."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 
 from torch import Tensor
 
@@ -18,14 +17,7 @@ def has_usable_pointer(tensor: Tensor) -> bool:
 
 
 def has_aligned_rows(tensor: Tensor) -> bool:
-    return has_usable_pointer(tensor) and _has_aligned_pitches(
-        tensor.shape, tensor.stride(), tensor.itemsize
-    )
-
-
-@lru_cache(maxsize=1024)  # an operator asks in every call
-def _has_aligned_pitches(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
-    return Layout(shape, strides).has_aligned_rows(itemsize)
+    return has_usable_pointer(tensor) and layout_of(tensor).has_aligned_rows(tensor.itemsize)
 
 
 def check_writable(name: str, tensor: Tensor, in_place: bool = False) -> None:

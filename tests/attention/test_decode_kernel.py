@@ -44,7 +44,7 @@ def test_short_queries_take_the_decode_kernels(target, q_len, k_len, decodes, mo
     ck.flash_attention(q, k, k, softcap=5.0, sinks=heads, alibi_slopes=heads, kv_valid=valid)
     plans.PLANS.clear()
     names = [config.name.split("_")[1] for config in launched]
-    assert names == (["decode", "gather"] if decodes else ["list", "forward"])
+    assert names == (["decode"] if decodes else ["list", "forward"])
 
 
 @on("native", "sm_86")

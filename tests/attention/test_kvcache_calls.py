@@ -197,7 +197,7 @@ def compiled(monkeypatch):
 @cases(*CASES)
 def test_launches_fit_the_kernels_signatures(compiled, case):
     attend(**case.draw())
-    assert len(compiled) == 2 + case.added
+    assert len(compiled) == 1 + case.added
 
 
 def test_no_compile_depends_on_a_length_or_a_page_size(compiled):

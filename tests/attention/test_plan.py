@@ -157,7 +157,7 @@ def test_options_are_neither_copied_nor_expanded(launches):
     mask = options.pop("attn_mask").expand(scores)
     ck.flash_attention(q, k, v, attn_mask=mask, **options)
     assert {t.data_ptr() for t in options.values()} <= set(launches[-1].pointers)
-    assert launches[-1].config.options.mask_bits == ((1, 1, 9, 1, 4), torch.int32)
+    assert (1, 1, 9, 1, 4) in launches[-1].shapes
 
 
 @pytest.mark.parametrize("trained", [False, True])

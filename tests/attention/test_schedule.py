@@ -1,6 +1,7 @@
 """Schedules and block ranges, on Python integers against brute force."""
 
-from itertools import accumulate, chain, count, pairwise, product, takewhile
+from heapq import heappop, heappush
+from itertools import accumulate, chain, pairwise, product
 
 import pytest
 from hypothesis import given
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from cute_kernels.attention.kernels.block_info import band_of
 from cute_kernels.attention.kernels.mask import Band, thread_cols_before
 from cute_kernels.attention.kernels.params import OPEN, Window
-from cute_kernels.attention.kernels.scheduler import TileScheduler, in_step
+from cute_kernels.attention.kernels.scheduler import TileScheduler
 from cute_kernels.attention.kernels.seqlen import first_slot
 
 problems = given(
@@ -21,17 +22,42 @@ problems = given(
 )
 
 
-def jobs_of(scheduler, cta):
-    rounds = (scheduler.in_round(cta, round) for round in count())
-    return [(w.batch, w.head, w.tile) for w in takewhile(lambda w: w.valid, rounds)]
+def tiles_of(scheduler, unit):
+    return [
+        scheduler.in_unit(unit, second) for second in [False, True][: 1 + (unit < scheduler.pairs)]
+    ]
 
 
+def dealt(scheduler):
+    """Each CTA's tiles without claims."""
+    for unit in range(scheduler.ctas):
+        own = []
+        while unit < scheduler.units:
+            own += tiles_of(scheduler, unit)
+            unit = scheduler.dealt_after(unit)
+        yield own
+
+
+def claimed(scheduler, running=None):
+    """Each running CTA's tiles, if a tile takes as long as a causal one has blocks."""
+    free = [(0, cta, []) for cta in range(running or scheduler.ctas)]
+    for unit in range(scheduler.units):
+        (time, cta, own), tiles = heappop(free), tiles_of(scheduler, unit)
+        heappush(free, (time + blocks_of(tiles), cta, own + tiles))
+    return [own for *_, own in free]
+
+
+def blocks_of(tiles):
+    return sum(index.tile + 1 for index in tiles)
+
+
+@pytest.mark.parametrize("share_out", [dealt, claimed])
 @problems
-def test_persistent_ctas_take_every_tile_once(batch, heads, tiles, sm_count, uneven):
-    scheduler = TileScheduler.of(batch, heads, tiles, sm_count, uneven)
-    queue = [jobs_of(scheduler, cta) for cta in range(scheduler.ctas)]
-    assert all(queue)
-    assert sorted(chain(*queue)) == list(product(range(batch), range(heads), range(tiles)))
+def test_persistent_ctas_take_every_tile_once(share_out, batch, heads, tiles, sm_count, uneven):
+    queues = list(share_out(TileScheduler.of(batch, heads, tiles, sm_count, uneven)))
+    assert all(queues)
+    taken = sorted((w.batch, w.head, w.tile) for w in chain(*queues))
+    assert taken == list(product(range(batch), range(heads), range(tiles)))
 
 
 @problems
@@ -42,26 +68,23 @@ def test_one_cta_per_tile_takes_every_tile_once(batch, heads, tiles, sm_count, u
 
 
 @pytest.mark.parametrize("heads, tiles", [(256, 8), (64, 32), (16, 128), (8, 128), (35, 47)])
-def test_causal_work_is_balanced(heads, tiles):
+@pytest.mark.parametrize("running", [None, 132, 131, 116])
+def test_causal_work_is_balanced(heads, tiles, running):
     scheduler = TileScheduler.of(1, heads, tiles, 132, True)
-    loads = [sum(tile + 1 for *_, tile in jobs_of(scheduler, cta)) for cta in range(132)]
-    assert max(loads) <= 1.025 * sum(loads) / 132
-
-
-@given(round=st.integers(0, 9), blocks=st.integers(1, 50))
-def test_a_job_takes_each_block_once_in_either_direction(round, blocks):
-    assert sorted(in_step(round, blocks, i) for i in range(blocks)) == list(range(blocks))
+    loads = list(map(blocks_of, claimed(scheduler, running) if running else dealt(scheduler)))
+    assert max(loads) <= 1.025 * sum(loads) / len(loads)
 
 
 @pytest.mark.parametrize("heads", [2, 8])
-def test_long_causal_jobs_are_on_the_same_block_at_the_same_time(heads):
+@pytest.mark.parametrize("share_out", [dealt, claimed])
+def test_long_causal_tiles_are_on_the_same_block_at_the_same_time(heads, share_out):
     scheduler = TileScheduler.of(1, heads, 1024, 132, True)
 
-    def distances_from_the_end(cta):
-        for round, (*_, tile) in enumerate(jobs_of(scheduler, cta)[: scheduler.paired_rounds]):
-            yield from (tile - in_step(round, tile + 1, i) for i in range(tile + 1))
+    def distances_from_the_end(tiles):
+        for index in tiles[: 2 * scheduler.pairs // 132]:
+            yield from range(index.tile + 1)[:: 1 if index.turned else -1]
 
-    moments = zip(*map(distances_from_the_end, range(132)), strict=True)
+    moments = zip(*map(distances_from_the_end, share_out(scheduler)), strict=True)
     assert max(len(set(blocks)) for blocks in moments) <= 2
 
 

@@ -16,7 +16,7 @@ CAUSAL = Window(OPEN, 0)
 @pytest.mark.parametrize("names", [["kv_valid"], ["softcap"], ["bias"]], ids=" ".join)
 @pytest.mark.parametrize("gpu", TARGETS.values(), ids=lambda gpu: gpu.target)
 def test_every_head_dim_has_tiles_that_fit_with_options(gpu, names):
-    features = Features.of(gpu.arch, names)
+    features = Features.of(names)
     for dim, v_dim, separate_dq in product(range(16, 257, 16), range(16, 257, 16), (False, True)):
         forward = heuristics.choose_forward_tile(
             gpu, dim, v_dim, 1000, 1000, 8, Window(right=0), features
@@ -44,7 +44,7 @@ def test_only_long_jobs_of_a_known_length_take_wide_steps():
     assert not heuristics.work_is_long(128, 8192, Window())
     assert not heuristics.work_is_long(65536, 65536, Window(255, 0))
     for dim, names, passing in (128, [], 80), (96, ["sinks"], 80), (128, ["segment_ids"], 64):
-        features = Features.of(90, names)
+        features = Features.of(names)
         (config,) = kernels(HOPPER, "float16", dim, dim, False, features, long_work=True)
         assert config.tile.passing == passing
         assert config.smem_bytes <= HOPPER.smem_limit

@@ -1,6 +1,5 @@
 """The model's choices are whole and sensible, and a launch passes what its kernel takes."""
 
-from dataclasses import replace
 from itertools import islice
 
 import pytest
@@ -54,7 +53,7 @@ def test_few_rows_get_a_small_tile_and_few_tiles_are_split(target):
 )
 def test_a_choice_fits_the_gpu_and_counts_its_tiles(sizes, dtypes, target):
     gpu = TARGETS[target]
-    way = search.choose(gpu, replace(call(*sizes), dtypes=dtypes))
+    way = search.choose(gpu, call(*sizes)._replace(dtypes=dtypes))
     kernel, launch_shape = way.kernel, way.launch_shape
     assert kernel.smem_bytes <= gpu.smem_limit and launch_shape.width in kernel.widths
     assert launch_shape.clusters * launch_shape.down * launch_shape.across <= gpu.sm_count

@@ -1,13 +1,13 @@
 """The order of tiles, on Python integers against brute force."""
 
-from itertools import product
+from itertools import chain, product
 
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from cute_kernels.device.integers import Divisor
 from cute_kernels.gemm.heuristics.search import taper
-from cute_kernels.gemm.kernels.scheduler import TileScheduler, band_order
+from cute_kernels.gemm.kernels.scheduler import TileScheduler, Units, band_order
 
 
 @given(dividend=st.integers(0, 2**31 - 1), divisor=st.integers(1, 2**31 - 1))
@@ -29,6 +29,14 @@ def test_every_tile_comes_once(rows, cols, batch, depth, tile):
     order = TileScheduler.of((rows, cols, *batch), depth, tile)
     expected = product(range(0, rows, tile[0]), range(0, cols, tile[1]), *map(range, batch))
     assert sorted(map(order.origin, range(order.count))) == list(expected)
+
+
+@given(parts=st.integers(1, 700), clusters=st.integers(1, 20), log_rounds=st.integers(0, 4))
+def test_the_units_hold_every_part_once(parts, clusters, log_rounds):
+    units = Units(Divisor.of(clusters), log_rounds)
+    firsts = list(map(units.first, range(units.count(parts))))
+    held = [range(first, parts, clusters)[: 1 << log_rounds] for first in firsts]
+    assert all(held) and sorted(chain(*held)) == list(range(parts))
 
 
 def widths(order):

@@ -14,7 +14,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import cute_kernels as ck
-from cute_kernels.attention import forward
+from cute_kernels.attention import forward, heads_first
 from cute_kernels.integrations.sdpa import _log_once, disable_routing, enable_routing, route_sdpa
 from tests.support.harness import check_equal, check_error, normal, on
 
@@ -25,7 +25,8 @@ host_side = on("mock", "native")
 def served(monkeypatch):
     """A list that grows with each forward of ours."""
     calls, key = [], forward.op.key
-    monkeypatch.setattr(forward.op, "key", lambda *a: calls.append(None) or key(*a))
+    for planned in forward.op, heads_first._forward:
+        monkeypatch.setattr(planned, "key", lambda *a: calls.append(None) or key(*a))
     torch.compiler.reset()
     with torch.compiler.config.patch(force_disable_caches=True):
         yield calls

@@ -110,16 +110,17 @@ def calls(monkeypatch):
     """The names of the tensors and the window that each call to our attention gets."""
     seen = []
 
-    def record(function, *kind):
+    def record(module, function, *kind):
         def recorded(*tensors, **options):
             given = [name for name, x in options.items() if isinstance(x, torch.Tensor)]
             seen.append({*kind, *given, *[x for x in ("window", "attn_mask") if options.get(x)]})
             return function(*tensors, **options)
 
-        monkeypatch.setattr(attention, function.__name__, recorded)
+        monkeypatch.setattr(module, function.__name__, recorded)
 
-    record(attention.flash_attention)
-    record(attention.flash_attention_varlen, "varlen")
+    record(attention, attention.flash_attention)
+    record(attention.heads_first, attention.heads_first.flash_attention)
+    record(attention, attention.flash_attention_varlen, "varlen")
     return seen
 
 

@@ -33,7 +33,7 @@ def decode():
     ("call", "count"),
     [
         pytest.param(train, 8, marks=pytest.mark.full),
-        (decode, 3),
+        (decode, 2),
         (lambda: ck.matmul(zeros(64, 64), zeros(64, 64)), 1),
     ],
     ids=["train", "decode", "matmul"],

@@ -15,7 +15,7 @@ def check_options(q, k, window, options):
     batch, q_len, heads, _ = q.shape
     k_len = k.shape[1]
     assert all(type(x) is int and 0 <= x <= OPEN for x in window) and window.bottom_right <= 1
-    assert options.block_lists is None and options.counter is None
+    assert options.block_lists is None
     assert (options.cu_seqlens_q is None) == (options.cu_seqlens_k is None)
     assert (options.mask_bits is None) == (options.mask_cells is None)
     assert (options.seed is None) == (options.dropout_p is None)

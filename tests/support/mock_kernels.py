@@ -18,6 +18,8 @@ from cute_kernels.attention.kernels.config import AppendKernel, MergeKernel
 from cute_kernels.attention.kernels.params import COMMON, Options, Window
 from cute_kernels.gemm import launch as gemm_launch
 from cute_kernels.gemm import operands, quantize
+from cute_kernels.gemm.blocks.sizes import typical
+from cute_kernels.gemm.heuristics import search
 from cute_kernels.gemm.heuristics.problem import GemmProblem
 from cute_kernels.gemm.kernels.config import ActivationKernel
 from cute_kernels.reference.gemm import ACTIVATIONS
@@ -72,12 +74,29 @@ def installed(gpu=TARGETS["sm_90"]):
         with torch.autocast("cpu", enabled=False):
             return _KERNELS[type(config)](config, *raw)
 
-    def prepare(kind, given_gpu, q, k, v, options, *wants_dbias):
+    def swapping(heads_first, launch):
+        """As the kernels' launchers do."""
+
+        def swap(x):
+            return x.transpose(1, 2) if x.ndim == 4 and x.itemsize == 2 else x
+
+        def swapped(*arguments):
+            if len(arguments) == 4:  # a backward's, whose last two gradients keep their order
+                inputs, gradients, *rest = arguments
+                gradients = *map(swap, gradients[:3]), *gradients[3:]
+                return launch(tuple(map(swap, inputs)), gradients, *rest)
+            return launch(*map(swap, arguments[:4]), *arguments[4:])
+
+        return swapped if heads_first else launch
+
+    def prepare(kind, given_gpu, q, k, v, options, *flags):
         assert given_gpu is gpu and type(options) is Options
+        *wants_dbias, heads_first = flags
         flags = wants_dbias and (options.deterministic, *wants_dbias)
         assert all(type(flag) is bool for flag in flags)
-        shapes = [t.shape for t in (q, k, v)]
-        return partial(launch, kind(q.dtype, shapes, options.window, _kinds(options), *flags))
+        shapes = mock_kvcache.rough_shapes(q, k, v)
+        config = kind(q.dtype, shapes, options.window, _kinds(options), *flags)
+        return swapping(heads_first, partial(launch, config))
 
     def prepare_decode(given_gpu, *arguments):
         assert given_gpu is gpu
@@ -122,7 +141,15 @@ def _check_apart(out, *inputs):
     assert all(other_end <= start or end <= other for other, other_end in map(ends, inputs))
 
 
+def _choice(call):
+    return call.largest(search._size_class), call.out_layout, call.transposed.out_layout
+
+
 def _gemm(call, a, b, out, aux):
+    sizes = {"m": out.shape[-2], "n": out.shape[-1], "k": a.shape[-1]}
+    assert all(typical(size) == typical(getattr(call, name)) for name, size in sizes.items())
+    planned, call = call, call._replace(**sizes)
+    assert _choice(planned) == _choice(call)  # a launch may be shared
     more = dict(zip(mock_gemm.aux_of(call), aux or (), strict=True))
     alpha, beta, c, bias = map(more.pop, ("alpha", "beta", "c", "bias"), (1.0, 1.0, None, None))
     epilogue, batch = call.epilogue, out.shape[:-2]
@@ -192,13 +219,15 @@ def _activation(config, x, y, dx=None):
 
 def _kinds(options):
     """All that `prepare_kernels` may read of the table's options."""
-    return Options(*COMMON.values(), *mock_kvcache.kinds(options[len(COMMON) :]))
+    kinds = mock_kvcache.kinds(options[len(COMMON) :])
+    rough = [(x[0][: 1 + (len(x[0]) > 2)], x[1]) if type(x) is tuple else x for x in kinds]
+    return Options(*COMMON.values(), *rough)
 
 
 def _check_attention(config, q, k, v, scale, options, *others):
     assert config.dtype in (torch.float16, torch.bfloat16)
     assert type(scale) is float and math.isfinite(scale)
-    assert [q.shape, k.shape, v.shape] == config.shapes and _kinds(options) == config.options
+    assert mock_kvcache.rough_shapes(q, k, v) == config.shapes and _kinds(options) == config.options
     for tensor in q, k, v, *others:
         assert tensor.ndim == 4 and tensor.shape[3] % 8 == 0 and tensor.shape[3] <= 256
         _check_addressable(tensor, plans.dtype_name(config.dtype), -1)
@@ -222,7 +251,7 @@ def _attention_backward(config, *arguments):
     q, k, v, out, dout, lse, dlse, dq, dk, dv = tensors
     options = options or Options()
     _check_attention(config, q, k, v, scale, options, out, dout, dq, dk, dv)
-    assert [dq.shape, dk.shape, dv.shape] == config.shapes
+    assert [dq.shape, dk.shape, dv.shape] == [q.shape, k.shape, v.shape]
     assert out.shape == dout.shape == (*q.shape[:3], v.shape[3])
     batch, q_len, heads, _ = q.shape
     assert lse.shape == (batch, heads, q_len) and dlse.shape in (lse.shape, (0, 0, 0))

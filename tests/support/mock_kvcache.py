@@ -7,6 +7,7 @@ import torch
 
 from cute_kernels.attention.kernels.decode.config import SUPPORTS, Cache
 from cute_kernels.attention.kernels.params import COMMON, Options, Window
+from cute_kernels.gemm.blocks.sizes import typical
 from cute_kernels.reference.quantize import LARGEST, quantize
 from cute_kernels.runtime.plans import dtype_name
 from cute_kernels.runtime.staging import layout_of
@@ -30,6 +31,10 @@ def kinds(values):
         else type(x)
         for x in values
     ]
+
+
+def rough_shapes(*tensors):
+    return [(x.shape[0], typical(x.shape[1]), *x.shape[2:]) for x in tensors]
 
 
 def describe(q, k, v, cache, options):

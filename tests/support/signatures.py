@@ -3,7 +3,7 @@
 import pkgutil
 
 import torch
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, Int64
 
 from cute_kernels.device.gmem import DTYPES
 from cute_kernels.runtime.plans import dtype_name
@@ -27,8 +27,10 @@ def check(given, fake, where):
         assert isinstance(given, tuple) and len(given) == len(fake), where
         for i, pair in enumerate(zip(given, fake, strict=True)):
             check(*pair, f"{where}[{i}]")
-    elif fake is None or isinstance(fake, Float32 | Int32):
-        assert type(given) is {Float32: float, Int32: int}.get(type(fake), type(None)), where
+    elif fake is None or isinstance(fake, Float32 | Int32 | Int64):
+        assert type(given) is {Float32: float, Int32: int, Int64: int}.get(
+            type(fake), type(None)
+        ), where
     else:
         assert isinstance(given, torch.Tensor), where
         assert given.ndim == len(fake.shape), where

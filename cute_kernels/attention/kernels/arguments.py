@@ -1,11 +1,13 @@
 """What attention's launchers take alike, and the fake tensors that stand for it in a compile."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, Int32, Int64, cute
 
-from cute_kernels.attention.kernels.params import OPTIONS, Features, Option, Window
+from cute_kernels.attention.kernels.params import OPTIONS, Features, Numbers, Option, Window
 from cute_kernels.device import gmem
+from cute_kernels.device.integers import select
 
 
 def fake_aux(features: Features) -> tuple[Any, ...] | None:
@@ -22,9 +24,26 @@ def fake_window() -> tuple[Int32, ...]:
     return tuple(Int32(0) for _ in Window._fields)
 
 
-def fake_numbers(features: Features) -> tuple[Any, ...]:
-    """What follows the tensors in a call: scale, window, SM count and options."""
-    return Float32(0.0), fake_window(), Int32(0), fake_aux(features)
+def fake_numbers() -> tuple[Any, ...]:
+    return tuple(Numbers(Float32(0.0), Int64(0), fake_window(), Int32(0), Int32(0)))
+
+
+def seq_first(tensors: Sequence[Any], heads_first: Int32) -> tuple[Any, ...]:
+    """As (batch, seq, heads, dim); a view from Python costs as much as a third of a launch.
+
+    fp32 tensors, which have layouts of their own, and all that is no tensor stay as they are.
+    """
+
+    def swapped(sizes: tuple[Any, ...]) -> tuple[Any, ...]:
+        batch, x, y, dim = sizes
+        return batch, select(heads_first != 0, y, x), select(heads_first != 0, x, y), dim
+
+    def view(x: cute.Tensor) -> cute.Tensor:
+        layout = cute.make_layout(swapped(x.shape), stride=swapped(x.stride))
+        return cute.make_tensor(x.iterator, layout)
+
+    stay = [not isinstance(x, cute.Tensor) or x.element_type is Float32 for x in tensors]
+    return tuple(x if stays else view(x) for x, stays in zip(tensors, stay, strict=True))
 
 
 def per_head(tensor: cute.Tensor) -> cute.Tensor:

@@ -6,15 +6,15 @@ Rows are queries, or keys in the backward passes that hold keys.
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from cutlass import Constexpr, Int32, cute
+from cutlass import Constexpr, Int32, Int64, cute
 
 from cute_kernels.attention.kernels.coords import Coords
 from cute_kernels.attention.kernels.mask import Band, Mask, Padding, hide, masks_of
-from cute_kernels.attention.kernels.params import Options, Window
+from cute_kernels.attention.kernels.params import Numbers, Options, Window
 from cute_kernels.attention.kernels.scheduler import TileIndex, TileScheduler
 from cute_kernels.attention.kernels.seqlen import SeqlenInfo, Sequence
 from cute_kernels.device import gmem, ptx
-from cute_kernels.device.integers import Flag, Index, minimum, select
+from cute_kernels.device.integers import Flag, Index, maximum, minimum, select
 from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile
 from cute_kernels.gemm.blocks.operand import ZeroFill
 
@@ -25,7 +25,7 @@ class WorkTile(NamedTuple):
     batch: Index
     head: Index
     first_row: Index
-    first_block: Index  # with lists, the place of the first entry among all
+    first_block: Index  # negated if the numbers fall; with lists, the place of the first entry
     blocks: Index
     extents: tuple[Index, ...] = ()  # if packed: start and length of the rows, then of the columns
 
@@ -58,36 +58,41 @@ class BlockInfo:
     window: Window
     masks: tuple[Mask, ...]
     lists: cute.Tensor | None  # for each tile a count, then `first_col + partial` of each block
-    counter: cute.Tensor | None
+    counter: Int64  # the address of the one by which CTAs claim work, or 0
     scheduler: TileScheduler
     tile: Constexpr[tuple[int, int]]
     transposed: Constexpr[bool]
+    forward: Constexpr[bool]
 
     @staticmethod
     def of(
         shape: tuple[Index, ...],
-        window: Window,
+        numbers: Numbers,
         options: Options,
-        ctas: Index,
         tile: tuple[int, int],
         transposed: bool = False,
         forward: bool = False,
     ) -> "BlockInfo":
         """`shape` is (batch, heads, q_len, k_len)."""
-        batch, heads, q_len, k_len = shape
+        (batch, heads, q_len, k_len), window = shape, Window(*numbers.window)
         sides = SeqlenInfo(q_len, options.cu_seqlens_q), SeqlenInfo(k_len, options.cu_seqlens_k)
         rows, cols = sides[::-1] if transposed else sides
         triangle = (window.right < q_len - 1) & (2 * window.left > k_len)
         uneven = triangle | (options.cu_seqlens_q is not None)
-        scheduler = TileScheduler.of(batch, heads, rows.slots(tile[0]), ctas, uneven)
+        scheduler = TileScheduler.of(batch, heads, rows.slots(tile[0]), numbers.ctas, uneven)
         masks, lists = masks_of(options, transposed, forward), options.block_lists
         return BlockInfo(
-            rows, cols, window, masks, lists, options.counter, scheduler, tile, transposed
+            rows, cols, window, masks, lists, numbers.counter, scheduler, tile, transposed, forward
         )
 
     @property
     def is_packed(self) -> bool:
         return self.rows.offsets is not None
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether the host knows what each tile costs."""
+        return not self.is_packed and self.lists is None
 
     def work_tile(self, tile_index: TileIndex) -> WorkTile:
         # Under a causal mask the last queries cost the most, but the first keys.
@@ -102,6 +107,8 @@ class BlockInfo:
             work = work._replace(extents=extents)
         if self.lists is None:
             first_block, blocks = self.band(work).blocks(first_row, self.tile)
+            turned = not self.forward and tile_index.turned
+            first_block = select(turned ^ self.transposed, first_block, 1 - blocks - first_block)
         else:
             batches, heads, tiles, entries = self.lists.shape
             head = minimum(work.batch, batches - 1) * heads + minimum(work.head, heads - 1)
@@ -130,8 +137,8 @@ class BlockInfo:
 
     def block(self, work: WorkTile, i: Index) -> Block:
         if self.lists is None:
-            number = nth_block(work.first_block, work.blocks, i, self.transposed)
-            return Block(number * self.tile[1])
+            number = work.first_block + i
+            return Block(maximum(number, -number) * self.tile[1])
         entry = self._entry(work.first_block + i)
         return Block(entry & ~1, (entry & 1) != 0)
 
@@ -180,8 +187,3 @@ class BlockInfo:
 
     def _valid(self, side: int) -> cute.Tensor | None:
         return next(((m.rows, m.cols)[side] for m in self.masks if isinstance(m, Padding)), None)
-
-
-def nth_block(first: Index, count: Index, i: Index, transposed: bool) -> Index:
-    """Counted from the causal diagonal."""
-    return first + (i if transposed else count - 1 - i)

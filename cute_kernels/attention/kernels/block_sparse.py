@@ -21,7 +21,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64, const_expr, cute
 
 from cute_kernels.attention.kernels.arguments import fake_aux, fake_window
-from cute_kernels.attention.kernels.block_info import band_of, nth_block
+from cute_kernels.attention.kernels.block_info import band_of
 from cute_kernels.attention.kernels.config import (
     CELL,
     GROUP,
@@ -327,7 +327,7 @@ class ListBlocks:
         masks = masks_of(options, config.transposed, config.forward)
         launch(
             self.kernel,
-            (band, masks, lists, options.counter),
+            (band, masks, lists),
             config.name,
             ctas=lists.shape[0] * lists.shape[1] * lists.shape[2],
             threads=32 * LIST_WARPS,
@@ -336,7 +336,7 @@ class ListBlocks:
         )
 
     @cute.kernel
-    def kernel(self, band: Band, masks: tuple, lists: cute.Tensor, counter: Any) -> None:
+    def kernel(self, band: Band, masks: tuple, lists: cute.Tensor) -> None:
         if const_expr(self.config.arch == 90):
             follow_previous_kernel()
         tile, index = self.config.tile, cute.arch.block_idx()[0]
@@ -346,14 +346,13 @@ class ListBlocks:
 
         first, count = band.blocks(slot * tile[0], tile)
         for i in cutlass.range(ptx.warp(), count, LIST_WARPS, unroll=2):
-            col = nth_block(first, count, i, self.config.transposed) * tile[1]
+            # Counted from the causal diagonal.
+            col = (first + select(self.config.transposed, i, count - 1 - i)) * tile[1]
             entry = self.classify(masks, BlockStart(batch, head, slot * tile[0], col))
             ptx.store(start + Int64(4 + 4 * i), [entry], when=ptx.lane() == 0)
         cute.arch.sync_threads()
         if ptx.warp() == 0:
             ptx.store(start, [self.close_holes(start + 4, count)], when=ptx.lane() == 0)
-            if const_expr(counter is not None):
-                ptx.store(gmem.address_of(counter, [0]), [0], when=(index == 0) & (ptx.lane() == 0))
 
     def classify(self, masks: tuple[Mask, ...], start: BlockStart) -> Index:
         some, every = True, True

@@ -58,7 +58,7 @@ class ForwardTile:
 
 @dataclass(frozen=True)
 class ForwardKernel:
-    """Called as `kernel((q, k, v), out, lse, scale, window, sm_count, features.pick(options))`.
+    """Called as `kernel((q, k, v), out, lse, numbers, features.picker(options))`.
 
     The first four are (batch, seq, heads, dim) and contiguous along `dim`; addresses and the other
     strides are multiples of 16 bytes. `lse` is (batch, heads, seq), or empty if it is not wanted.
@@ -178,7 +178,7 @@ class PrePostKernel:
 
 @dataclass(frozen=True)
 class ListKernel:
-    """Called as `kernel(lists, q_len, k_len, window, features.pick(options))`."""
+    """Called as `kernel(lists, q_len, k_len, window, features.picker(options))`."""
 
     tile: tuple[int, int]  # rows, columns
     transposed: bool

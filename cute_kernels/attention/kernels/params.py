@@ -5,7 +5,7 @@ the kernels' arguments and names, the labels for DTensors, and an operator's ten
 """
 
 from collections import namedtuple
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
@@ -21,6 +21,16 @@ class Window(NamedTuple):
     left: Any = OPEN
     right: Any = OPEN
     bottom_right: Any = 1
+
+
+class Numbers(NamedTuple):
+    """What the forward and backward kernels take after their tensors, as a plain tuple."""
+
+    scale: Any
+    counter: Any  # the address of 8 bytes by which CTAs claim work, or 0
+    window: Any  # as a plain tuple
+    ctas: Any  # that run at once
+    heads_first: Any  # whether q, k, v and their like come as (batch, heads, seq, dim)
 
 
 class Option(NamedTuple):
@@ -60,9 +70,8 @@ OP_OPTIONS = (
 )
 _OTHERS = (
     Option("attn_mask", "uint8", _SCORES, "mask", shapes="broadcast"),  # becomes bits and cells
-    # A launch adds these. The counter is 0, and hands out tiles of unequal cost on SM90.
+    # A launch adds this one, which must stay last.
     Option("block_lists", "int32", ("batch", "heads", "tiles", "entries"), named=False),
-    Option("counter", "int32", ("one",), named=False),
 )
 OPTIONS = {option.name: option for option in (*OP_OPTIONS, *_OTHERS)}
 BLOCK_SPARSE = tuple(name for name, option in OPTIONS.items() if option.block_sparse)
@@ -89,9 +98,7 @@ class Options(_Fields):
     @property
     def names(self) -> tuple[str, ...]:
         """Of the table's options that it has."""
-        return tuple(
-            name for name, x in zip(OPTIONS, self[len(COMMON) :], strict=True) if x is not None
-        )
+        return tuple([name for i, name in enumerate(OPTIONS, len(COMMON)) if self[i] is not None])
 
 
 @dataclass(frozen=True)
@@ -102,13 +109,11 @@ class Features:
     bias_dtype: str = ""
 
     @staticmethod
-    def of(arch: int, given: Iterable[str], bias_dtype: str = "") -> "Features":
+    def of(given: Iterable[str], bias_dtype: str = "") -> "Features":
         """For the options that a call gives, and those that the launch will add."""
         names = set(given)
         if names.intersection(BLOCK_SPARSE):
             names.add("block_lists")
-        if arch == 90 and names & {"block_lists", "cu_seqlens_q"}:
-            names.add("counter")
         return Features(tuple(name for name in OPTIONS if name in names), bias_dtype)
 
     def __contains__(self, name: str) -> bool:
@@ -127,9 +132,11 @@ class Features:
     def name(self) -> str:
         return "".join(f"_{name}" for name in self.names if OPTIONS[name].named)
 
-    def pick(self, options: Options) -> tuple[Any, ...] | None:
-        """What the kernel takes as its last argument."""
-        return tuple(getattr(options, name) for name in self.names) or None
+    @property
+    def picker(self) -> Callable[[Options], Any]:
+        """Gives what the kernel takes as its last argument, which is None if that is nothing."""
+        places = [Options._fields.index(name) for name in self.names]
+        return lambda options: tuple([options[i] for i in places]) or None
 
     def restore(self, aux: tuple[Any, ...] | None) -> Options:
         """In the kernel. The scale and the window come apart from these."""

@@ -1,37 +1,40 @@
 """Which CTA computes which tile of queries, and when."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cute_kernels.device.integers import Divisor, Flag, Index, maximum, minimum, quotient, select
+
+# In the blocks of a causal call that fall to each CTA.
+SHORT = 64  # below this, claims come too close together to balance the CTAs as a fixed deal does
+LONG = 128  # from here on, the time to claim even the first unit does not matter
 
 
 @dataclass(frozen=True)
 class TileIndex:
-    valid: Flag  # False once the CTA has no tile left
     batch: Index
     head: Index
     tile: Index
+    turned: Flag = False  # see `TileScheduler.in_unit`
 
 
 @dataclass(frozen=True)
 class TileScheduler:
-    """Deals the `tiles` of every head out to persistent `ctas`, one each per round.
+    """Orders the `tiles` of every head in *units*, which persistent `ctas` claim one by one.
 
-    Tiles of equal cost go in order, head by head, so the K and V in use stay in L2.
+    Tiles of equal cost are a unit each. They go head by head, so the K and V in use stay in L2.
 
-    Under a causal mask the cost grows with the tile's number. For two rounds a CTA then takes a
-    pair of constant cost: the i-th tile from the end of one head, and the i-th of the next. The
-    last few rounds have no whole pair for everyone. They take the last heads' tiles by falling
-    cost, dealt back and forth. This balances about as well as a shared counter would, and needs no
-    memory.
+    Under a causal mask the cost grows with the tile's number. A unit is then a pair of constant
+    cost: the i-th tile from the end of one head, and the i-th of the next. After the `pairs` come
+    the last heads' tiles, singly and by falling cost, so that all CTAs end together.
     """
 
     ctas: Index
     count: Index
     tiles: Divisor
     heads: Divisor
+    round: Divisor  # as many units as there are CTAs
     uneven: Flag
-    paired_rounds: Index
+    pairs: Index  # whole rounds of them
     early_pairs: Index  # those that come from before the last heads
     first_last_head: Index
     last_heads: Divisor
@@ -42,59 +45,62 @@ class TileScheduler:
     ) -> "TileScheduler":
         count = batch * heads * tiles
         ctas = minimum(count, sm_count)
-        paired_rounds = 2 * maximum(quotient(count, 2 * ctas) - 1, 0)
-        first_last_head = 2 * quotient(paired_rounds * ctas, 2 * tiles)
+        pairs = maximum(quotient(count, 2 * ctas) - 1, 0) * ctas
+        first_last_head = 2 * quotient(pairs, tiles)
         return TileScheduler(
             ctas=ctas,
             count=count,
             tiles=Divisor.of(tiles),
             heads=Divisor.of(heads),
+            round=Divisor.of(ctas),
             uneven=uneven,
-            paired_rounds=paired_rounds,
+            pairs=select(uneven, pairs, 0),
             early_pairs=(first_last_head >> 1) * tiles,
             first_last_head=first_last_head,
             last_heads=Divisor.of(batch * heads - first_last_head),
         )
 
-    def in_round(self, cta: Index, round: Index) -> TileIndex:
-        """A CTA's rounds are valid up to some point, and the first always is."""
-        second = round & 1
-        paired = self.uneven & (round < self.paired_rounds)
-        backwards = self.uneven & (second == 1)
-        index = round * self.ctas + select(backwards, self.ctas - 1 - cta, cta)
-        pair = (round >> 1) * self.ctas + cta
+    @property
+    def units(self) -> Index:
+        return self.count - self.pairs
 
-        head, rank = self.tiles.divmod(select(paired, pair, index))
-        head = select(paired, 2 * head + second, head)
-        tile = select(paired & (second == 1), rank, self.tiles.value - 1 - rank)
+    def has_blocks(self, least: int) -> Flag:
+        """Whether a causal call has about so many for each CTA."""
+        return self.round.divmod(self.count)[0] > self.tiles.divmod(2 * least - 1)[0]
 
-        # The last heads' tiles, by falling cost. Their two ends fill up the last paired rounds.
-        outer = pair - self.early_pairs
-        size = self.count - 2 * self.early_pairs
-        place = index - (self.paired_rounds >> 1) * self.ctas - self.early_pairs
-        place = select(paired, select(second == 1, size - 1 - outer, outer), place)
-        late = self.uneven & ((round >= self.paired_rounds) | (outer >= 0))
-        return self._choose(paired | (index < self.count), head, tile, late, place)
+    def dealt_after(self, unit: Index) -> Index:
+        """Without claims, a CTA's next unit. Those of falling cost are dealt back and forth."""
+        place = self.round.divmod(unit)[1]
+        turns = self.uneven & (unit >= self.pairs)
+        return unit + select(turns, 2 * (self.ctas - place) - 1, self.ctas)
+
+    def in_unit(self, unit: Index, second: Flag) -> TileIndex:
+        """Its first tile or, of a pair, its `second`.
+
+        A backward pass goes through a `turned` tile's blocks towards the diagonal. Causal tiles
+        have their farthest block in common, and all pairs begin and end together. So a pair's first
+        tile starts at that block, its second ends there, and all CTAs find their blocks in L2.
+        """
+        paired, (head, rank) = unit < self.pairs, self.tiles.divmod(unit)
+        head = select(paired, 2 * head + select(second, 1, 0), head)
+        tile = select(second, rank, self.tiles.value - 1 - rank)
+        # The two ends of the last heads' tiles fill up the last round of pairs.
+        outer = unit - self.early_pairs
+        place = select(second, self.count - 2 * self.early_pairs - 1 - outer, outer)
+        index = self._choose(head, tile, self.uneven & (outer >= 0), place)
+        odd = self.round.divmod(maximum(unit - self.pairs, 0))[0] & 1 == 1
+        return replace(index, turned=(second | odd) ^ True)
 
     def nth(self, index: Index) -> TileIndex:
-        """For tiles that go to whoever is free. That balances them, if the cheap ones come last."""
+        """Without pairs: where each tile has a CTA, or only the device knows the costs."""
         head, rank = self.tiles.divmod(index)
         late = self.uneven & (head >= self.first_last_head)
         place = index - 2 * self.early_pairs
-        return self._choose(index < self.count, head, self.tiles.value - 1 - rank, late, place)
+        return self._choose(head, self.tiles.value - 1 - rank, late, place)
 
-    def _choose(self, valid: Flag, head: Index, tile: Index, late: Flag, place: Index) -> TileIndex:
+    def _choose(self, head: Index, tile: Index, late: Flag, place: Index) -> TileIndex:
         """That tile of that head or, if `late`, the one at `place` among the last heads' tiles."""
         late_rank, late_head = self.last_heads.divmod(select(late, place, 0))
         head = select(late, self.first_last_head + late_head, head)
         tile = select(late, self.tiles.value - 1 - late_rank, tile)
-        return TileIndex(valid, *self.heads.divmod(head), tile)
-
-
-def in_step(round: Index, blocks: Index, i: Index) -> Index:
-    """A work tile's `i`-th block, counted from the diagonal, such that all CTAs find theirs in L2.
-
-    Causal tiles have their farthest block in common, and all pairs begin and end together. So a
-    pair's first tile starts at that block, and its second ends there.
-    """
-    return select(round & 1 == 0, blocks - 1 - i, i)
+        return TileIndex(*self.heads.divmod(head), tile)

@@ -1,4 +1,7 @@
-"""How a persistent CTA's warps agree on its work tiles: one finds them, the others read them."""
+"""How a persistent CTA's warps agree on its work tiles: one claims them, the others read them.
+
+So when another kernel holds some SMs, the CTAs that do run share out the work of those that wait.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,18 +9,20 @@ from dataclasses import dataclass
 from cutlass import Boolean, Int32, const_expr, cute
 
 from cute_kernels.attention.kernels.block_info import BlockInfo, WorkTile
-from cute_kernels.device import gmem, ptx
-from cute_kernels.device.integers import Index
+from cute_kernels.attention.kernels.scheduler import LONG, SHORT
+from cute_kernels.device import counter, ptx
+from cute_kernels.device.integers import Flag, Index, maximum, select
 from cute_kernels.device.pipeline import Pipeline
 from cute_kernels.device.smem import SharedMemory
 
 FIELDS, EXTENTS = 5, 4  # integers in every work tile, and in one of packed sequences besides
 LAST_ROUNDS = 4
+AHEAD = 3  # loads before a work tile's end, during which the next is claimed and fetched
 
 
 @dataclass(frozen=True)
 class WorkQueue:
-    """One slot of shared memory. It is refilled once every reader has begun the work tile in it.
+    """One slot of shared memory. It is refilled once every reader has released the work tile in it.
 
     A work tile without blocks ends the series.
     """
@@ -30,49 +35,85 @@ class WorkQueue:
     def allocate(smem: SharedMemory, block_info: BlockInfo, readers: int) -> "WorkQueue":
         return WorkQueue(block_info, smem.take(48), Pipeline.allocate(smem, 1, readers))
 
-    def take(self, number: Index) -> WorkTile:
-        """Every reading warp takes every work tile, counting from 0."""
+    def take(self, number: Index, paces: bool = False) -> WorkTile:
+        """Every reading warp takes every work tile, counting from 0. One of them `paces`."""
         self.pipeline.wait(number)
         count = FIELDS + EXTENTS * self.block_info.is_packed
         loaded = [ptx.load(self.slot + 4 * i, Int32)[0] for i in range(count)]
         fields = tuple(map(cute.arch.make_warp_uniform, loaded))
-        self.pipeline.release(number)
+        if not (paces and self.block_info.is_regular):
+            self.pipeline.release(number)
         return WorkTile._make((*fields[:FIELDS], fields[FIELDS:]))
+
+    def pace(self, i: Index, loads: Index) -> None:
+        """Before the `i`-th of a work tile's `loads`: lets whoever ends first claim first.
+
+        Finding an irregular work tile takes too long for that.
+        """
+        if self.block_info.is_regular:
+            self.pipeline.release(0, when=i == maximum(loads - AHEAD, 0))
 
     @cute.jit
     def produce(self, write_empty: Callable[[WorkTile], None]) -> None:
-        """The producing warp's whole life. It keeps the tiles that see nothing to itself."""
-        index, round, number, more = cute.arch.block_idx()[0], Int32(0), Int32(0), Boolean(True)
-        while more:
-            if const_expr(self.block_info.counter is None):
-                tile_index = self.block_info.scheduler.in_round(index, round)
+        """The claiming warp's whole life. It keeps the tiles that see nothing to itself."""
+        scheduler, unit = self.block_info.scheduler, cute.arch.block_idx()[0]
+        number, second, is_first = Int32(0), Boolean(False), Boolean(True)
+        if self._dealt == 0:
+            unit, is_first = self._claim(True), Boolean(False)
+        while unit < self._units:
+            if const_expr(self.block_info.is_regular):
+                work = self.block_info.work_tile(scheduler.in_unit(unit, second))
+                second = (unit < scheduler.pairs) & (second ^ True)
             else:
-                if round > 0:
-                    index = self._claim(index, number)
-                tile_index = self.block_info.scheduler.nth(index)
-            more, round = tile_index.valid, round + 1
-            if more:
-                work = self.block_info.work_tile(tile_index)
-                if work.blocks > 0:
-                    self._post(number, work)
-                    number += 1
-                else:
-                    write_empty(work)
+                work = self.block_info.work_tile(scheduler.nth(unit))
+            if work.blocks > 0:
+                self._post(number, work)
+                number += 1
+            else:
+                write_empty(work)
+            if second ^ True:
+                unit, is_first = self._after(unit, work, number, is_first), Boolean(False)
         self._post(number, WorkTile(0, 0, 0, 0, 0))
 
-    @cute.jit
-    def _claim(self, previous: Index, number: Index) -> Index:
-        """The next free tile, where costs are known only on the device.
-
-        Claiming early hides the time to pass over empty tiles. Near the end it would unbalance the
-        CTAs, so there each waits until it has room.
-        """
+    @property
+    def _units(self) -> Index:
         scheduler = self.block_info.scheduler
-        if previous + LAST_ROUNDS * scheduler.ctas >= scheduler.count:
-            self.pipeline.reserve(number)
-        text, counter = "atom.relaxed.gpu.global.add.s32 $0, [$1], 1;", self.block_info.counter
-        (index,) = ptx.asm(text, [gmem.address_of(counter, [0])], [Int32], when=ptx.lane() == 0)
-        return scheduler.ctas + cute.arch.shuffle_sync(index, 0)
+        return scheduler.units if self.block_info.is_regular else scheduler.count
+
+    @property
+    def _is_causal(self) -> Flag:
+        return self.block_info.is_regular and self.block_info.scheduler.uneven
+
+    @property
+    def _dealt(self) -> Index:
+        """The first units, which need no claim. A causal call's would keep a late CTA too long."""
+        scheduler = self.block_info.scheduler
+        claims_all = self._is_causal & scheduler.has_blocks(LONG) & (self.block_info.counter != 0)
+        return select(claims_all, 0, scheduler.ctas)
+
+    @cute.jit
+    def _after(self, unit: Index, work: WorkTile, number: Index, is_first: Flag) -> Index:
+        """An early claim hides its own time, and that to pass over empty tiles.
+
+        Near the end it would unbalance the CTAs, so there each waits until it has room.
+        """
+        block_info, scheduler = self.block_info, self.block_info.scheduler
+        is_short = self._is_causal & (scheduler.has_blocks(SHORT) ^ True)
+        following = unit + scheduler.ctas
+        if (block_info.counter == 0) | is_short:
+            if const_expr(block_info.is_regular):
+                following = scheduler.dealt_after(unit)
+        else:
+            may_wait = (not block_info.is_regular) | (self._is_causal & (work.blocks >= AHEAD))
+            if may_wait & (unit + LAST_ROUNDS * scheduler.ctas >= self._units):
+                self.pipeline.reserve(number)
+            following = self._claim(is_first)
+        return following
+
+    def _claim(self, is_first: Flag) -> Index:
+        """Each CTA's last claim finds nothing."""
+        claims = self._units - self._dealt + self.block_info.scheduler.ctas
+        return self._dealt + counter.claim(self.block_info.counter, claims, is_first)
 
     def _post(self, number: Index, work: WorkTile) -> None:
         self.pipeline.reserve(number)

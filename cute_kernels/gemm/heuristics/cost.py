@@ -5,6 +5,7 @@ It takes all ways at once, as arrays. The constants are fitted to an H100's time
 `LATE_STORE` and the lead are measured apart. Ampere's own rates are an A100's, from its data sheet.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -58,6 +59,7 @@ class Ways(NamedTuple):
     down: Any  # a cluster's CTAs along m
     across: Any
     slowdown: Any  # what the rates leave out
+    share: Any = 1  # see `search.SHARES`
     parts: Any = 1  # into which the tails are split along K
     whole: Any = 0  # tiles of clusters
     tails: Any = 0  # those of a last wave, if they are split
@@ -101,14 +103,14 @@ def throttles(problem: GemmProblem) -> bool:
 def grid(problem: GemmProblem, ways: Ways) -> tuple[Any, Any]:
     """The clusters' tiles that cover one matrix."""
     (m, n, _), height = extents(problem), ways.m * ways.down
-    rows = np.maximum(m / height + 0.5, 1) if problem.groups == "rows" else ceil_div(m, height)
+    rows = maximum(m / height + 0.5, 1) if problem.groups == "rows" else ceil_div(m, height)
     return rows, ceil_div(n, ways.n * ways.across)
 
 
 def places(gpu: Gpu, ways: Ways) -> Any:
     """The clusters that run at once. Each of up to 8 GPCs may have 2 SMs that complete no four."""
     ctas = ways.down * ways.across
-    return np.maximum((gpu.sm_count - 16 * (ctas > 2)) // ctas, 1)
+    return maximum((gpu.sm_count - 16 * (ctas > 2)) // ctas, 1)
 
 
 def clocks(gpu: Gpu, problem: GemmProblem, ways: Ways) -> Any:
@@ -213,3 +215,18 @@ def _step_sm90(gpu: Gpu, problem: GemmProblem, ways: Ways) -> Step:
 def _soft_maximum(sharpness: float, *limits: Any) -> Any:
     """Limits that come close to each other cost more than the largest alone."""
     return sum(limit**sharpness for limit in limits) ** (1 / sharpness)
+
+
+# For arrays or for one way's numbers, which NumPy would be slow to take.
+
+
+def maximum(x: Any, y: Any) -> Any:
+    return np.maximum(x, y) if isinstance(x, np.ndarray) else max(x, y)
+
+
+def minimum(x: Any, y: Any) -> Any:
+    return np.minimum(x, y) if isinstance(x, np.ndarray) else min(x, y)
+
+
+def rounded_up(x: Any) -> Any:
+    return np.ceil(x).astype(int) if isinstance(x, np.ndarray) else math.ceil(x)

@@ -1,13 +1,13 @@
 """A product as tile choice sees it."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from typing import NamedTuple
 
 from cute_kernels.gemm.kernels.config import NO_EPILOGUE, UNQUANTIZED, Epilogue, Quantization
 from cute_kernels.runtime.layout import MAX_SIZE
 
 
-@dataclass(frozen=True)
-class GemmProblem:
+class GemmProblem(NamedTuple):
     """All that the choice of a kernel depends on. `launch.prepare` describes the tensors."""
 
     m: int
@@ -25,18 +25,28 @@ class GemmProblem:
     quantization: Quantization = UNQUANTIZED
     groups: str = ""  # what offsets cut up among the `batches`: "rows" or "depth"
 
-    def __post_init__(self) -> None:
+    def check_sizes(self) -> None:
         if max(self.m, self.n * (1 + self.epilogue.gated), self.k, self.batches) > MAX_SIZE:
             raise ValueError(
                 f"the product has M = {self.m}, N = {self.n}, K = {self.k} and {self.batches} "
                 "batches; on a GPU each must be at most 2^31 - 2^16, so compute it in parts"
             )
 
+    def largest(self, of_class: Callable[[int, bool, bool], int]) -> "GemmProblem":
+        """With `of_class(size, is_contiguous, is_tiled)` for each size."""
+        along_k = (self.a_k_major and self.m > 1) or (self.b_k_major and self.n > 1)
+        return GemmProblem(
+            of_class(self.m, not self.a_k_major or self.out_order == "cols", True),
+            of_class(self.n, not self.b_k_major or self.out_order == "rows", True),
+            of_class(self.k, along_k, True),
+            of_class(self.batches, False, False),
+            *self[4:],
+        )
+
     @property
     def transposed(self) -> "GemmProblem":
         """The same work as `out.T = b.T @ a.T`."""
-        return replace(
-            self,
+        return self._replace(
             m=self.n,
             n=self.m,
             dtypes=self.dtypes[::-1],

@@ -1,17 +1,19 @@
 """The candidates for a GEMM: every kernel, width, cluster and split along K, ranked by `cost`.
 
 A candidate's launch shape also says how its last tiles taper, which `TileScheduler` carries out.
+Ranking takes a millisecond, so `choose` does it once for each class of near sizes.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 
-from cute_kernels.gemm.blocks.sizes import ceil_div
+from cute_kernels.gemm.blocks.sizes import ceil_div, typical
 from cute_kernels.gemm.heuristics import cost, tiles
-from cute_kernels.gemm.heuristics.cost import Ways
+from cute_kernels.gemm.heuristics.cost import Ways, maximum, minimum
 from cute_kernels.gemm.heuristics.problem import GemmProblem
 from cute_kernels.gemm.kernels.config import (
     BAND,
@@ -26,6 +28,10 @@ from cute_kernels.runtime.gpu import Gpu
 MAX_PARTS = 32
 CLUSTERS = {80: [(1, 1)], 90: [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)]}
 STEPS_AHEAD = 8
+SHARES = (MAX_PARTS, 1, 2, 4)  # the most parts that a last wave allows are divided by one of these
+CLASSES = 16  # from one power of two to the next
+FINEST_STEP, COARSEST_STEP = 16, 128  # of a class: tiles have multiples of the one, most of both
+MAX_CLASSES = 16384  # that are remembered
 
 
 @dataclass(frozen=True)
@@ -36,13 +42,49 @@ class Candidate:
     tails: int  # tiles after them, which are split along K
     parts: int
     lead: int  # see `SplitK`
+    claims: bool  # whether there may be more to do than each cluster's first unit
 
 
 def choose(gpu: Gpu, problem: GemmProblem) -> Candidate:
-    return next(ranked(gpu, problem))
+    """The first of `ranked` for the largest sizes of the class, fitted to these."""
+    kernel, way, tiles, candidate = _best(gpu, problem.largest(_size_class))
+    if _tiles(problem, kernel, way) == tiles:
+        return candidate
+    problem = problem._replace(m=typical(problem.m), n=typical(problem.n), k=typical(problem.k))
+    seen = problem.transposed if kernel.swapped else problem
+    return _candidate(gpu, seen, kernel, _split(gpu, seen, way))
 
 
 def ranked(gpu: Gpu, problem: GemmProblem) -> Iterator[Candidate]:
+    for kernel, way in _ranked_ways(gpu, problem):
+        yield _candidate(gpu, problem.transposed if kernel.swapped else problem, kernel, way)
+
+
+def _size_class(size: int, is_contiguous: bool, is_tiled: bool) -> int:
+    """The speed also depends on the alignment of a contiguous dimension, so that stays."""
+    power = 1 << max(size.bit_length() - 1, 0)
+    step = max(power // CLASSES, 1)
+    if is_tiled:
+        step = min(max(step, FINEST_STEP), COARSEST_STEP, power)
+    rest = -size % step
+    return size + rest - (size & -size if rest and is_contiguous else 0)
+
+
+@lru_cache(MAX_CLASSES)
+def _best(gpu: Gpu, problem: GemmProblem) -> tuple[GemmKernel, Ways, Any, Candidate]:
+    kernel, way = next(_ranked_ways(gpu, problem))
+    candidate = _candidate(gpu, problem.transposed if kernel.swapped else problem, kernel, way)
+    return kernel, way, _tiles(problem, kernel, way), candidate
+
+
+def _tiles(problem: GemmProblem, kernel: GemmKernel, way: Ways) -> tuple[int, ...]:
+    """A candidate serves all smaller problems that have as many, and as many steps."""
+    m, n = (problem.n, problem.m) if kernel.swapped else problem[:2]
+    cols = ceil_div(n << problem.epilogue.gated, way.n * way.across)
+    return problem.batches, ceil_div(m, way.m * way.down), cols, ceil_div(problem.k, way.k)
+
+
+def _ranked_ways(gpu: Gpu, problem: GemmProblem) -> Iterator[tuple[GemmKernel, Ways]]:
     options = []
     for swapped in _orientations(problem):
         seen = problem.transposed if swapped else problem
@@ -51,8 +93,9 @@ def ranked(gpu: Gpu, problem: GemmProblem) -> Iterator[Candidate]:
     clocks = [cost.clocks(gpu, seen, ways) for seen, _, ways in options]
     for i in np.argsort(np.concatenate(clocks), kind="stable"):
         second = int(i >= len(clocks[0]))
-        seen, kernels, ways = options[second]
-        yield _candidate(gpu, seen, kernels, Ways(*(x[i - second * len(clocks[0])] for x in ways)))
+        _, kernels, ways = options[second]
+        way = Ways(*(x[i - second * len(clocks[0])].item() for x in ways))
+        yield kernels[way.kernel], way
 
 
 def _orientations(problem: GemmProblem) -> tuple[bool, ...]:
@@ -94,39 +137,55 @@ def _unsplit_ways(gpu: Gpu, family: GemmKernel) -> tuple[list[GemmKernel], Ways]
 
 def _with_splits(gpu: Gpu, problem: GemmProblem, ways: Ways) -> Ways:
     """Each way as it is, and with its last wave split as far as goes, half as far and a quarter."""
+    shares = np.array(SHARES)[:, None]
+    split = _split(gpu, problem, ways._replace(share=shares))
+    kept = kind, i = np.nonzero((split.tails > 0) | (shares == MAX_PARTS))
+    parts, whole, tails = (x[kept] for x in (split.parts, split.whole, split.tails))
+    chosen = Ways(*(field[i] for field in ways))
+    return chosen._replace(share=shares[kind, 0], parts=parts, whole=whole, tails=tails)
+
+
+def _split(gpu: Gpu, problem: GemmProblem, ways: Ways) -> Ways:
+    """With the parts that their `share` gives. It takes one way, or arrays."""
     rows, cols = cost.grid(problem, ways)
-    count, places = np.ceil(problem.batches * rows * cols).astype(int), cost.places(gpu, ways)
+    count, places = cost.rounded_up(problem.batches * rows * cols), cost.places(gpu, ways)
     tails, steps = count % places, ceil_div(problem.k, ways.k)
-    most = np.minimum(np.minimum(places // np.maximum(tails, 1), steps), MAX_PARTS)
-    wanted = np.maximum(most // np.array([[MAX_PARTS], [1], [2], [4]]), 1)
-    parts = ceil_div(steps, ceil_div(steps, wanted))  # none of them is empty
+    most = minimum(minimum(places // maximum(tails, 1), steps), MAX_PARTS)
+    parts = ceil_div(steps, ceil_div(steps, maximum(most // ways.share, 1)))  # none is empty
     ping_pong = ways.hides_stores & (gpu.arch == 90)
-    splits = (parts > 1) & (tails > 0) & ~ping_pong & (not problem.groups)
-    kind, i = np.nonzero(splits | (np.arange(4)[:, None] == 0))
-    tails, chosen = tails[i] * (kind > 0), Ways(*(field[i] for field in ways))
-    return chosen._replace(parts=parts[kind, i], whole=count[i] - tails, tails=tails)
+    splits: Any = (parts > 1) & (tails > 0) & (ping_pong ^ True) & (not problem.groups)
+    tails = tails * splits
+    return ways._replace(parts=maximum(parts * splits, 1), whole=count - tails, tails=tails)
 
 
-def _candidate(gpu: Gpu, problem: GemmProblem, kernels: list[GemmKernel], way: Ways) -> Candidate:
-    rows, cols = cost.grid(problem, way)
+def _candidate(gpu: Gpu, problem: GemmProblem, kernel: GemmKernel, way: Ways) -> Candidate:
+    (rows, cols), clusters = cost.grid(problem, way), cost.places(gpu, way)
     steps = max(STEPS_AHEAD, ceil_div(problem.k, way.k) * cost.arrives_ahead(problem))
     if cost.throttles(problem):
         steps = 1  # more would only delay the first loads
-    ahead = [max(steps // readers, 1) for readers in (cols, rows)]
-    sizes = way.n, way.down, way.across, cost.places(gpu, way)
-    launch_shape = LaunchShape(*map(int, (*sizes, *ahead)))
-    kernel = replace(kernels[way.kernel], split=bool(way.tails))
+    a_ahead, b_ahead = (max(int(steps // readers), 1) for readers in (cols, rows))
+    kernel = replace(kernel, split=True) if way.tails else kernel
+    wide, trim = _tapered(problem, way, clusters) if kernel.tapers else (0, 0)
+    log_rounds = _log_rounds(problem, way)
+    sizes = way.n, way.down, way.across, clusters, a_ahead, b_ahead, wide, trim, log_rounds
     lead = cost.lead(gpu, problem, way) if way.tails else 0
-    launch_shape = _tapered(problem, kernel, launch_shape) if kernel.tapers else launch_shape
-    return Candidate(kernel, launch_shape, int(way.whole), int(way.tails), int(way.parts), lead)
+    has_more = way.whole + way.tails * way.parts > clusters << log_rounds
+    claims = gpu.arch == 90 and (has_more or problem.groups == "rows")
+    return Candidate(kernel, LaunchShape(*sizes), way.whole, way.tails, way.parts, lead, claims)
 
 
-def _tapered(problem: GemmProblem, kernel: GemmKernel, launch_shape: LaunchShape) -> LaunchShape:
-    tile = kernel.tile.m * launch_shape.down, launch_shape.width * launch_shape.across
-    most_trim = (launch_shape.width - kernel.widths[-1]) * launch_shape.across
-    trims = range(0, most_trim + 1, WIDTH_STEP * launch_shape.across)
-    wide, trim = taper((problem.m, problem.n), problem.k, tile, launch_shape.clusters, trims)
-    return launch_shape._replace(wide=wide, trim=trim // launch_shape.across)
+def _log_rounds(problem: GemmProblem, way: Ways) -> int:
+    """A claim begins with a unit's first product, and must be known by its last load."""
+    steps = max(ceil_div(cost.extents(problem)[2], way.k), 1)
+    return int(ceil_div(2 * way.stages + 8, steps) - 1).bit_length()
+
+
+def _tapered(problem: GemmProblem, way: Ways, clusters: int) -> tuple[int, int]:
+    """With the trim of one CTA's tile."""
+    tile = way.m * way.down, way.n * way.across
+    trims = range(0, way.most_trim * way.across + 1, WIDTH_STEP * way.across)
+    wide, trim = taper((problem.m, problem.n), problem.k, tile, clusters, trims)
+    return wide, trim // way.across
 
 
 def taper(

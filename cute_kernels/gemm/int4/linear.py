@@ -68,6 +68,7 @@ op = define_op(
     "(Tensor x, Tensor words, Tensor? bias, SymInt n, SymInt k, SymInt group_size, str activation)"
     " -> Tensor",
     key=_key,
+    likeness=launch.likeness,
     check=_check,
     prepare=_prepare,
     reference=_reference,

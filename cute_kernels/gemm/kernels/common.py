@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from cutlass import Constexpr, Float32, Int32, const_expr, cute
+from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Index, ceil_div, select
@@ -39,8 +39,8 @@ def fake_arguments(config: GemmKernel) -> tuple[Any, ...]:
     out = gmem.fake_tensor(
         config.out_dtype, rank, 16 if config.out_layout in ("aligned", "columns") else 2
     )
-    launch_shape = [tuple(Int32(0) for _ in LaunchShape._fields)] * (config.tile.arch == 90)
-    return *launch_shape, a, b, out, aux or None
+    persistent = tuple(Int32(0) for _ in LaunchShape._fields), Int64(0)
+    return *persistent * (config.tile.arch == 90), a, b, out, aux or None
 
 
 def as_matrices(tensor: cute.Tensor, row_major: bool) -> cute.Tensor:
@@ -132,6 +132,10 @@ class Params:
     def count(self) -> Index:
         """Of parts."""
         return (self.split or self.groups or self.scheduler).count
+
+    @property
+    def leftover(self) -> Index:
+        return self.groups.leftover if isinstance(self.groups, RowGroups) else 0
 
     def part(self, index: Index) -> Part:
         if parts := self.split or self.groups:

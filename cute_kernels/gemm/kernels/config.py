@@ -163,14 +163,15 @@ class LaunchShape(NamedTuple):
     b_ahead: Any = 0
     wide: Any = 0  # see `TileScheduler`
     trim: Any = 0  # of one CTA's tile
+    log_rounds: Any = 0  # see `Units`
 
 
 @dataclass(frozen=True)
 class GemmKernel:
-    """Called as `kernel(launch_shape, a, b, out, aux)`; see `gemm.launch`.
+    """Called as `kernel(launch_shape, counter, a, b, out, aux)`; see `gemm.launch`.
 
-    Ampere's takes no launch shape. If `swapped`, the kernel computes the transpose, and the other
-    fields describe that product.
+    Ampere's takes neither of the first two. If `swapped`, the kernel computes the transpose, and
+    the other fields describe that product.
     """
 
     dtypes: tuple[str, str]

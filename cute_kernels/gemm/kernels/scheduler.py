@@ -105,6 +105,32 @@ class TileScheduler:
         return self.bands * self.per_band.value + self.wide * self.last_band.value
 
 
+@dataclass(frozen=True)
+class Units:
+    """What a cluster claims at once. Parts are numbered in *rounds* of `clusters` each.
+
+    A unit is the same place in `2 ** log_rounds` successive rounds: enough work to hide a claim.
+    Clusters of equal speed thus work on one round at a time, as `TileScheduler` wants them to.
+    """
+
+    clusters: Divisor
+    log_rounds: Index
+
+    @property
+    def stride(self) -> Index:
+        return self.clusters.value << self.log_rounds
+
+    def count(self, parts: Index) -> Index:
+        whole = self.clusters.divmod(parts)[0] >> self.log_rounds
+        rest = parts - whole * self.stride
+        return whole * self.clusters.value + minimum(rest, self.clusters.value)
+
+    def first(self, unit: Index) -> Index:
+        """Of its parts."""
+        before, place = self.clusters.divmod(unit)
+        return before * self.stride + place
+
+
 def band_order(index: Index, rows: Index, cols: Index, band: Index) -> tuple[Index, Index]:
     """A tile's row and column, in bands like `TileScheduler`'s but equal, of about `band` rows."""
     band = ceil_div(rows, maximum(quotient(rows + (band >> 1), band), 1))
@@ -146,6 +172,11 @@ class RowGroups:
     @property
     def count(self) -> Index:
         return search.total(self._tiles, self.offs.shape[0] + 1)
+
+    @property
+    def leftover(self) -> Index:
+        """The last tiles, which have no step."""
+        return cute.arch.make_warp_uniform(self._tiles(self.offs.shape[0]))
 
     def part(self, index: Index) -> GroupPart:
         """By a whole warp."""

@@ -1,4 +1,4 @@
-"""GEMM on Hopper. One CTA stays on each SM and works through its share of the output's tiles.
+"""GEMM on Hopper. One CTA stays on each SM and works through the tiles that it claims.
 
 Warps
     consumers   Up to four warpgroups multiply and store. Either each has a part of a tile's rows
@@ -7,11 +7,12 @@ Warps
     producers   Two warps of the last warpgroup load `a` and `b` with TMA, and run ahead into the
                 next tile while the consumers store. A lone warp takes some six clocks for each
                 instruction, so one for both would hold up small tiles. The other two gather the
-                scales that vary along K.
+                scales that vary along K, and the last one fills the work queue.
 
 Barriers
     pipeline    One step for each stage of K, counted across tiles. In a cluster a stage holds data
                 from several CTAs, so it is free once the consumers of all have read it.
+    queue       One step for each unit of tiles that the cluster claims.
     ping_pong   Ping-pong only: orders the two warpgroups' K loops.
 
 A CTA starts while the kernel before it ends. Each warp waits for that before it touches memory.
@@ -22,10 +23,10 @@ from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Int32, const_expr, cute
+from cutlass import Int32, Int64, const_expr, cute
 
 from cute_kernels.device import gmem, ptx, tma
-from cute_kernels.device.integers import Flag, Index, ceil_div, minimum, quotient, select
+from cute_kernels.device.integers import Divisor, Flag, Index, ceil_div, minimum, quotient, select
 from cute_kernels.device.launch import launch
 from cute_kernels.device.pipeline import (
     WARPGROUP,
@@ -52,8 +53,10 @@ from cute_kernels.gemm.kernels.common import (
 from cute_kernels.gemm.kernels.config import GemmKernel, LaunchShape
 from cute_kernels.gemm.kernels.load import Int4Operand, Loader, Sharers
 from cute_kernels.gemm.kernels.mainloop import Stages, make_mma
+from cute_kernels.gemm.kernels.scheduler import Units
 from cute_kernels.gemm.kernels.split_k import Part
 from cute_kernels.gemm.kernels.store_sm90 import LateStore
+from cute_kernels.gemm.kernels.work_queue import Place, WorkQueue
 
 LARGE_OUTPUT = 64 << 20  # bytes: more than L2 could keep for the next kernel
 
@@ -65,6 +68,8 @@ class Arguments:
     store: Any
     params: Params
     launch_shape: LaunchShape
+    units: Units
+    counter: Int64
 
 
 class Gemm:
@@ -79,19 +84,20 @@ class Gemm:
     def __call__(
         self,
         launch_shape: tuple,
+        counter: Int64,
         a: cute.Tensor,
         b: cute.Tensor,
         out: cute.Tensor,
         aux: Any,
         stream: CUstream,
     ) -> None:
-        args = self.describe(a, b, out, LaunchShape(*launch_shape), aux)
+        args = self.describe(a, b, out, LaunchShape(*launch_shape), counter, aux)
         ctas = args.launch_shape.down * args.launch_shape.across
         launch(
             self.kernel,
             (args,),
             self.config.name,
-            ctas=args.launch_shape.clusters * ctas,
+            ctas=args.units.clusters.value * ctas,
             threads=32 * self.tile.warps + WARPGROUP,
             stream=stream,
             cluster=(ctas, 1, 1),
@@ -101,19 +107,20 @@ class Gemm:
         )
 
     def describe(
-        self, a: Any, b: Any, out: cute.Tensor, launch_shape: LaunchShape, aux: Any
+        self, a: Any, b: Any, out: cute.Tensor, launch_shape: LaunchShape, counter: Int64, aux: Any
     ) -> Arguments:
         config, (left, right) = self.config, in_order(a, b, not self.config.swapped)
         params = Params.of(config, a, out, launch_shape, aux)
+        clusters = Divisor.of(minimum(params.most, launch_shape.clusters))
         tma.bind_context()
         return Arguments(
             a=self.loader(0, left, params, launch_shape),
             b=self.loader(1, right, params, launch_shape),
             store=self.store(params, out),
             params=params,
-            launch_shape=launch_shape._replace(
-                clusters=minimum(params.most, launch_shape.clusters)
-            ),
+            launch_shape=launch_shape,
+            units=Units(clusters, launch_shape.log_rounds),
+            counter=counter,
         )
 
     def loader(
@@ -150,6 +157,8 @@ class Gemm:
             args.a.prefetch()
             args.b.prefetch()
             cta.pipeline.initialize()
+        if warp == warps + 3:
+            cta.queue.pipeline.initialize()
         publish_barriers(cluster=True)
 
         producer_registers, consumer_registers = self.register_budget()
@@ -166,6 +175,10 @@ class Gemm:
                 if const_expr(side in cta.stages.sides_with_scales):
                     if warp == warps + 2 + side:
                         cta.gather_scales(side)
+            if const_expr(1 not in cta.stages.sides_with_scales):
+                if (warp == warps + 3) & cta.is_first:
+                    cute.arch.griddepcontrol_wait()
+                    cta.queue.of(args.params.count).claim_all()
 
     def register_budget(self) -> tuple[int, int]:
         tile = self.tile
@@ -182,6 +195,7 @@ class Cta:
     stages: Stages
     out: SmemTile | None
     pipeline: Pipeline
+    queue: WorkQueue
     seat: Seat
     cluster: Index
 
@@ -194,12 +208,13 @@ class Cta:
         row = rank & (launch_shape.down - 1)
         col = rank >> (launch_shape.down >> 1)  # `down` is 1, 2 or 4
         stages = Stages.allocate(smem, args.params, args.a, args.b)
-        writers = 2 + 32 * len(stages.sides_with_scales)
+        gatherers = len(stages.sides_with_scales)
         return Cta(
             args,
             stages,
             args.store.allocate(smem, tile.warps, warp),
-            Pipeline.allocate(smem, tile.stages, readers, ctas, writers),
+            Pipeline.allocate(smem, tile.stages, readers, ctas, writers=2 + 32 * gatherers),
+            WorkQueue.allocate(smem, args.units, args.counter, tile.warps + 2 + gatherers, ctas),
             Seat(row, col, rank * tile.warps + warp, ctas * tile.warps),
             cute.arch.cluster_idx()[0],
         )
@@ -211,6 +226,11 @@ class Cta:
     @property
     def config(self) -> GemmKernel:
         return self.params.config
+
+    @property
+    def is_first(self) -> Flag:
+        """In its cluster."""
+        return (self.seat.row | self.seat.col) == 0
 
     @property
     def sharers(self) -> tuple[Sharers, Sharers]:
@@ -245,25 +265,24 @@ class Cta:
     @cute.jit
     def produce(self, side: int) -> None:
         params, sharers, step = self.params, self.sharers[side], Int32(0)
-        backwards = Boolean(False)
         if const_expr(bool(self.config.groups)):
             cute.arch.griddepcontrol_wait()
-        for index in cutlass.range(
-            self.cluster, params.count, self.args.launch_shape.clusters, unroll=1
-        ):
+        queue, index, round = self.queue.of(params.count), self.cluster, Int32(0)
+        while index < queue.count:
             part = params.part(index)
             aim = self._aim(side, part)
             if const_expr(not self.config.groups):
-                if index == self.cluster:
+                if round == 0:
                     self._start(side, aim, part)
+            # By the part alone, so that the sums do not depend on who computes it.
+            backwards = self.config.turns_back and queue.units.clusters.divmod(index)[0] & 1 == 1
             with cute.arch.elect_one():
                 if sharers.ctas > 1:
                     self._load(side, aim, part, step, backwards, sharers.ranks)
                 else:
                     self._load(side, aim, part, step, backwards, None)
             step += part.steps
-            if const_expr(self.config.turns_back):
-                backwards ^= True
+            index, round = queue.after(Place(index, round))
         # Any sooner, the next kernel's `_start` would only take bandwidth from this one.
         cute.arch.griddepcontrol_launch_dependents()
         if const_expr(side == 0):
@@ -290,9 +309,8 @@ class Cta:
         params, pipeline = self.params, self.pipeline
         cursor = pipeline.at(Int32(0))
         cute.arch.griddepcontrol_wait()
-        for index in cutlass.range(
-            self.cluster, params.count, self.args.launch_shape.clusters, unroll=1
-        ):
+        queue, index, round = self.queue.of(params.count), self.cluster, Int32(0)
+        while index < queue.count:
             part = params.part(index)
             origin = params.origin(part, self.seat)
             for i in cutlass.range(part.steps, unroll=1):
@@ -301,11 +319,12 @@ class Cta:
                 self.stages.gather_scales(side, cursor.stage, start, ptx.lane(), 32)
                 pipeline.arrive_after_copies(cursor)
                 cursor = pipeline.after(cursor)
+            index, round = queue.after(Place(index, round), claims=side == 1 and self.is_first)
         ptx.asm("cp.async.wait_all;")
 
     @cute.jit
     def consume(self, warp: Int32) -> None:
-        config, params, clusters = self.config, self.params, self.args.launch_shape.clusters
+        config, params = self.config, self.params
         mma, direct = make_mma(Wgmma, config, warp), config.method == "direct"
         acc = mma.accumulator(config.method == "promoted")
         ping_pong = PingPong(warp >> 2, 2) if config.tile.ping_pong else PingPong(0, 1)
@@ -315,10 +334,13 @@ class Cta:
         )
         cute.arch.griddepcontrol_wait()
 
-        # In ping-pong all tiles have as many steps, but for empty ones at the end.
-        first = Int32(ping_pong.group * ceil_div(params.depth, config.tile.k))
-        start, stride = self.cluster + ping_pong.group * clusters, ping_pong.groups * clusters
-        for index in cutlass.range(start, params.count, stride, unroll=1):
+        queue, index, round, first = self.queue.of(params.count), self.cluster, Int32(0), Int32(0)
+        working = queue.count - params.leftover
+        if const_expr(config.tile.ping_pong):
+            if ping_pong.group == 1:
+                first = self._steps_of(index, working)
+                index, round = queue.after(Place(index, round))
+        while index < queue.count:
             part = params.part(index)
             params.begin(part, acc.warp_tile, self.seat)
             # Were the last tile's results still alive, ptxas would serialise the products.
@@ -338,10 +360,17 @@ class Cta:
                         origin = self._multiply(narrowed, acc, part, first, ping_pong, late)
             if const_expr(not direct or bool(config.groups)):
                 origin = params.origin_here(part, self.seat)
-            store = self._store(late, index + stride)
-            params.finish(acc, part, self.seat, origin, store, self.out)
-            first += ping_pong.groups * part.steps
+            index, round = queue.after(Place(index, round))
+            params.finish(acc, part, self.seat, origin, self._store(late, index), self.out)
+            first += part.steps
+            if const_expr(config.tile.ping_pong):  # the other warpgroup's tile
+                first += self._steps_of(index, working)
+                index, round = queue.after(Place(index, round))
         self.args.store.finish()
+
+    def _steps_of(self, index: Index, working: Index) -> Index:
+        """In ping-pong the first `working` tiles have as many steps, and the others none."""
+        return select(index < working, ceil_div(self.params.depth, self.config.tile.k), 0)
 
     def _store(self, late: LateStore | None, following: Index) -> Any:
         """For the part before the `following` one."""

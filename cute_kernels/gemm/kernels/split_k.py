@@ -6,9 +6,6 @@ the result repeats bit for bit, and nobody waits for anybody.
 
 Of a few parts, the first gets a *lead* of more steps. It then mostly finds the others' sums there
 already, and adds them to its own, which never leave the registers.
-
-The workspace comes uncleared, since clearing it would take another launch. A counter therefore
-carries a 56-bit tag: one without it counts as 0, and the last warp takes the tag off again.
 """
 
 from dataclasses import dataclass
@@ -16,12 +13,11 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
-from cute_kernels.device import gmem, ptx
+from cute_kernels.device import counter, gmem, ptx
 from cute_kernels.device.integers import Divisor, Index, ceil_div, maximum, select
 from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile
 from cute_kernels.gemm.kernels.config import COUNTER_BYTES
 
-TAG = 0x7FD3_7FA9_FFB5_C600  # as floats of any width, NaNs that no arithmetic gives
 VECTOR_BYTES = 32 * 16  # four values of each lane
 
 
@@ -75,10 +71,7 @@ class SplitK:
     def begin(self, part: Part, piece: Int64) -> None:
         """Before the K loop: tags the counter, unless another part has."""
         if (part.tail >= 0) & (ptx.lane() == 0):
-            found = ptx.asm("ld.relaxed.gpu.global.b64 $0, [$1];", [piece], [Int64])[0]
-            if (found & -256) != TAG:
-                text = "atom.relaxed.gpu.global.cas.b64 $0, [$1], $2, $3;"
-                ptx.asm(text, [piece, found, Int64(TAG)], [Int64])
+            counter.tag(piece, self.parts)
         cute.arch.sync_warp()
 
     @cute.jit
@@ -101,18 +94,18 @@ class SplitK:
         return complete
 
 
-def _count_in(counter: Int64) -> Int32:
+def _count_in(address: Int64) -> Int32:
     """How many came before. The warp's stores are visible to those after, and theirs to it."""
     cute.arch.sync_warp()
     text = "atom.acq_rel.gpu.global.add.u64 $0, [$1], 1;"
-    (before,) = ptx.asm(text, [counter], [Int64], when=ptx.lane() == 0)
+    (before,) = ptx.asm(text, [address], [Int64], when=ptx.lane() == 0)
     cute.arch.sync_warp()
     return cute.arch.make_warp_uniform(Int32(before) & 255)
 
 
-def _counted(counter: Int64) -> Int32:
+def _counted(address: Int64) -> Int32:
     """How many have come, and their stores are visible."""
-    (count,) = ptx.asm("ld.acquire.gpu.global.b32 $0, [$1];", [counter], [Int32])
+    (count,) = ptx.asm("ld.acquire.gpu.global.b32 $0, [$1];", [address], [Int32])
     return ptx.over_warp("min", count & 255)
 
 

@@ -46,7 +46,7 @@ class Call(NamedTuple):
         rest = _DEFAULTS | named
         fields = common(*map(rest.pop, ("causal", "scale", "window", "deterministic")))
         check_scale(fields[1])
-        return Call(q, k, v, checked(q, k, Options(*fields, **rest)), layout)
+        return Call(q, k, v, Options(*checked(q, k, Options(*fields, **rest))), layout)
 
     def facts(self, function: str, return_lse: bool) -> Facts:
         """All that ranks must agree on. One that needs no gradient would miss the backward."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cute_kernels.attention import heads_first
 from cute_kernels.attention.api import flash_attention, flash_attention_varlen
 from cute_kernels.attention.block_mask.api import prepare_mask
 from cute_kernels.attention.options import check_offsets
@@ -53,14 +54,14 @@ def attend(
         "sinks": s_aux,
         "dropout_p": dropout,
         "deterministic": deterministic,
-        "return_lse": sinks is not None,
     }
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     plain_scores = s_aux is None and sinks is None and bias is None
     if has_offsets:
         offsets: Any = cu_seq_lens_q, cu_seq_lens_k
+        q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         if mask.kv_valid is None and mask.attn_mask is None and bias is None:
             tokens = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+            options["return_lse"] = sinks is not None
             out = flash_attention_varlen(*tokens, offsets[0], offsets[1], **options)
             if sinks is None:
                 return out.unflatten(0, q.shape[:2]).contiguous(), None
@@ -69,23 +70,25 @@ def attend(
         mask = replace(mask, segment_ids=_segments_from_offsets(q, k, *offsets))
     elif mask.causal is True and _may_be_flattened(module, mask, others):
         mask = replace(mask, segment_ids=_segments_from_positions(others["position_ids"]))
-    elif q.shape[1] == 1 and _only_pads_keys(mask) and plain_scores:
+    elif query.shape[2] == 1 and _only_pads_keys(mask) and plain_scores:
         # One token's heads become the rows of a tile, so that each key is read once.
-        q = query.squeeze(2).unflatten(1, (k.shape[2], -1)).transpose(1, 2)
-        out = flash_attention(q, k, v, kv_valid=mask.kv_valid, **options)
-        return out.transpose(1, 2).flatten(1, 2).unsqueeze(1).contiguous(), None
-    out = flash_attention(
-        q,
-        k,
-        v,
-        q_valid=mask.q_valid,
-        kv_valid=mask.kv_valid,
-        segment_ids=mask.segment_ids,
-        attn_mask=mask.attn_mask,
-        bias=bias,
-        **options,
-    )
-    return out.contiguous() if sinks is None else _with_sinks(out[0], out[1], sinks), None
+        batch, heads, _, dim = query.shape
+        rows = query.reshape(batch, key.shape[1], heads // key.shape[1], dim)
+        out = heads_first.flash_attention(rows, key, value, kv_valid=mask.kv_valid, **options)
+        return out.reshape(batch, 1, heads, value.shape[3]).contiguous(), None
+    options |= {
+        "q_valid": mask.q_valid,
+        "kv_valid": mask.kv_valid,
+        "segment_ids": mask.segment_ids,
+        "attn_mask": mask.attn_mask,
+        "bias": bias,
+    }
+    if sinks is None:
+        out = heads_first.flash_attention(query, key, value, **options)
+        return out.transpose(1, 2).contiguous(), None
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    out, lse = flash_attention(q, k, v, return_lse=True, **options)
+    return _with_sinks(out, lse, sinks), None
 
 
 def _broadcast(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:

@@ -21,15 +21,14 @@ from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32, Int64, cute
 
-from cute_kernels.attention.kernels.arguments import fake_numbers, per_head
+from cute_kernels.attention.kernels.arguments import fake_aux, fake_numbers, per_head
 from cute_kernels.attention.kernels.backward.dq import Sums
 from cute_kernels.attention.kernels.block_info import Block, BlockInfo, WorkTile
 from cute_kernels.attention.kernels.config import STATISTICS_OVERRUN, BackwardKernel
 from cute_kernels.attention.kernels.coords import Coords
 from cute_kernels.attention.kernels.dropout import Dropout
 from cute_kernels.attention.kernels.mask import hide
-from cute_kernels.attention.kernels.params import Window
-from cute_kernels.attention.kernels.scheduler import in_step
+from cute_kernels.attention.kernels.params import Numbers
 from cute_kernels.attention.kernels.score_mod import Bias, ScoreMod, Softcap, score_mods_of
 from cute_kernels.attention.kernels.softmax import Scale
 from cute_kernels.device import gmem, ptx
@@ -67,7 +66,13 @@ def backward_arguments(config: BackwardKernel) -> tuple[Any, ...]:
     q, k, v, dout, dk, dv = (gmem.fake_tensor(config.dtype, 4) for _ in range(6))
     dq = gmem.fake_tensor(config.dtype if config.gradients == "q" else "float32", 4)
     written = tuple(t if w else None for w, t in zip(config.writes, (dq, dk, dv), strict=True))
-    return (q, k, v, dout), gmem.fake_tensor("float32", 4), written, *fake_numbers(config.features)
+    return (
+        (q, k, v, dout),
+        gmem.fake_tensor("float32", 4),
+        written,
+        fake_numbers(),
+        fake_aux(config.features),
+    )
 
 
 def sides(config: BackwardKernel, tensors: tuple[Any, ...]) -> tuple[Pair, Pair]:
@@ -116,19 +121,18 @@ class Params:
     def of(
         config: BackwardKernel,
         tensors: tuple[Any, ...],
-        scale: Float32,
-        window: Window,
-        ctas: Int32,
+        numbers: Numbers,
         aux: Any,
     ) -> "Params":
         (q, k, _, _, statistics, dq, dk, dv), keys = tensors, config.holds_keys
         options, tile = config.features.restore(aux), (config.tile.held, config.tile.passing)
         results = (dk, dv) if keys else (dq if config.gradients == "q" else None, None)
         heads = next(t for t in (*results, q) if t is not None).shape[2]
+        scale = numbers.scale
         split_scale, score_mods = score_mods_of(options, scale)
         shape = q.shape[0], heads, q.shape[1], k.shape[1]
         return Params(
-            block_info=BlockInfo.of(shape, window, options, ctas, tile, keys),
+            block_info=BlockInfo.of(shape, numbers, options, tile, keys),
             scale=scale,
             exponent=split_scale.exponent if score_mods else scale * math.log2(math.e),
             split_scale=split_scale,
@@ -152,12 +156,9 @@ class Params:
     def visits(self, work: WorkTile) -> Index:
         return work.blocks * self.passing_heads.value
 
-    def nth_visit(self, work: WorkTile, number: Index, n: Index) -> Visit:
-        """In a persistent CTA's `number`-th work tile. Passing heads take each block together."""
+    def nth_visit(self, work: WorkTile, n: Index) -> Visit:
+        """Passing heads take each block together."""
         i, member = self.passing_heads.divmod(n)
-        # With a counter, `number` differs between runs, and so would the sums.
-        if self.block_info.counter is None:
-            i = in_step(number, work.blocks, i)
         return self.visit(work, member, i)
 
     def held_origin(self, work: WorkTile) -> tuple[Index, ...]:

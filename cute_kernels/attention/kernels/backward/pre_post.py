@@ -1,6 +1,7 @@
 """The small passes around attention's backward. Each serves every head dim.
 
-They are called as `kernel(first, others, offsets)`, with the offsets of packed queries or None.
+They are called as `kernel(first, others, offsets, heads_first)`. The offsets are those of packed
+queries, or None.
 """
 
 import math
@@ -13,7 +14,7 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, const_expr, cute
 
-from cute_kernels.attention.kernels.arguments import per_head
+from cute_kernels.attention.kernels.arguments import per_head, seq_first
 from cute_kernels.attention.kernels.backward.dq import Sums
 from cute_kernels.attention.kernels.config import STATISTICS_OVERRUN, PrePostKernel
 from cute_kernels.attention.kernels.seqlen import SeqlenInfo, Sequence
@@ -60,11 +61,16 @@ class PrePost:
     def arguments(self) -> tuple[Any, ...]:
         packed = "cu_seqlens_q" in self.config.features
         first, *others = self.fake_arguments()
-        return first, tuple(others), gmem.fake_tensor("int32", 1, align=4) if packed else None
+        offsets = gmem.fake_tensor("int32", 1, align=4) if packed else None
+        return first, tuple(others), offsets, Int32(0)
 
     @cute.jit
-    def __call__(self, first: cute.Tensor, others: tuple, offsets: Any, stream: CUstream) -> None:
-        (batch, heads, strips, tokens), args = self.describe((first, *others))
+    def __call__(
+        self, first: cute.Tensor, others: tuple, offsets: Any, heads_first: Int32, stream: CUstream
+    ) -> None:
+        (batch, heads, strips, tokens), args = self.describe(
+            seq_first((first, *others), heads_first)
+        )
         count, divisors = batch * heads * strips, (Divisor.of(heads), Divisor.of(strips))
         launch(
             self.kernel,

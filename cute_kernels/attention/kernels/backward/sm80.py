@@ -14,8 +14,9 @@ from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, const_expr, cute
+from cutlass import Int32, Int64, const_expr, cute
 
+from cute_kernels.attention.kernels.arguments import seq_first
 from cute_kernels.attention.kernels.backward.common import (
     STATISTICS_BYTES,
     Pair,
@@ -28,7 +29,7 @@ from cute_kernels.attention.kernels.backward.common import (
 )
 from cute_kernels.attention.kernels.block_info import WorkTile
 from cute_kernels.attention.kernels.config import BackwardKernel
-from cute_kernels.attention.kernels.params import Window
+from cute_kernels.attention.kernels.params import Numbers
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Index, remainder, select
 from cute_kernels.device.launch import launch
@@ -78,15 +79,14 @@ class Backward:
         inputs: tuple,
         statistics: cute.Tensor,
         gradients: tuple,
-        scale: Float32,
-        window: tuple,
-        sm_count: Int32,
+        given: tuple,
         aux: Any,
         stream: CUstream,
     ) -> None:
-        config, tile, tensors = self.config, self.tile, (*inputs, statistics, *gradients)
+        config, tile, numbers = self.config, self.tile, Numbers(*given)
+        tensors = seq_first((*inputs, statistics, *gradients), numbers.heads_first)
         held, passing = sides(config, tensors)
-        params = Params.of(config, tensors, scale, Window(*window), sm_count, aux)
+        params = Params.of(config, tensors, numbers, aux)
         args = Arguments(
             self.operands(held, tile.held), self.operands(passing, tile.passing), params
         )

@@ -1,6 +1,6 @@
 """Attention backward on Hopper. `common` has the formulas and the words.
 
-One CTA stays on each SM and works through its held tiles.
+One CTA stays on each SM and works through the held tiles that it claims.
 
 Warps
     consumers   Two warpgroups, with 64 held tokens each. With those as the rows of the scores, P
@@ -25,8 +25,9 @@ from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, const_expr, cute
+from cutlass import Int32, const_expr, cute
 
+from cute_kernels.attention.kernels.arguments import seq_first
 from cute_kernels.attention.kernels.backward.common import (
     STATISTICS_BYTES,
     Pair,
@@ -40,7 +41,7 @@ from cute_kernels.attention.kernels.backward.common import (
 from cute_kernels.attention.kernels.backward.dq import LateDq
 from cute_kernels.attention.kernels.block_info import WorkTile
 from cute_kernels.attention.kernels.config import BackwardKernel
-from cute_kernels.attention.kernels.params import Window
+from cute_kernels.attention.kernels.params import Numbers
 from cute_kernels.attention.kernels.work_queue import WorkQueue
 from cute_kernels.device import gmem, ptx, tma
 from cute_kernels.device.integers import Flag, Index
@@ -110,14 +111,13 @@ class Backward:
         inputs: tuple,
         statistics: cute.Tensor,
         gradients: tuple,
-        scale: Float32,
-        window: tuple,
-        sm_count: Int32,
+        given: tuple,
         aux: Any,
         stream: CUstream,
     ) -> None:
-        config, tile, tensors = self.config, self.tile, (*inputs, statistics, *gradients)
-        params = Params.of(config, tensors, scale, Window(*window), sm_count, aux)
+        config, tile, numbers = self.config, self.tile, Numbers(*given)
+        tensors = seq_first((*inputs, statistics, *gradients), numbers.heads_first)
+        params = Params.of(config, tensors, numbers, aux)
         args = self.describe(tensors, params)
         launch(
             self.kernel,
@@ -161,9 +161,7 @@ class Backward:
             if warp == warps:
                 self.produce_held(args.params, buffers)
             elif warp == warps + 1:
-                self.produce_passing(
-                    args.params, buffers, buffers.passing.x, self.config.holds_keys
-                )
+                self.produce_passing(args.params, buffers, buffers.passing.x, True)
             elif warp == warps + 2:
                 self.produce_passing(args.params, buffers, buffers.passing.y, False)
             else:
@@ -214,13 +212,16 @@ class Backward:
 
     @cute.jit
     def produce_passing(
-        self, params: Params, buffers: Buffers, pipe: TmaPipeline, statistics: bool
+        self, params: Params, buffers: Buffers, pipe: TmaPipeline, is_x: bool
     ) -> None:
+        queue, statistics = buffers.queue, is_x and self.config.holds_keys
         size = self.tile.passing * STATISTICS_BYTES * statistics
-        number, step, work = Int32(0), Int32(0), buffers.queue.take(0)
+        number, step, work = Int32(0), Int32(0), queue.take(0, paces=is_x)
         while work.blocks > 0:
             for i in cutlass.range(params.visits(work), unroll=1):
-                visit = params.nth_visit(work, number, i)
+                if const_expr(is_x):
+                    queue.pace(i, params.visits(work))
+                visit = params.nth_visit(work, i)
                 zero_fill = params.block_info.zero_fill(work, visit.block)
                 full = pipe.load(step, params.passing_origin(visit), zero_fill, size)
                 if const_expr(statistics):
@@ -230,7 +231,7 @@ class Backward:
                         tma.load_bytes(buffers.statistics_at(step), source, size, full)
                 step += 1
             number += 1
-            work = buffers.queue.take(number)
+            work = queue.take(number, paces=is_x)
 
     @cute.jit
     def consume(self, params: Params, queue: WorkQueue, consumer: "Consumer") -> None:
@@ -300,7 +301,7 @@ class Consumer:
 
     def advance(self, held: Held, step: Int32, i: Int32) -> None:
         """The work tile's `i`-th visit."""
-        visit = self.params.nth_visit(held.work, held.number, i)
+        visit = self.params.nth_visit(held.work, i)
         last = i + 1 == self.params.visits(held.work)
         weights, dscores = self._compute_scores(held, visit, step, last)
         if self.dq:

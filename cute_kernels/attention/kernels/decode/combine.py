@@ -11,7 +11,7 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int16, Int32, Int64, const_expr, cute
 
-from cute_kernels.attention.kernels.decode.config import STATE, CombineKernel
+from cute_kernels.attention.kernels.decode.config import STATE, DecodeKernel
 from cute_kernels.attention.kernels.softmax import INFINITY, add_sink, finite
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Divisor, Index, ceil_div, minimum, select
@@ -42,24 +42,17 @@ class Sums(NamedTuple):
 
 
 class Combine:
-    def __init__(self, config: CombineKernel) -> None:
+    def __init__(self, config: DecodeKernel) -> None:
         self.config = config
 
-    def arguments(self) -> tuple[Any, ...]:
-        partials, owners = gmem.fake_tensor("float32", 4), gmem.fake_tensor("int32", 2)
-        out, lse = gmem.fake_tensor(self.config.dtype, 4, 2), gmem.fake_tensor("float32", 3, 4)
-        sinks = gmem.fake_tensor("float32", 1, 4) if self.config.sinks else None
-        return partials, owners, out, lse, Int32(0), sinks
-
-    @cute.jit
-    def __call__(
+    def launch(
         self,
         partials: cute.Tensor,
         owners: cute.Tensor,
         out: cute.Tensor,
         lse: cute.Tensor,
-        lanes: Int32,
         sinks: Any,
+        lanes: Int32,
         stream: CUstream,
     ) -> None:
         batch, tokens, heads, dim = out.shape
@@ -69,7 +62,7 @@ class Combine:
         launch(
             self.kernel,
             (partials, owners, out, lse, sinks, *divisors),
-            self.config.name,
+            self.config.combine_name,
             ctas=ceil_div(batch * tokens * heads * groups, WARPS),
             threads=32 * WARPS,
             stream=stream,

@@ -26,9 +26,17 @@ class Cache(NamedTuple):
         return tuple(name for name in self._fields if getattr(self, name) is not None)
 
 
+class Sizes(NamedTuple):
+    """What a plan gives the kernels, after the window."""
+
+    splits: Any
+    lanes: Any  # of `Combine` that share a partial
+    heads_first: Any  # as in `Numbers`
+
+
 @dataclass(frozen=True)
 class DecodeKernel:
-    """Attends to each split of the keys; `attention.decode` shows the call."""
+    """Attends to each split of the keys, then merges them; `attention.decode` shows the call."""
 
     dtype: str
     cache_dtype: str
@@ -98,18 +106,6 @@ class DecodeKernel:
         tile = f"{16 * self.warps}x{self.keys}"
         return f"attention_decode_sm{self.arch}_{types}_{problem}{self.features.name}_{tile}"
 
-
-@dataclass(frozen=True)
-class CombineKernel:
-    """Merges the partials of each sequence, in their order."""
-
-    dtype: str
-    arch: int
-    sinks: bool
-
-    program = "cute_kernels.attention.kernels.decode.combine:Combine"
-    smem_bytes = 0
-
     @property
-    def name(self) -> str:
-        return f"attention_gather_sm{self.arch}_{SHORT_NAMES[self.dtype]}" + "_sinks" * self.sinks
+    def combine_name(self) -> str:
+        return f"attention_gather_sm{self.arch}_{SHORT_NAMES[self.dtype]}"

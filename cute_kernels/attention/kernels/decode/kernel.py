@@ -17,9 +17,10 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from cute_kernels.attention.kernels import block_info
-from cute_kernels.attention.kernels.arguments import fake_numbers
+from cute_kernels.attention.kernels.arguments import fake_aux, fake_window, seq_first
 from cute_kernels.attention.kernels.coords import Coords
-from cute_kernels.attention.kernels.decode.config import Cache, DecodeKernel
+from cute_kernels.attention.kernels.decode.combine import Combine
+from cute_kernels.attention.kernels.decode.config import STATE, Cache, DecodeKernel, Sizes
 from cute_kernels.attention.kernels.decode.formats import format_of
 from cute_kernels.attention.kernels.decode.split_kv import Splits
 from cute_kernels.attention.kernels.mask import Band, Padding, hide
@@ -49,15 +50,26 @@ class Tensors(NamedTuple):
     k: cute.Tensor
     v: cute.Tensor
     partials: cute.Tensor  # (slots, heads, tokens, the output, then row max, row sum, exponent)
-    owners: cute.Tensor  # each sequence's first and last split
+    owners: cute.Tensor  # each sequence's first and last split, as integers
+
+    @staticmethod
+    def of(inputs: tuple[Any, ...], workspace: cute.Tensor, splits: Index, dim: int) -> "Tensors":
+        batch, tokens, heads, _ = inputs[0].shape
+        row = Int64(dim + STATE)
+        strides = row * tokens * heads, row * tokens, row, 1
+        layout = cute.make_layout((splits + batch, heads, tokens, dim + STATE), stride=strides)
+        rest = workspace.iterator + strides[0] * (splits + batch)
+        owners = cute.make_tensor(rest, cute.make_layout((batch, 2), stride=(2, 1)))
+        return Tensors._make((*inputs, cute.make_tensor(workspace.iterator, layout), owners))
 
 
 def fake_arguments(config: DecodeKernel) -> tuple[Any, ...]:
-    dtypes = config.dtype, config.cache_dtype, config.cache_dtype, "float32"
-    q, k, v, partials = (gmem.fake_tensor(dtype, 4) for dtype in dtypes)
-    *numbers, aux = fake_numbers(config.features)
-    owners = gmem.fake_tensor("int32", 2)
-    return (q, k, v), partials, owners, *numbers, fake_cache(config.cache), aux
+    dtypes = config.dtype, config.cache_dtype, config.cache_dtype
+    q, k, v = (gmem.fake_tensor(dtype, 4) for dtype in dtypes)
+    out, lse = gmem.fake_tensor(config.dtype, 4, 2), gmem.fake_tensor("float32", 3, 4)
+    numbers = Float32(0.0), Int32(0), (*fake_window(), *(Int32(0) for _ in Sizes._fields))
+    tensors = q, k, v, out, lse, gmem.fake_tensor("float32", 1)
+    return *tensors, *numbers, fake_cache(config.cache), fake_aux(config.features)
 
 
 @dataclass(frozen=True)
@@ -118,18 +130,23 @@ class Decode:
     @cute.jit
     def __call__(
         self,
-        inputs: tuple,
-        partials: cute.Tensor,
-        owners: cute.Tensor,
+        q: cute.Tensor,
+        k: cute.Tensor,
+        v: cute.Tensor,
+        out: cute.Tensor,
+        lse: cute.Tensor,
+        workspace: cute.Tensor,
         scale: Float32,
-        window: tuple,
         added: Int32,
+        planned: tuple,
         given: Any,
         aux: Any,
         stream: CUstream,
     ) -> None:
-        config, tensors = self.config, Tensors._make((*inputs, partials, owners))
-        params = Params.of(config, tensors, scale, Window(*window), added, given, aux)
+        config, window, sizes = self.config, Window(*planned[:3]), Sizes(*planned[3:])
+        q, k, v, out = seq_first((q, k, v, out), sizes.heads_first)
+        tensors = Tensors.of((q, k, v), workspace, sizes.splits, config.v_dim)
+        params = Params.of(config, tensors, scale, window, added, given, aux)
         launch(
             self.kernel,
             (params,),
@@ -140,6 +157,10 @@ class Decode:
             smem=config.smem_bytes,
             min_blocks_per_mp=1,
             use_pdl=config.arch == 90,
+        )
+        sinks = config.features.restore(aux).sinks
+        Combine(config).launch(
+            tensors.partials, tensors.owners, out, lse, sinks, sizes.lanes, stream
         )
 
     @cute.kernel

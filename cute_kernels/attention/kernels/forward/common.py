@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, cute
 
-from cute_kernels.attention.kernels.arguments import fake_numbers, per_head
+from cute_kernels.attention.kernels.arguments import fake_aux, fake_numbers, per_head
 from cute_kernels.attention.kernels.block_info import Block, BlockInfo, WorkTile
 from cute_kernels.attention.kernels.config import ForwardKernel
 from cute_kernels.attention.kernels.dropout import Dropout
 from cute_kernels.attention.kernels.mask import hide
-from cute_kernels.attention.kernels.params import Window
+from cute_kernels.attention.kernels.params import Numbers
 from cute_kernels.attention.kernels.score_mod import ScoreMod, score_mods_of
 from cute_kernels.attention.kernels.softmax import INFINITY, Scale, Softmax, add_sink, scale_rows
 from cute_kernels.device import gmem, ptx
@@ -21,7 +21,7 @@ from cute_kernels.gemm.blocks.store import DirectStore
 
 def forward_arguments(config: ForwardKernel) -> tuple[Any, ...]:
     q, k, v, out = (gmem.fake_tensor(config.dtype, 4) for _ in range(4))
-    return (q, k, v), out, gmem.fake_tensor("float32", 3), *fake_numbers(config.features)
+    return (q, k, v), out, gmem.fake_tensor("float32", 3), fake_numbers(), fake_aux(config.features)
 
 
 @dataclass(frozen=True)
@@ -40,17 +40,15 @@ class Params:
     def of(
         config: ForwardKernel,
         tensors: tuple[cute.Tensor, ...],
-        scale: Float32,
-        window: Window,
-        ctas: Int32,
+        numbers: Numbers,
         aux: Any,
     ) -> "Params":
         (q, k, out, lse), options = tensors, config.features.restore(aux)
         shape = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
         tile = config.tile.queries, config.tile.keys
         return Params(
-            BlockInfo.of(shape, window, options, ctas, tile, forward=True),
-            *score_mods_of(options, scale),
+            BlockInfo.of(shape, numbers, options, tile, forward=True),
+            *score_mods_of(options, numbers.scale),
             Dropout.of(options),
             options.sinks,
             options.q_valid,

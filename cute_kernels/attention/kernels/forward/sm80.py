@@ -10,12 +10,12 @@ from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, cute
+from cutlass import Int32, cute
 
-from cute_kernels.attention.kernels.arguments import per_head
+from cute_kernels.attention.kernels.arguments import per_head, seq_first
 from cute_kernels.attention.kernels.config import ForwardKernel
 from cute_kernels.attention.kernels.forward.common import Params, forward_arguments
-from cute_kernels.attention.kernels.params import Window
+from cute_kernels.attention.kernels.params import Numbers
 from cute_kernels.attention.kernels.softmax import Softmax
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.launch import launch
@@ -53,14 +53,18 @@ class Forward:
         inputs: tuple,
         out: cute.Tensor,
         lse: cute.Tensor,
-        scale: Float32,
-        window: tuple,
-        sm_count: Int32,
+        given: tuple,
         aux: Any,
         stream: CUstream,
     ) -> None:
-        config, tile, (q, k, v), threads = self.config, self.tile, inputs, 32 * self.tile.warps
-        params = Params.of(config, (q, k, out, lse), scale, Window(*window), 2 * sm_count, aux)
+        config, tile, numbers, threads = (
+            self.config,
+            self.tile,
+            Numbers(*given),
+            32 * self.tile.warps,
+        )
+        q, k, v, out = seq_first((*inputs, out), numbers.heads_first)
+        params = Params.of(config, (q, k, out, lse), numbers, aux)
         args = Arguments(
             q=AsyncOperand(per_head(q), tile.queries, config.dim, threads, whole_vectors=True),
             k=AsyncOperand(per_head(k), tile.keys, config.dim, threads, whole_vectors=True),

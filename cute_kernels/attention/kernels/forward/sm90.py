@@ -1,4 +1,4 @@
-"""Attention forward on Hopper. One CTA stays on each SM and works through its tiles of queries.
+"""Attention forward on Hopper. One CTA stays on each SM and works through the tiles that it claims.
 
 Warps
     consumers   Two to four warpgroups, with 64 queries each. A step starts Q·Kᵀ for one block of
@@ -22,11 +22,11 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, const_expr, cute
 
-from cute_kernels.attention.kernels.arguments import per_head
+from cute_kernels.attention.kernels.arguments import per_head, seq_first
 from cute_kernels.attention.kernels.block_info import WorkTile
 from cute_kernels.attention.kernels.config import ForwardKernel
 from cute_kernels.attention.kernels.forward.common import Params, forward_arguments
-from cute_kernels.attention.kernels.params import Window
+from cute_kernels.attention.kernels.params import Numbers
 from cute_kernels.attention.kernels.softmax import Softmax
 from cute_kernels.attention.kernels.work_queue import WorkQueue
 from cute_kernels.device import gmem, ptx, tma
@@ -85,14 +85,13 @@ class Forward:
         inputs: tuple,
         out: cute.Tensor,
         lse: cute.Tensor,
-        scale: Float32,
-        window: tuple,
-        sm_count: Int32,
+        given: tuple,
         aux: Any,
         stream: CUstream,
     ) -> None:
-        config, tile, (q, k, v) = self.config, self.tile, inputs
-        params = Params.of(config, (q, k, out, lse), scale, Window(*window), sm_count, aux)
+        config, tile, numbers = self.config, self.tile, Numbers(*given)
+        q, k, v, out = seq_first((*inputs, out), numbers.heads_first)
+        params = Params.of(config, (q, k, out, lse), numbers, aux)
         tma.bind_context()
         args = Arguments(
             q=TmaOperand.of(per_head(q), tile.queries, config.dim),
@@ -144,9 +143,9 @@ class Forward:
             if warp == tile.warps:
                 self.produce_queries(buffers.queue, buffers.q)
             elif warp == tile.warps + 1:
-                self.produce_blocks(args.params, buffers.queue, buffers.k)
+                self.produce_blocks(args.params, buffers.queue, buffers.k, True)
             elif warp == tile.warps + 2:
-                self.produce_blocks(args.params, buffers.queue, buffers.v)
+                self.produce_blocks(args.params, buffers.queue, buffers.v, False)
             else:
                 buffers.queue.produce(args.params.write_empty)
 
@@ -159,10 +158,14 @@ class Forward:
             work = queue.take(number)
 
     @cute.jit
-    def produce_blocks(self, params: Params, queue: WorkQueue, pipe: TmaPipeline) -> None:
-        number, step, work = Int32(0), Int32(0), queue.take(0)
+    def produce_blocks(
+        self, params: Params, queue: WorkQueue, pipe: TmaPipeline, paces: bool
+    ) -> None:
+        number, step, work = Int32(0), Int32(0), queue.take(0, paces)
         while work.blocks > 0:
             for i in cutlass.range(work.blocks, unroll=1):
+                if const_expr(paces):
+                    queue.pace(i, work.blocks)
                 block = queue.block_info.block(work, i)
                 # K needs no zero fill: the mask overwrites its scores. Only V has a landing.
                 zero_fill = (
@@ -170,7 +173,7 @@ class Forward:
                 )
                 pipe.load(step + i, params.kv_origin(work, block), zero_fill)
             number, step = number + 1, step + work.blocks
-            work = queue.take(number)
+            work = queue.take(number, paces)
 
     @cute.jit
     def consume(self, queue: WorkQueue, consumer: "Consumer") -> None:

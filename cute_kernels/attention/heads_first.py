@@ -1,0 +1,105 @@
+"""Attention on (batch, heads, seq, dim), as PyTorch and transformers have it, with no view made.
+
+A view costs host time, and under autograd a node that the backward has to run. So the ops have
+twins whose kernels swap the two dimensions themselves. Whatever observes a call still sees the ops.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from cute_kernels.attention import api, backward, forward
+from cute_kernels.attention.kernels.params import Options
+from cute_kernels.attention.options import common
+from cute_kernels.runtime.checks import as_float
+from cute_kernels.runtime.dispatch import autocast, is_observed
+from cute_kernels.runtime.op import Op, eager_function
+from cute_kernels.runtime.plans import Planned, Result
+from cute_kernels.runtime.torch_internals import is_any_autocast_enabled, is_forward_ad_active
+
+
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: Any = False,
+    scale: Any = None,
+    window: Any = None,
+    deterministic: Any = False,
+    dropout_p: Any = 0.0,
+    **named: Any,
+) -> Tensor:
+    """Takes the options of `api.flash_attention`."""
+    fields = common(causal, scale, window, deterministic)
+    given = {name: x for name, x in named.items() if x is not None}
+    if given or dropout_p != 0:
+        fields = Options(*fields, dropout_p=as_float("dropout_p", dropout_p), **given)
+    return attend(q, k, v, fields)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, options: Sequence[Any]) -> Tensor:
+    """As `api.attend`, for the output alone. Its tensors have 4 dimensions.
+
+    In place of `Options` it takes the op's own fields, if their tensors are plain and constant.
+    """
+    if is_any_autocast_enabled():
+        q, k, v = autocast(q), autocast(k), autocast(v)
+    tensors: tuple[Tensor, ...] = q, k, v
+    if type(options) is Options:
+        tensors += tuple([x for x in options if x is not None and isinstance(x, Tensor)])
+    if is_observed(tensors) or is_forward_ad_active():
+        q, k, v = _swapped((q, k, v), 3)
+        return api.attend(q, k, v, options, False).transpose(1, 2)
+    if type(options) is Options:
+        options = api.fields_of(q, k, v, options, heads_first=True)
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor.requires_grad:
+                return _forward.eager.apply(q, k, v, *options)[0]
+    return _forward.run_first(q, k, v, *options)
+
+
+def _swapped(values: Sequence[Any], count: int) -> Any:
+    """The first `count` of them."""
+    return *[x.transpose(1, 2) for x in values[:count]], *values[count:]
+
+
+def _swapped_result(result: Any) -> Result:
+    (batch, x, y, dim), strides = result.shape, result.strides
+    return Result((batch, y, x, dim), result.dtype, (strides[0], *strides[2:0:-1], strides[3]))
+
+
+def _twin(op: Op, inputs: int, outputs: int) -> Planned:
+    """Of an op whose first `inputs` and `outputs` have the two dimensions."""
+    constant, likeness = cast(Any, (op.constant, op.likeness))
+
+    def check(*arguments: Any) -> list[Any]:
+        results = op.check(*_swapped(arguments, inputs))
+        return [*map(_swapped_result, results[:outputs]), *results[outputs:]]
+
+    return Planned(
+        op.names,
+        check,
+        partial(op.prepare, heads_first=True),
+        lambda *arguments: _swapped(op.reference(*_swapped(arguments, inputs)), outputs),
+        op.key,
+        lambda q, k, *rest: constant(*_swapped((q, k), 2), *rest),
+        partial(likeness, heads_first=True),
+        returns_one=False,
+    )
+
+
+def _gradients(*arguments: Any) -> Any:
+    """Takes the arguments of `backward.op`."""
+    if torch.is_grad_enabled() or is_observed(arguments[:6]) or is_forward_ad_active():
+        return _swapped(backward.op(*_swapped(arguments, 5)), 3)
+    return _backward.run(*arguments)
+
+
+_forward, _backward = _twin(forward.op, 3, 1), _twin(backward.op, 5, 3)
+_forward.eager = eager_function(
+    forward.op.name, _forward, forward.save, partial(forward.differentiate, _gradients)
+)
