@@ -129,6 +129,8 @@ def gemm_sample(gpu, turn):
     yield from found
     for problem in GEMM_FEATURES if gpu.arch == 90 else GEMM_FEATURES[turn % 2 :: 2]:
         yield gemm_kernels(gpu, problem)[0]
+    if gpu.arch == 90:
+        yield from (replace(config, claims=True) for config in found if not config.claims)
 
 
 def attention_sample(gpu, turn):
@@ -189,7 +191,12 @@ def cases():
 def variant(config):
     """Which parts of a program a kernel traces, whatever its sizes."""
     if isinstance(config, GemmKernel):
-        options = config.split, config.epilogue, config.groups
+        options = (
+            config.split,
+            config.epilogue,
+            config.groups,
+            config.claims and config.tile.m == 64,
+        )
         return config.program, config.method, config.tile.ping_pong, *options
     if isinstance(config, DecodeKernel):
         return config.program, config.cache_dtype, config.cache

@@ -51,7 +51,13 @@ def prefer(few_sms, monkeypatch):
         def distance(x):
             shape, kernel = x.launch_shape, x.kernel
             unlike = kernel.tile.ping_pong != ping_pong, (shape.down, shape.across) != cluster
-            return kernel.swapped, kernel.split != split, *unlike, kernel.tile.m != 128
+            return (
+                kernel.swapped,
+                not x.claims,
+                kernel.split != split,
+                *unlike,
+                kernel.tile.m != 128,
+            )
 
         def choose(gpu, problem):
             chosen = min(search.ranked(gpu, problem), key=distance)

@@ -36,11 +36,20 @@ def has_no_scores(q: Tensor, k: Tensor, options: Options) -> bool:
     return 0 in q.shape[:3] or k.shape[1] == 0 or no_sequences
 
 
-def _key(*arguments: Any) -> Hashable:
-    wants_dbias, mask, scale, deterministic, *rest = arguments[7:]
-    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
-    choices = key_of(mask, scale, deterministic, *rest), deterministic, wants_dbias
-    return *map(signature, arguments[:5]), choices
+def _key(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    dout: Tensor,
+    lse: Tensor,
+    dlse: Any,
+    wants_dbias: bool,
+    *fields: Any,
+) -> Hashable:
+    deterministic = fields[2] or torch.are_deterministic_algorithms_enabled()
+    tensors = signature(q), signature(k), signature(v), signature(out), signature(dout)
+    return tensors, key_of(*fields), deterministic, wants_dbias
 
 
 def _likeness(*arguments: Any, heads_first: bool = False) -> Hashable:

@@ -12,13 +12,20 @@ import torch
 from torch import Tensor
 
 from cute_kernels.attention import api, backward, forward
-from cute_kernels.attention.kernels.params import Options
+from cute_kernels.attention.kernels.params import COMMON, Options
 from cute_kernels.attention.options import common
 from cute_kernels.runtime.checks import as_float
 from cute_kernels.runtime.dispatch import autocast, is_observed
 from cute_kernels.runtime.op import Op, eager_function
 from cute_kernels.runtime.plans import Planned, Result
-from cute_kernels.runtime.torch_internals import is_any_autocast_enabled, is_forward_ad_active
+from cute_kernels.runtime.torch_internals import (
+    is_any_autocast_enabled,
+    is_forward_ad_active,
+    is_zero_tensor,
+)
+
+_WINDOW_END = len(COMMON)
+_is_deterministic = torch.are_deterministic_algorithms_enabled
 
 
 def flash_attention(
@@ -58,8 +65,27 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Sequence[Any]) -> Tensor:
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor.requires_grad:
+                if len(options) <= _WINDOW_END:
+                    return _Plain.apply(q, k, v, options)
                 return _forward.eager.apply(q, k, v, *options)[0]
     return _forward.run_first(q, k, v, *options)
+
+
+class _Plain(torch.autograd.Function):
+    """For no option of the table's. Python runs slowest on autograd's thread, so this is all."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, fields: tuple[Any, ...]) -> Tensor:
+        out, lse = _forward.run(q, k, v, *fields)
+        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.fields = (*fields[:2], True, *fields[3:]) if _is_deterministic() else fields
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> Any:
+        q, k, v, out, lse = ctx.saved_tensors
+        dout = torch.zeros_like(out) if is_zero_tensor(dout) else dout
+        return _gradients(q, k, v, out, dout, lse, None, False, *ctx.fields)[:4]
 
 
 def _swapped(values: Sequence[Any], count: int) -> Any:

@@ -9,13 +9,16 @@ from torch import Tensor
 
 from cute_kernels.attention import heads_first
 from cute_kernels.attention.api import flash_attention
+from cute_kernels.attention.block_mask.api import pack_mask
+from cute_kernels.attention.forward import check_qkv
 from cute_kernels.attention.kernels.params import Options
 from cute_kernels.attention.options import check_broadcast, common
 from cute_kernels.reference.attention import Causal
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import autocast, is_observed
+from cute_kernels.runtime.torch_internals import is_any_autocast_enabled
 
-_THROUGH_KV_VALID = Options._fields.index("kv_valid") + 1
+_AFTER_KV_VALID, _AFTER_CELLS = (Options._fields.index(x) + 1 for x in ("kv_valid", "mask_cells"))
 
 
 def scaled_dot_product_attention(
@@ -41,9 +44,15 @@ def scaled_dot_product_attention(
     causal: Causal = "top_left" if is_causal else False
     tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
     if not is_observed(tensors) and _is_usual(query.shape, key.shape, value.shape, enable_gqa):
+        fields = common(causal, scale, None, False)
         if attn_mask is None and dropout_p == 0:
-            return heads_first.attend(query, key, value, common(causal, scale, None, False))
-        return _with_options(query, key, value, attn_mask, dropout_p, causal, scale)
+            return heads_first.attend(query, key, value, fields)
+        if dropout_p == 0 and _is_usual_mask(attn_mask, query, key.shape[2]):
+            return _with_usual_mask(query, key, value, attn_mask, fields)
+        masks = _mask_argument(attn_mask, query.shape[:2], query.shape[2], key.shape[2])
+        return heads_first.flash_attention(
+            query, key, value, causal, scale, dropout_p=dropout_p, **masks
+        )
 
     check_tensors(query=query, key=key, value=value)
     leading = _leading_shape(query, key, value, enable_gqa)
@@ -71,18 +80,33 @@ def _is_usual(q: Sequence[int], k: Sequence[int], v: Sequence[int], enable_gqa: 
     return has_heads and q[0] == k[0] == v[0] and k[1] == v[1] and k[2] == v[2] and q[3] == k[3]
 
 
-def _with_options(
-    q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout_p: float, causal: Causal, scale: Any
-) -> Tensor:
-    (batch, heads, q_len, _), k_len = q.shape, k.shape[2]
-    if mask is not None and mask.dtype == torch.bool and mask.shape == (batch, 1, 1, k_len):
-        masks = {"kv_valid": mask.view(batch, k_len)}  # which needs no packing
-        if dropout_p == 0 and mask.device == q.device:  # nor any more checks
-            options = Options(*common(causal, scale, None, False), **masks)
-            return heads_first.attend(q, k, v, options[:_THROUGH_KV_VALID])
-    else:
-        masks = _mask_argument(mask, (batch, heads), q_len, k_len)
-    return heads_first.flash_attention(q, k, v, causal, scale, dropout_p=dropout_p, **masks)
+def _with_usual_mask(q: Tensor, k: Tensor, v: Tensor, mask: Any, fields: Any) -> Tensor:
+    """Straight to the op's own fields."""
+    if _only_pads_keys(mask):
+        kv_valid = mask.as_strided((mask.shape[0], mask.shape[3]), mask.stride()[::3])
+        return heads_first.attend(q, k, v, Options(*fields, kv_valid=kv_valid)[:_AFTER_KV_VALID])
+    if is_any_autocast_enabled() or 0 in mask.stride():
+        return heads_first.attend(q, k, v, Options(*fields, attn_mask=mask))
+    check_qkv(q, k, v, heads_first=True)  # before the first launch
+    bits, cells = pack_mask.run(mask)
+    options = Options(*fields, mask_bits=bits, mask_cells=cells)
+    return heads_first.attend(q, k, v, options[:_AFTER_CELLS])
+
+
+def _only_pads_keys(mask: Tensor) -> bool:
+    """Then it needs no packing."""
+    (_, heads, rows, _), (_, head_stride, row_stride, _) = mask.shape, mask.stride()
+    return (heads == 1 or head_stride == 0) and (rows == 1 or row_stride == 0) and heads * rows > 0
+
+
+def _is_usual_mask(mask: Any, q: Tensor, k_len: int) -> bool:
+    """Such a one needs no more checks."""
+    if mask.dtype != torch.bool or mask.ndim != 4 or mask.device != q.device:
+        return False
+    (batch, heads, rows, cols), full = mask.shape, q.shape
+    return (
+        batch in (1, full[0]) and heads in (1, full[1]) and rows in (1, full[2]) and cols == k_len
+    )
 
 
 def _heads(tensor: Tensor) -> int:

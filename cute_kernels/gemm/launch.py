@@ -5,7 +5,6 @@ depends on shapes and strides is decided here, once, so a launch only does what 
 """
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from functools import partial
 from math import prod
 from operator import itemgetter, methodcaller
@@ -211,25 +210,24 @@ def _viewing(memory: Layout, view: Layout) -> Step:
     shape, added = memory.shape, len(view.shape) - len(memory.shape)
     if len(shape) > 2 and memory.same_as(dense(shape)):
         if view.same_as(dense((prod(shape[:-1]), shape[-1]))):
-            return _AnyLength("flatten", (0, -2))
+            return _any_length("flatten", 0, -2)
     if added > 0 and view.shape[added:] == shape and view.same_as(memory.broadcast_to(view.shape)):
-        return _AnyLength("expand", (*view.shape[:added], *[-1] * len(shape)))
+        return _any_length("expand", *view.shape[:added], *[-1] * len(shape))
     return methodcaller("as_strided", *view)
 
 
-@dataclass(frozen=True, slots=True)
-class _AnyLength:
-    method: str
-    sizes: tuple[int, ...]
+class _AnyLength(partial[Tensor]):
+    """A step that holds no length."""
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return getattr(x, self.method)(*self.sizes)
+
+def _any_length(method: str, *sizes: int) -> Step:
+    return _AnyLength(methodcaller(method, *sizes))
 
 
 def _bias_steps(bias: Tensor, width: int, grouped: bool) -> list[Step]:
     steps: list[Step] = [Tensor.resolve_neg] * bias.is_neg()
     if grouped:
-        return steps + [_AnyLength("unsqueeze", (0,))] * (bias.ndim == 1)
+        return steps + [_any_length("unsqueeze", 0)] * (bias.ndim == 1)
     return steps + [lambda bias: bias.view(-1).expand(width)] * (bias.shape != (width,))
 
 
@@ -304,7 +302,7 @@ def prepare_kernel(gpu: Gpu, problem: GemmProblem) -> tuple[Kernel, tuple[str, .
     size, claims = candidate.tails * shape.down * shape.across * piece_bytes, candidate.claims
 
     def launch(a: Tensor, b: Tensor, out: Tensor, aux: Any, /) -> None:
-        workspace = a.new_empty(size + COUNTER_BYTES, dtype=torch.uint8)  # the counter is last
+        workspace = a.new_empty(size + COUNTER_BYTES, dtype=torch.uint8)  # the counters are last
         head = (first[0], workspace.data_ptr() + size) if claims else first
         kernel(*head, a, b, out, (*(aux or ()), *split, workspace) if split else aux)
 

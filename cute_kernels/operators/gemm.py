@@ -138,7 +138,10 @@ class GemmOperator(Operator[GemmConfig]):
 
     def _probe(self, dry_run: overrides.DryRun) -> None:
         def note_all(rule: Candidate, candidates: Iterable[Candidate]) -> Candidate:
-            dry_run.kernels.update(dict.fromkeys(candidate.kernel for candidate in candidates))
+            for kernel in (candidate.kernel for candidate in candidates):
+                dry_run.kernels[kernel] = None
+                if kernel.tile.arch == 90 and not kernel.split:  # as with no SM to spare
+                    dry_run.kernels[replace(kernel, claims=True)] = None
             return rule
 
         dry_run.gpu = replace(dry_run.gpu, sm_count=SPARE_SMS)

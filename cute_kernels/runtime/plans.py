@@ -8,6 +8,7 @@ Neither keys nor plans hold a caller's tensor.
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from operator import methodcaller
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -43,6 +44,12 @@ class Result(NamedTuple):
         if self.strides is None:
             return beside.new_empty(self.shape, dtype=self.dtype)
         return beside.new_empty_strided(self.shape, self.strides, dtype=self.dtype)
+
+    @property
+    def maker(self) -> Callable[[Tensor], Tensor]:
+        """`new`, with no Python to run."""
+        strides = self.strides or dense(self.shape).strides
+        return methodcaller("new_empty_strided", self.shape, strides, dtype=self.dtype)
 
     def stand_in(self) -> Tensor:
         """Without memory. Its address, 0, is aligned like a new tensor's."""
@@ -134,20 +141,18 @@ class Planned:
             launch = self._launch([x and x.stand_in() for x in (first, *others)], arguments)
             if like and is_shared(launch):
                 _remember(key, launch)
+        is_single = first_only or self.returns_one
+        if not (is_single and first.dtype == arguments[0].dtype):
+            makers = [x and x.maker for x in (first, *others)]
+            return partial(_run_launch, launch, makers, is_single)
         shape, strides = first.shape, first.strides or dense(first.shape).strides
-        is_single, is_alike = first_only or self.returns_one, first.dtype == arguments[0].dtype
 
         def plan_one(*arguments: Any) -> Tensor:
             out = arguments[0].new_empty_strided(shape, strides)  # a dtype would cost host time
             launch(out, *others, *arguments)
             return out
 
-        def plan(*arguments: Any) -> Any:
-            results = [x and x.new(arguments[0]) for x in (first, *others)]
-            launch(*results, *arguments)
-            return results[0] if is_single else tuple(results)
-
-        return plan_one if is_single and is_alike else plan
+        return plan_one
 
     def _plan_into(
         self, out: Tensor, arguments: tuple[Any, ...], first_only: bool
@@ -220,6 +225,13 @@ class Planned:
         ):
             if result is not None:
                 result.copy_(values)
+
+
+def _run_launch(launch: Launch, makers: list[Any], is_single: bool, *arguments: Any) -> Any:
+    beside = arguments[0]
+    results = [new and new(beside) for new in makers]
+    launch(*results, *arguments)
+    return results[0] if is_single else tuple(results)
 
 
 def _do_nothing(*arguments: Any) -> None:

@@ -11,7 +11,7 @@ from cute_kernels.gemm.blocks.sizes import ceil_div
 from cute_kernels.reference import block_mask as reference
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.checks import check_tensors
-from cute_kernels.runtime.dispatch import exports_onnx, subclass_rule
+from cute_kernels.runtime.dispatch import exports_onnx, is_plain, subclass_rule
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.op import define_op
 from cute_kernels.runtime.plans import Launch, Result, dtype_name, signature
@@ -51,7 +51,7 @@ def prepare_mask(attn_mask: Tensor | BlockMask) -> BlockMask:
     for dim, stride in enumerate(mask.stride()):
         if stride == 0 and shape[dim] > 1:
             mask = mask.narrow(dim, 0, 1)
-    return BlockMask(shape, *pack_mask(mask))
+    return BlockMask(shape, *(pack_mask.run if is_plain(mask) else pack_mask)(mask))
 
 
 def transposed_bits(bits: Tensor, cells: Tensor, rows: int, cols: int) -> Tensor:
@@ -59,7 +59,7 @@ def transposed_bits(bits: Tensor, cells: Tensor, rows: int, cols: int) -> Tensor
     if bits.shape[2] not in (1, rows):
         raise ValueError(f"bits has {bits.shape[2]} rows; it must have 1 or {rows}")
     own_cols = 1 if cols > CELL * cells.shape[3] else cols
-    return transpose_mask(bits, cells, own_cols)
+    return (transpose_mask.run if is_plain(bits) else transpose_mask)(bits, cells, own_cols)
 
 
 def unpack_bits(bits: Tensor, cols: int) -> Tensor:
@@ -89,7 +89,7 @@ def as_flags(tensor: Tensor) -> Tensor:
     """Bools or integers, in a dtype that kernels read. Only those of 16 bits are copied."""
     if tensor.itemsize not in _FLAG_DTYPES:
         tensor = tensor.bool()
-    return tensor.resolve_neg().view(_FLAG_DTYPES[tensor.itemsize])
+    return (tensor.resolve_neg() if tensor.is_neg() else tensor).view(_FLAG_DTYPES[tensor.itemsize])
 
 
 def _check_pack(mask: Tensor) -> list[Result]:
@@ -137,6 +137,7 @@ pack_mask = define_op(
 transpose_mask = define_op(
     "transpose_mask",
     "(Tensor bits, Tensor cells, SymInt cols) -> Tensor",
+    key=lambda bits, cells, cols: (signature(bits), signature(cells), cols),
     check=_check_transpose,
     prepare=_prepare_transpose,
     reference=lambda bits, cells, cols: reference.pack_bits(reference.unpack_bits(bits, cols).mT),

@@ -46,10 +46,8 @@ class Candidate:
 
 
 def choose(gpu: Gpu, problem: GemmProblem) -> Candidate:
-    """The first of `ranked` for the largest sizes of the class, fitted to these."""
-    kernel, way, tiles, candidate = _best(gpu, problem.largest(_size_class))
-    if _tiles(problem, kernel, way) == tiles:
-        return candidate
+    """The first of `ranked` for the largest sizes of the class, fitted to the `typical` ones."""
+    kernel, way = _best(gpu, problem.largest(_size_class))
     problem = problem._replace(m=typical(problem.m), n=typical(problem.n), k=typical(problem.k))
     seen = problem.transposed if kernel.swapped else problem
     return _candidate(gpu, seen, kernel, _split(gpu, seen, way))
@@ -71,17 +69,8 @@ def _size_class(size: int, is_contiguous: bool, is_tiled: bool) -> int:
 
 
 @lru_cache(MAX_CLASSES)
-def _best(gpu: Gpu, problem: GemmProblem) -> tuple[GemmKernel, Ways, Any, Candidate]:
-    kernel, way = next(_ranked_ways(gpu, problem))
-    candidate = _candidate(gpu, problem.transposed if kernel.swapped else problem, kernel, way)
-    return kernel, way, _tiles(problem, kernel, way), candidate
-
-
-def _tiles(problem: GemmProblem, kernel: GemmKernel, way: Ways) -> tuple[int, ...]:
-    """A candidate serves all smaller problems that have as many, and as many steps."""
-    m, n = (problem.n, problem.m) if kernel.swapped else problem[:2]
-    cols = ceil_div(n << problem.epilogue.gated, way.n * way.across)
-    return problem.batches, ceil_div(m, way.m * way.down), cols, ceil_div(problem.k, way.k)
+def _best(gpu: Gpu, problem: GemmProblem) -> tuple[GemmKernel, Ways]:
+    return next(_ranked_ways(gpu, problem))
 
 
 def _ranked_ways(gpu: Gpu, problem: GemmProblem) -> Iterator[tuple[GemmKernel, Ways]]:
@@ -164,13 +153,14 @@ def _candidate(gpu: Gpu, problem: GemmProblem, kernel: GemmKernel, way: Ways) ->
     if cost.throttles(problem):
         steps = 1  # more would only delay the first loads
     a_ahead, b_ahead = (max(int(steps // readers), 1) for readers in (cols, rows))
-    kernel = replace(kernel, split=True) if way.tails else kernel
-    wide, trim = _tapered(problem, way, clusters) if kernel.tapers else (0, 0)
     log_rounds = _log_rounds(problem, way)
-    sizes = way.n, way.down, way.across, clusters, a_ahead, b_ahead, wide, trim, log_rounds
-    lead = cost.lead(gpu, problem, way) if way.tails else 0
     has_more = way.whole + way.tails * way.parts > clusters << log_rounds
     claims = gpu.arch == 90 and (has_more or problem.groups == "rows")
+    claims = claims and (kernel.claims or not way.tails)  # small tiles are split only when few
+    kernel = replace(kernel, split=bool(way.tails), claims=kernel.claims or claims)
+    wide, trim = _tapered(problem, way, clusters) if kernel.tapers else (0, 0)
+    sizes = way.n, way.down, way.across, clusters, a_ahead, b_ahead, wide, trim, log_rounds
+    lead = cost.lead(gpu, problem, way) if way.tails else 0
     return Candidate(kernel, LaunchShape(*sizes), way.whole, way.tails, way.parts, lead, claims)
 
 

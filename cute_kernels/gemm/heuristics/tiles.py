@@ -6,6 +6,8 @@ from dataclasses import replace
 from cute_kernels.gemm.kernels.config import BITS, GemmKernel, GemmTile
 from cute_kernels.runtime.gpu import Gpu
 
+LARGE = 128 * 192  # tiles, which serve no tiny product, and so need no variant without `claims`
+
 # Each gets as many of its stages as fit.
 SIXTEEN_BITS = (
     GemmTile(90, 128, 256, 64, 4, (2, 1), store_slots=2),
@@ -56,7 +58,9 @@ def kernels(gpu: Gpu, family: GemmKernel) -> Iterator[GemmKernel]:
     for tile in table:
         if tile.arch == gpu.arch and _suits(family, tile):
             stages = range(tile.stages, 1 if bits[0] != bits[1] else 2, -1)
-            options = [replace(family, tile=replace(tile, stages=count)) for count in stages]
+            claims = tile.arch == 90 and tile.m * tile.n >= LARGE
+            sized = [replace(tile, stages=count) for count in stages]
+            options = [replace(family, tile=x, claims=claims) for x in sized]
             yield from [kernel for kernel in options if kernel.smem_bytes <= gpu.smem_limit][:1]
 
 

@@ -187,6 +187,7 @@ class GemmKernel:
     quantization: Quantization = UNQUANTIZED
     groups: str = ""
     fp8_cores: bool = True
+    claims: bool = False  # it has a `WorkQueue`, whose code alone slows a tiny product by a tenth
 
     @property
     def method(self) -> str:

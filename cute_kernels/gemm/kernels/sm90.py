@@ -23,7 +23,7 @@ from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Int32, Int64, const_expr, cute
+from cutlass import Boolean, Int32, Int64, const_expr, cute
 
 from cute_kernels.device import gmem, ptx, tma
 from cute_kernels.device.integers import Divisor, Flag, Index, ceil_div, minimum, quotient, select
@@ -56,7 +56,7 @@ from cute_kernels.gemm.kernels.mainloop import Stages, make_mma
 from cute_kernels.gemm.kernels.scheduler import Units
 from cute_kernels.gemm.kernels.split_k import Part
 from cute_kernels.gemm.kernels.store_sm90 import LateStore
-from cute_kernels.gemm.kernels.work_queue import Place, WorkQueue
+from cute_kernels.gemm.kernels.work_queue import FixedOrder, Place, WorkQueue
 
 LARGE_OUTPUT = 64 << 20  # bytes: more than L2 could keep for the next kernel
 
@@ -157,8 +157,7 @@ class Gemm:
             args.a.prefetch()
             args.b.prefetch()
             cta.pipeline.initialize()
-        if warp == warps + 3:
-            cta.queue.pipeline.initialize()
+            cta.queue.initialize()
         publish_barriers(cluster=True)
 
         producer_registers, consumer_registers = self.register_budget()
@@ -175,10 +174,9 @@ class Gemm:
                 if const_expr(side in cta.stages.sides_with_scales):
                     if warp == warps + 2 + side:
                         cta.gather_scales(side)
-            if const_expr(1 not in cta.stages.sides_with_scales):
+            if const_expr(self.config.claims and 1 not in cta.stages.sides_with_scales):
                 if (warp == warps + 3) & cta.is_first:
-                    cute.arch.griddepcontrol_wait()
-                    cta.queue.of(args.params.count).claim_all()
+                    cta.open_queue().claim_all(equal_parts=not self.config.groups)
 
     def register_budget(self) -> tuple[int, int]:
         tile = self.tile
@@ -195,7 +193,7 @@ class Cta:
     stages: Stages
     out: SmemTile | None
     pipeline: Pipeline
-    queue: WorkQueue
+    queue: Any  # a WorkQueue or a FixedOrder
     seat: Seat
     cluster: Index
 
@@ -209,12 +207,18 @@ class Cta:
         col = rank >> (launch_shape.down >> 1)  # `down` is 1, 2 or 4
         stages = Stages.allocate(smem, args.params, args.a, args.b)
         gatherers = len(stages.sides_with_scales)
+        out = args.store.allocate(smem, tile.warps, warp)
+        pipeline = Pipeline.allocate(smem, tile.stages, readers, ctas, writers=2 + 32 * gatherers)
+        queue: Any = FixedOrder(args.units.clusters.value)
+        if config.claims:
+            takers = tile.warps + 2 + gatherers
+            queue = WorkQueue.allocate(smem, args.units, args.counter, takers, ctas)
         return Cta(
             args,
             stages,
-            args.store.allocate(smem, tile.warps, warp),
-            Pipeline.allocate(smem, tile.stages, readers, ctas, writers=2 + 32 * gatherers),
-            WorkQueue.allocate(smem, args.units, args.counter, tile.warps + 2 + gatherers, ctas),
+            out,
+            pipeline,
+            queue,
             Seat(row, col, rank * tile.warps + warp, ctas * tile.warps),
             cute.arch.cluster_idx()[0],
         )
@@ -243,6 +247,11 @@ class Cta:
             Sharers(launch_shape.down, seat.row, in_column << seat.col * launch_shape.down),
         )
 
+    def open_queue(self) -> Any:
+        if self.config.groups:  # their offsets may come from the kernel before
+            cute.arch.griddepcontrol_wait()
+        return self.queue.of(self.params.count)
+
     def _aim(self, side: int, part: Part) -> Any:
         a, *b = self.params.starts(self.params.origin(part, self.seat), 0)
         return (self.args.b if side else self.args.a).aim(b if side else [a], self.sharers[side])
@@ -265,17 +274,14 @@ class Cta:
     @cute.jit
     def produce(self, side: int) -> None:
         params, sharers, step = self.params, self.sharers[side], Int32(0)
-        if const_expr(bool(self.config.groups)):
-            cute.arch.griddepcontrol_wait()
-        queue, index, round = self.queue.of(params.count), self.cluster, Int32(0)
+        backwards = Boolean(False)
+        queue, index, round = self.open_queue(), self.cluster, Int32(0)
         while index < queue.count:
             part = params.part(index)
             aim = self._aim(side, part)
             if const_expr(not self.config.groups):
                 if round == 0:
                     self._start(side, aim, part)
-            # By the part alone, so that the sums do not depend on who computes it.
-            backwards = self.config.turns_back and queue.units.clusters.divmod(index)[0] & 1 == 1
             with cute.arch.elect_one():
                 if sharers.ctas > 1:
                     self._load(side, aim, part, step, backwards, sharers.ranks)
@@ -283,6 +289,8 @@ class Cta:
                     self._load(side, aim, part, step, backwards, None)
             step += part.steps
             index, round = queue.after(Place(index, round))
+            if const_expr(self.config.turns_back):
+                backwards = queue.is_odd(Place(index, round))
         # Any sooner, the next kernel's `_start` would only take bandwidth from this one.
         cute.arch.griddepcontrol_launch_dependents()
         if const_expr(side == 0):
@@ -308,8 +316,8 @@ class Cta:
     def gather_scales(self, side: int) -> None:
         params, pipeline = self.params, self.pipeline
         cursor = pipeline.at(Int32(0))
+        queue, index, round = self.open_queue(), self.cluster, Int32(0)
         cute.arch.griddepcontrol_wait()
-        queue, index, round = self.queue.of(params.count), self.cluster, Int32(0)
         while index < queue.count:
             part = params.part(index)
             origin = params.origin(part, self.seat)
@@ -332,10 +340,11 @@ class Cta:
         late = (
             LateStore.of(self.args.store, acc.warp_tile) if const_expr(config.stores_late) else None
         )
+        queue, index, round, first = self.open_queue(), self.cluster, Int32(0), Int32(0)
         cute.arch.griddepcontrol_wait()
 
-        queue, index, round, first = self.queue.of(params.count), self.cluster, Int32(0), Int32(0)
         working = queue.count - params.leftover
+        looks_ahead = config.tile.ping_pong or config.stores_late  # before the store
         if const_expr(config.tile.ping_pong):
             if ping_pong.group == 1:
                 first = self._steps_of(index, working)
@@ -360,11 +369,13 @@ class Cta:
                         origin = self._multiply(narrowed, acc, part, first, ping_pong, late)
             if const_expr(not direct or bool(config.groups)):
                 origin = params.origin_here(part, self.seat)
-            index, round = queue.after(Place(index, round))
+            if const_expr(looks_ahead):
+                index, round = queue.after(Place(index, round))
             params.finish(acc, part, self.seat, origin, self._store(late, index), self.out)
             first += part.steps
             if const_expr(config.tile.ping_pong):  # the other warpgroup's tile
                 first += self._steps_of(index, working)
+            if const_expr(late is None):
                 index, round = queue.after(Place(index, round))
         self.args.store.finish()
 

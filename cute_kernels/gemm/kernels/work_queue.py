@@ -3,12 +3,15 @@
 So when another kernel holds some SMs, the clusters that do run share out all but the first unit of
 those that must wait. `Units` has the arithmetic. One warp of the cluster's first CTA claims, and
 posts to a slot in each CTA, from which every other warp reads.
+
+If all clusters run and parts cost the same, each keeps its place in every round. Neighbouring SMs
+then share operands, which is worth 2%.
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, const_expr, cute
 
 from cute_kernels.device import counter, ptx
 from cute_kernels.device.integers import Flag, Index, select
@@ -25,9 +28,29 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
+class FixedOrder:
+    """Stands in for the queue in a kernel that does not claim."""
+
+    clusters: Index
+    count: Index = 0
+
+    def initialize(self) -> None:
+        pass
+
+    def of(self, count: Index) -> "FixedOrder":
+        return replace(self, count=count)
+
+    def is_odd(self, place: Place) -> Flag:
+        return place.round & 1 == 1
+
+    def after(self, place: Place, claims: Flag = False) -> Place:
+        return Place(place.index + self.clusters, place.round + 1)
+
+
+@dataclass(frozen=True)
 class WorkQueue:
     units: Units
-    counter: Int64  # its address; with 0, a cluster's first unit has all rounds
+    counter: Int64  # the address of two; with 0, a cluster's first unit has all rounds
     slot: Int32
     pipeline: Pipeline  # of one stage; only the first CTA's *empty* is used
     count: Index = 0  # of parts
@@ -38,6 +61,9 @@ class WorkQueue:
     ) -> "WorkQueue":
         return WorkQueue(units, address, smem.take(16), Pipeline.allocate(smem, 1, readers, ctas))
 
+    def initialize(self) -> None:
+        self.pipeline.initialize()
+
     def of(self, count: Index) -> "WorkQueue":
         return replace(self, count=count)
 
@@ -45,16 +71,21 @@ class WorkQueue:
     def is_dynamic(self) -> Flag:
         return (self.counter != 0) & (self.count > self.units.stride)
 
+    def is_odd(self, place: Place) -> Flag:
+        """Whether the part's round is, among all. That does not depend on who computes it."""
+        return self.units.clusters.divmod(place.index)[0] & 1 == 1
+
     @cute.jit
     def after(self, place: Place, claims: Flag = False) -> Place:
         """Every reading warp goes through every place. One that also `claims` does so here."""
         index, round, shift = place.index + self.units.clusters.value, place.round + 1, self.shift
-        ends_unit = (round >> shift << shift == round) | (index >= self.count)
-        if self.is_dynamic & ends_unit & (place.index < self.count):
-            number = place.round >> shift
-            if claims:
-                self._refill(number)
-            index, round = self._take(number), (number + 1) << shift
+        if self.is_dynamic:
+            ends_unit = (round >> shift << shift == round) | (index >= self.count)
+            if ends_unit & (place.index < self.count):
+                number = place.round >> shift
+                if claims:
+                    self._refill(number, keeps_place=False)
+                index, round = self._take(number), (number + 1) << shift
         return Place(index, round)
 
     @property
@@ -62,20 +93,30 @@ class WorkQueue:
         return self.units.log_rounds
 
     @cute.jit
-    def claim_all(self) -> None:
-        """The whole life of a claiming warp that does nothing else."""
-        number, more = Int32(0), Boolean(self.is_dynamic)
-        while more:
-            more = self._refill(number) < self.count
-            number += 1
+    def claim_all(self, equal_parts: bool) -> None:
+        """The whole life of a claiming warp that has nothing else to do, and so time to wait."""
+        if self.is_dynamic:
+            cute.arch.griddepcontrol_wait()
+            clusters = self.units.clusters.value
+            keeps_place = (
+                counter.all_run(self.counter + 8, clusters) if const_expr(equal_parts) else False
+            )
+            number, more = Int32(0), Boolean(True)
+            while more:
+                number, more = number + 1, self._refill(number, keeps_place) < self.count
 
-    def _refill(self, number: Index) -> Index:
+    @cute.jit
+    def _refill(self, number: Index, keeps_place: Flag) -> Index:
         """Once every reader has begun the unit before. Each cluster's last claim finds nothing."""
         self.pipeline.reserve(number)
-        units, lane = self.units.count(self.count), ptx.lane()
-        ctas: Index = self.pipeline.ctas
-        unit = self.units.clusters.value + counter.claim(self.counter, units, number == 0)
-        index = select(unit < units, self.units.first(unit), self.count)
+        units, clusters = self.units.count(self.count), self.units.clusters.value
+        unit = cute.arch.cluster_idx()[0] + (number + 1) * clusters
+        if keeps_place ^ True:
+            unit = clusters + counter.claim(self.counter, units, number == 0)
+        return self._post(select(unit < units, self.units.first(unit), self.count))
+
+    def _post(self, index: Index) -> Index:
+        lane, ctas = ptx.lane(), cast(Index, self.pipeline.ctas)
         ptx.store(self.slot, [index], when=lane == 0)
         self.pipeline.expect(0, 0)
         # `st.async` serves only other CTAs, but needs no fence on either side.
