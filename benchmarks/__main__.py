@@ -1,5 +1,6 @@
 """The command line: `python -m benchmarks [GROUP...]`."""
 
+import os
 from enum import Enum
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from benchmarks.report import report_of
 from benchmarks.row import Row
 from benchmarks.run import Run, by_group
 from benchmarks.selection import GROUPS, select
+from cute_kernels.runtime.pool import JOBS_VARIABLE
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -76,6 +78,7 @@ def main(
         raise typer.BadParameter(str(error)) from error
     if not torch.cuda.is_available():
         raise SystemExit("The benchmarks need a CUDA GPU, and PyTorch sees none.")
+    os.environ[JOBS_VARIABLE] = "1"  # Compiles in the background would disturb the host's times.
     if jobs > 1:
         precompile(select_rows, min(jobs, len(rows)))
     run = run_rows(rows, json)

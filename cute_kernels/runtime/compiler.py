@@ -22,7 +22,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from cute_kernels.runtime import builder, cache, notice, overrides, pool, toolchain
 from cute_kernels.runtime.builder import Build, KernelConfig
-from cute_kernels.runtime.server import Urgency
+from cute_kernels.runtime.worker import Urgency
 
 __all__ = ["Build", "KernelConfig", "Urgency"]
 

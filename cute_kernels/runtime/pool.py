@@ -1,7 +1,8 @@
 """Compiles in other processes, because the DSL takes one kernel at a time in each.
 
-They descend from a fresh interpreter, `server`. `multiprocessing` would either run the user's
-script again or fork a process that holds a CUDA context.
+Each is a fresh interpreter. `multiprocessing` would either run the user's script again or fork a
+process that holds a CUDA context. Forks of one fresh interpreter would do, but in a sandbox such as
+gVisor they compile no faster together than one does alone.
 """
 
 import logging
@@ -14,19 +15,21 @@ import threading
 from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from operator import attrgetter
 from pathlib import Path
-from queue import Empty, SimpleQueue
 
 from cute_kernels.runtime import cache, toolchain
 from cute_kernels.runtime.builder import Build, KernelConfig
-from cute_kernels.runtime.server import Job, Reply, Urgency
 from cute_kernels.runtime.variables import whole_number
+from cute_kernels.runtime.worker import Job, Reply, Urgency
 
 log = logging.getLogger(__name__)
 
 JOBS_VARIABLE = "CUTE_KERNELS_JOBS"
 MAX_WORKERS = 16  # by default
-IDLE_SECONDS = 60.0  # after which the server gives its memory back
+SHARE_AHEAD = 0.75  # of the workers; the other cores are for the caller and what it waits for
+IDLE_SECONDS = 60.0  # after which a worker gives its memory back
+_URGENCY = attrgetter("urgency")
 _QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 # A process group of its own keeps Ctrl-C from it. Neither the package's `__init__` nor TVM-FFI
@@ -38,7 +41,7 @@ _, descriptor, folder, *sys.path = sys.argv
 sys.modules["torch"] = None
 sys.modules["cute_kernels"] = package = type(sys)("cute_kernels")
 package.__path__ = [folder]
-from cute_kernels.runtime.server import main
+from cute_kernels.runtime.worker import main
 main(int(descriptor))
 """
 
@@ -61,8 +64,9 @@ def _cores() -> int:
 
 
 def start() -> None:
-    with _lock:
-        _connected()
+    """Half the workers, since a kernel that is missing seldom comes alone."""
+    with _pool.changed:
+        _pool.grow(max(workers() // 2, 1))
 
 
 def submit(
@@ -74,97 +78,111 @@ def submit(
         cache.LIMIT_VARIABLE: os.environ.get(cache.LIMIT_VARIABLE, ""),
     }
     job = Job(key, pickle.dumps((config, target)), urgency, count, variables)
-    with _lock:
-        if (link := _connected()) is None:
-            return None
-        link.jobs.put(job)
-        return link.futures.setdefault(key, Future())
+    with _pool.changed:
+        return None if _pool.is_broken else _pool.add(job)
 
 
-class _Link:
-    """To one server. Threads of its own carry the messages, so Ctrl-C never cuts one in two."""
+class _Pool:
+    """A thread carries each worker's messages, so Ctrl-C never cuts one in two."""
 
     def __init__(self) -> None:
-        self.jobs: SimpleQueue[Job] = SimpleQueue()
+        self.changed = threading.Condition()  # which guards all the rest
+        self.waiting: dict[str, Job] = {}
+        self.running: dict[str, Job] = {}
         self.futures: dict[str, Future[Build | None]] = {}
-        self.is_open = True
-        self.socket, theirs = socket.socketpair()
-        self.socket.setblocking(True)  # whatever `socket.setdefaulttimeout` says
-        theirs.setblocking(True)
-        self.connection = Connection(os.dup(self.socket.fileno()))
-        arguments = theirs.fileno(), Path(__file__).parents[1], *sys.path
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-c", _START, *map(str, arguments)],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=_environment(),
-            )
-        for carry in self._send, self._receive:
-            threading.Thread(target=carry, name="cute_kernels pool", daemon=True).start()
+        self.size = 0  # workers, with those that are still starting
+        self.processes: dict[Connection, subprocess.Popen[bytes]] = {}
+        self.is_broken = False
 
-    def close(self) -> None:
-        self.connection.close()
-        self.socket.close()
+    def add(self, job: Job) -> "Future[Build | None]":
+        if job.key not in self.running:
+            self.waiting[job.key] = min(self.waiting.get(job.key, job), job, key=_URGENCY)
+        future = self.futures.setdefault(job.key, Future())
+        self._staff()
+        return future
 
-    def _send(self) -> None:
-        with suppress(OSError):
-            while self.is_open:
-                try:
-                    job = self.jobs.get(timeout=IDLE_SECONDS)
-                except Empty:
-                    with _lock:
-                        self.is_open = self.is_open and bool(self.futures)
-                else:
-                    self.connection.send(job)
-            self.socket.shutdown(socket.SHUT_WR)
-        self.process.wait()
-        self.socket.close()
+    def grow(self, size: int) -> None:
+        while self.size < size and not self.is_broken:
+            self.size += 1
+            threading.Thread(target=self._carry, name="cute_kernels pool", daemon=True).start()
 
-    def _receive(self) -> None:
-        has_replied = False
-        try:
-            with suppress(EOFError, OSError):
-                while True:
-                    self._deliver(self.connection.recv())
-                    has_replied = True
-        finally:
-            with _lock:
-                if self.is_open and not has_replied:
-                    _give_up("it ended before its first kernel")
-                self.is_open = False
-            for future in self.futures.values():
-                future.set_result(None)
+    def next_job(self) -> Job | None:
+        startable = [job for job in self.waiting.values() if len(self.running) < _room(job)]
+        return min(startable, key=_URGENCY, default=None)
 
-    def _deliver(self, reply: Reply) -> None:
+    def _staff(self) -> None:
+        most = max(map(_room, self.waiting.values()), default=0)
+        self.grow(min(len(self.running) + len(self.waiting), most))
+        self.changed.notify_all()
+
+    def _carry(self) -> None:
+        """A worker's whole life."""
+        connection, job, was_ready = None, None, False
+        with suppress(EOFError, OSError):
+            connection = self._spawn()
+            connection.recv()
+            was_ready = True
+            while job := self._take():
+                connection.send(job)
+                self._deliver(job, connection.recv())
+        if job:  # the worker was killed
+            self._deliver(job, Reply())
+        with self.changed:
+            self.size -= 1
+            process = self.processes.pop(connection) if connection else None
+            if not was_ready:
+                self._give_up()
+            self._staff()
+        if connection and process:
+            connection.close()
+            process.wait()
+
+    def _spawn(self) -> Connection:
+        with self.changed:  # so that `_leave_to_parent` finds every connection
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                ours.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+                theirs.setblocking(True)
+                arguments = theirs.fileno(), Path(__file__).parents[1], *sys.path
+                process = subprocess.Popen(
+                    [sys.executable, "-c", _START, *map(str, arguments)],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    env=_environment(),
+                )
+                connection = Connection(ours.detach())
+            self.processes[connection] = process
+        return connection
+
+    def _take(self) -> Job | None:
+        with self.changed:
+            if job := self.changed.wait_for(self.next_job, IDLE_SECONDS):
+                self.running[job.key] = self.waiting.pop(job.key)
+        return job
+
+    def _deliver(self, job: Job, reply: Reply) -> None:
         for record in reply.records:
             if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
                 logger.handle(record)
-        with _lock:
-            future = self.futures.pop(reply.key, None)
-        if future:
-            future.set_result(reply.build)
+        with self.changed:
+            del self.running[job.key]
+            self.futures.pop(job.key).set_result(reply.build)
+            self.changed.notify_all()
+
+    def _give_up(self) -> None:
+        if not self.is_broken:
+            log.warning("a process to compile in did not start; kernels will compile one at a time")
+        self.is_broken = True
+        while self.waiting:
+            self.futures.pop(self.waiting.popitem()[0]).set_result(None)
 
 
-_lock = threading.Lock()
-_link: _Link | None = None
-_is_broken = False
+def _room(job: Job) -> int:
+    """It starts only while fewer workers are busy."""
+    return max(int(SHARE_AHEAD * job.workers), 1) if job.urgency > Urgency.LISTED else job.workers
 
 
-def _connected() -> _Link | None:
-    global _link
-    if not _is_broken and not (_link and _link.is_open):
-        try:
-            _link = _Link()
-        except OSError as error:
-            _give_up(error)
-    return None if _is_broken else _link
-
-
-def _give_up(reason: object) -> None:
-    global _is_broken
-    _is_broken = True
-    log.warning("no process to compile in (%s); kernels will compile one at a time", reason)
+_pool = _Pool()
 
 
 def _environment() -> dict[str, str]:
@@ -175,11 +193,15 @@ def _environment() -> dict[str, str]:
 
 
 def _leave_to_parent() -> None:
-    """A forked child must not keep the server alive, nor read its replies."""
-    global _link, _lock
-    if _link:
-        _link.close()
-    _link, _lock = None, threading.Lock()
+    """A forked child must not keep the workers alive, nor read their replies."""
+    global _pool
+    for connection in _pool.processes:
+        connection.close()
+    _pool = _Pool()
 
 
-os.register_at_fork(after_in_child=_leave_to_parent)
+os.register_at_fork(
+    before=lambda: _pool.changed.acquire(),
+    after_in_parent=lambda: _pool.changed.release(),
+    after_in_child=_leave_to_parent,
+)

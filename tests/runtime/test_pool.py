@@ -14,9 +14,7 @@ import torch
 import cute_kernels as ck
 from cute_kernels.gemm.kernels.config import ActivationKernel, RowSumsKernel
 from cute_kernels.runtime import builder, compiler, plans, pool
-from cute_kernels.runtime.gpu import TARGETS
-from cute_kernels.runtime.overrides import DryRun
-from cute_kernels.runtime.server import Job, Server, Urgency
+from cute_kernels.runtime.worker import Job, Urgency
 
 ROOT = Path(__file__).parents[2]
 PYTHONPATH = {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
@@ -29,6 +27,7 @@ def folder(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(compiler, "_launchers", {})
     monkeypatch.setattr(compiler.COLD, "plans", 0)
     caplog.set_level(logging.INFO, "cute_kernels")
+    monkeypatch.setattr(pool, "IDLE_SECONDS", 10)
     return tmp_path / "cache"
 
 
@@ -78,16 +77,17 @@ def test_a_bad_count_is_named(monkeypatch, text):
         pool.workers()
 
 
-def test_a_needed_kernel_waits_only_for_other_needed_ones():
-    def starts(running):
-        server = Server(None)
-        server.running = {i: (Job("", b"", x, 4, {}), None) for i, x in enumerate(running)}
-        return [x for x in Urgency if server._has_room(Job("", b"", x, 4, {}))]
+def test_urgent_kernels_go_first_and_guesses_leave_room():
+    def first(busy, *urgencies):
+        own = pool._Pool()
+        own.running = dict.fromkeys(range(busy))
+        own.waiting = {x: Job("", b"", x, 4, {}) for x in urgencies}
+        return own.next_job() and own.next_job().urgency
 
-    assert starts([Urgency.GUESSED] * 2) == list(Urgency)
-    assert starts([Urgency.GUESSED] * 3) == [Urgency.NEEDED, Urgency.LISTED]
-    assert starts([Urgency.LISTED] * 4) == [Urgency.NEEDED]
-    assert starts([Urgency.NEEDED] * 4) == []
+    assert first(2, Urgency.GUESSED, Urgency.EXPECTED) == Urgency.EXPECTED
+    assert first(3, Urgency.GUESSED, Urgency.EXPECTED) is None
+    assert first(3, Urgency.LISTED, Urgency.NEEDED) == Urgency.NEEDED
+    assert first(4, Urgency.NEEDED) is None
 
 
 def test_a_worker_builds_what_this_process_would(caplog):
@@ -113,49 +113,31 @@ def test_a_compile_error_has_its_own_type_and_traceback():
     assert pooled.traceback[-1].path == alone.traceback[-1].path
 
 
-def test_a_server_with_other_settings_compiles_nothing(monkeypatch, caplog):
-    pool.start()
+def test_a_worker_with_other_settings_compiles_nothing(monkeypatch, caplog):
+    compiler.load(RowSumsKernel(), "sm_86")
+    caplog.clear()
     monkeypatch.setenv("CUTE_DSL_LINEINFO", "0")
     compiler.load(RowSumsKernel(), "sm_80")
     assert compiled_here(caplog) == [True]
 
 
 @pytest.mark.full
-def test_a_server_that_is_killed_or_idle_is_replaced(monkeypatch, caplog):
+def test_a_worker_that_is_killed_or_idle_is_replaced(monkeypatch, caplog):
+    monkeypatch.setattr(pool, "_pool", pool._Pool())
     compiler.load(RowSumsKernel(), "sm_80")
-    order = compiler.order(RowSumsKernel(), "sm_86", Urgency.NEEDED, 2)
-    pool._link.process.kill()
-    compiler.collect([order])
+    (process,) = pool._pool.processes.values()
+    process.kill()
+    compiler.load(RowSumsKernel(), "sm_86")
     monkeypatch.setattr(pool, "IDLE_SECONDS", 0.5)
     compiler.load(RowSumsKernel(), "sm_89")
-    assert ends_soon(pool._link.process.pid)
+    (process,) = pool._pool.processes.values()
+    assert ends_soon(process.pid)
     compiler.load(RowSumsKernel(), "sm_90a")
-    assert compiled_here(caplog)[-2:] == [False, False]
+    assert compiled_here(caplog) == [False, True, False, False]
 
 
-@pytest.mark.full
-def test_a_worker_ends_although_its_server_was_killed(folder):
-    compiler.load(RowSumsKernel(), "sm_80")  # a server that has never replied is not replaced
-    x = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
-    with DryRun(TARGETS["sm_90"]).active() as dry_run:
-        ck.matmul(x, x)
-    (config,) = dry_run.kernels  # more than a pipe holds
-    order = compiler.order(config, "sm_90a", Urgency.NEEDED, 2)
-    while not any(folder.glob("*.lock")) and not order.future.done():
-        time.sleep(0.01)
-    server = pool._link.process
-    workers = Path(f"/proc/{server.pid}/task/{server.pid}/children").read_text().split()
-    server.kill()
-    compiler.collect([order])
-    stuck = [int(pid) for pid in workers if not ends_soon(pid)]
-    for pid in stuck:
-        os.kill(pid, signal.SIGKILL)
-    assert workers and not stuck
-
-
-def test_without_a_server_kernels_compile_here(monkeypatch, caplog):
-    monkeypatch.setattr(pool, "_link", None)
-    monkeypatch.setattr(pool, "_is_broken", False)
+def test_without_a_worker_kernels_compile_here(monkeypatch, caplog):
+    monkeypatch.setattr(pool, "_pool", pool._Pool())
     monkeypatch.setattr(pool, "_START", "raise SystemExit(1)")
     compiler.load(RowSumsKernel(), "sm_80")
     assert compiled_here(caplog) == [True]
@@ -181,7 +163,7 @@ if (child := os.fork()) == 0:
     print("loaded", flush=True)
     time.sleep(100)
     os._exit(0)
-print(pool._link.process.pid, flush=True)
+print(*(x.pid for x in pool._pool.processes.values()), flush=True)
 os.wait()
 """
 
@@ -199,14 +181,14 @@ def test_a_script_without_a_guard_is_interrupted_forks_and_is_killed(tmp_path):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as script:
         try:
-            started, server, loaded = (script.stdout.readline().strip() for _ in range(3))
-            assert (started, loaded) == ("started", "loaded") and is_running(server)
+            started, worker, loaded = (script.stdout.readline().strip() for _ in range(3))
+            assert (started, loaded) == ("started", "loaded") and is_running(worker)
             script.kill()
-            assert ends_soon(server)  # although the forked child lives on
+            assert ends_soon(worker)  # although the forked child lives on
         finally:
             os.killpg(script.pid, signal.SIGKILL)
         compilers = script.stderr.read().split()
-    assert len(set(map(int, compilers)) - {script.pid}) == 3
+    assert len(compilers) == 3 and len(set(map(int, compilers)) - {script.pid}) == 2
 
 
 OUTLIVES_MAIN = """
