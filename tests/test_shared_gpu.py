@@ -47,7 +47,7 @@ def few_sms(device, monkeypatch):
 def prefer(few_sms, monkeypatch):
     """Makes products take a kind of tile and a cluster, if they can. They must then claim."""
 
-    def set_way(ping_pong, cluster, split=False):
+    def set_way(ping_pong, cluster, split=False, height=128):
         def distance(x):
             shape, kernel = x.launch_shape, x.kernel
             unlike = kernel.tile.ping_pong != ping_pong, (shape.down, shape.across) != cluster
@@ -56,7 +56,7 @@ def prefer(few_sms, monkeypatch):
                 not x.claims,
                 kernel.split != split,
                 *unlike,
-                kernel.tile.m != 128,
+                kernel.tile.m != height,
             )
 
         def choose(gpu, problem):
@@ -76,6 +76,15 @@ def test_products(device, prefer, ping_pong, split):
     for cluster, k in product([(1, 1), (2, 1), (2, 2)], [64, 328, 1500]):
         prefer(ping_pong, cluster, split)
         check_matmul(matmul, MatmulCase(5000 if k == 64 else 2700, 3400, k), device)
+
+
+def test_small_tiles_and_decoded_weights(device, prefer):
+    prefer(False, (1, 2), height=64)
+    check_matmul(matmul, MatmulCase(40, 30000, 1000), device)
+    decoded = ScaledCase(40, 30000, 1024, b_dtype=torch.int8, scale_b=(None, 1))
+    for cluster in (1, 1), (2, 1):
+        prefer(False, cluster)
+        check_scaled_matmul(decoded, device)
 
 
 @pytest.mark.parametrize("scale_b", [(128, 128), (None, 1)])

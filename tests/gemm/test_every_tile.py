@@ -52,6 +52,7 @@ def force(monkeypatch, device, tile):
     for table in "SIXTEEN_BITS", "EIGHT_BITS", "DECODED":
         monkeypatch.setattr(tiles, table, (tile,))
     monkeypatch.setattr(search, "_unsplit_ways", search._unsplit_ways.__wrapped__)
+    monkeypatch.setattr(search, "_best", search._best.__wrapped__)
 
     def set_key(key, **changes):
         chosen = []
