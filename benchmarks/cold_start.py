@@ -1,7 +1,7 @@
 """A small Llama's first step, on an empty cache and a full one: `python -m benchmarks.cold_start`.
 
 The clock starts once torch and transformers are imported and the model is on the GPU. So it counts
-the DSL's import, which the first call of a kernel pays.
+the DSL's import, which the first call of a kernel pays. Each run is a process of its own.
 """
 
 import json
@@ -121,9 +121,12 @@ def main(
     if device == "cuda" and not torch.cuda.is_available():
         raise SystemExit("The benchmarks need a CUDA GPU, and PyTorch sees none.")
     with TemporaryDirectory() as folder:
-        cold, warm = (in_new_process(Path(folder), device) for _ in range(2))
-    print(report("Empty cache", cold, compiles), report("Full cache", warm, compiles), sep="\n\n")
-    print(f"\nRatio: {cold[-1][0] / warm[-1][0]:.2f}, with {pool.workers()} workers")
+        times = []
+        for title in "Empty cache", "Full cache":
+            events = in_new_process(Path(folder), device)
+            print(report(title, events, compiles), end="\n\n", flush=True)
+            times.append(events[-1][0])
+    print(f"Ratio: {times[0] / times[1]:.2f}, with {pool.workers()} workers")
 
 
 if __name__ == "__main__":

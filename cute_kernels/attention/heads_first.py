@@ -24,7 +24,7 @@ from cute_kernels.runtime.torch_internals import (
     is_zero_tensor,
 )
 
-_WINDOW_END = len(COMMON)
+_WINDOW_END, _KV_VALID = len(COMMON), Options._fields.index("kv_valid")
 _is_deterministic = torch.are_deterministic_algorithms_enabled
 
 
@@ -42,9 +42,22 @@ def flash_attention(
     """Takes the options of `api.flash_attention`."""
     fields = common(causal, scale, window, deterministic)
     given = {name: x for name, x in named.items() if x is not None}
+    if len(given) == 1 and dropout_p == 0 and _is_usual_padding(given.get("kv_valid"), q, k):
+        return attend_padded(q, k, v, given["kv_valid"], fields)
     if given or dropout_p != 0:
         fields = Options(*fields, dropout_p=as_float("dropout_p", dropout_p), **given)
     return attend(q, k, v, fields)
+
+
+def _is_usual_padding(valid: Any, q: Tensor, k: Tensor) -> bool:
+    if is_observed((valid, q, k)) or valid.dtype != torch.bool or valid.device != q.device:
+        return False
+    return valid.shape == (q.shape[0], k.shape[2])
+
+
+def attend_padded(q: Tensor, k: Tensor, v: Tensor, kv_valid: Tensor, fields: Any) -> Tensor:
+    """For a plain bool `kv_valid` that fits, and `common` fields. It skips the table's checks."""
+    return attend(q, k, v, (*fields, *[None] * (_KV_VALID - len(fields)), kv_valid))
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, options: Sequence[Any]) -> Tensor:

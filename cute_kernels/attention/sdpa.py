@@ -18,7 +18,7 @@ from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import autocast, is_observed
 from cute_kernels.runtime.torch_internals import is_any_autocast_enabled
 
-_AFTER_KV_VALID, _AFTER_CELLS = (Options._fields.index(x) + 1 for x in ("kv_valid", "mask_cells"))
+_AFTER_CELLS = Options._fields.index("mask_cells") + 1
 
 
 def scaled_dot_product_attention(
@@ -84,7 +84,7 @@ def _with_usual_mask(q: Tensor, k: Tensor, v: Tensor, mask: Any, fields: Any) ->
     """Straight to the op's own fields."""
     if _only_pads_keys(mask):
         kv_valid = mask.as_strided((mask.shape[0], mask.shape[3]), mask.stride()[::3])
-        return heads_first.attend(q, k, v, Options(*fields, kv_valid=kv_valid)[:_AFTER_KV_VALID])
+        return heads_first.attend_padded(q, k, v, kv_valid, fields)
     if is_any_autocast_enabled() or 0 in mask.stride():
         return heads_first.attend(q, k, v, Options(*fields, attn_mask=mask))
     check_qkv(q, k, v, heads_first=True)  # before the first launch

@@ -1,8 +1,8 @@
 """Compiles in other processes, because the DSL takes one kernel at a time in each.
 
 Each is a fresh interpreter. `multiprocessing` would either run the user's script again or fork a
-process that holds a CUDA context. Forks of one fresh interpreter would do, but in a sandbox such as
-gVisor they compile no faster together than one does alone.
+process that holds a CUDA context. Each serves many kernels, so that none pays for a start or for
+copying a parent's pages.
 """
 
 import logging

@@ -5,8 +5,10 @@ from dataclasses import fields
 from typing import get_type_hints
 
 import pytest
+import torch
 
 import cute_kernels as ck
+from cute_kernels.attention import api
 from cute_kernels.attention.api import AttentionOptions, VarlenOptions
 from cute_kernels.attention.kernels.config import PACKED_SUPPORTS
 from cute_kernels.attention.kernels.decode.config import SUPPORTS
@@ -43,3 +45,10 @@ def test_each_function_takes_what_its_kernels_support():
 
 def test_the_reference_has_every_option():
     assert GIVEN - {field.name for field in fields(Rule)} == {"cu_seqlens_q", "cu_seqlens_k"}
+
+
+@pytest.mark.parametrize("name", sorted(GIVEN & arguments(ck.flash_attention)))
+def test_the_shortcut_for_no_options_drops_none(name, monkeypatch):
+    monkeypatch.setattr(api, "attend", lambda q, k, v, options, return_lse: options)
+    q = torch.zeros(1, 2, 1, 8)
+    assert getattr(ck.flash_attention(q, q, q, **{name: 0.5}), name) == 0.5
