@@ -200,9 +200,10 @@ def variant(config):
         return config.program, config.method, config.tile.ping_pong, *options
     if isinstance(config, DecodeKernel):
         return config.program, config.cache_dtype, config.cache
-    # Both families share an option's code.
-    options = config.program if config.features == PLAIN else config.features.name
-    return getattr(config, "gradients", None), options
+    gradients = getattr(config, "gradients", None)
+    if config.features == PLAIN or gradients == "b":
+        return config.program, gradients
+    return config.features.name  # all kernels share an option's policy
 
 
 def quick_cases():
