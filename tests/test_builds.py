@@ -253,7 +253,10 @@ def test_build(gpu, config, tmp_path):
     assert 0 < built.resources.smem_bytes <= gpu.smem_limit
 
     sass = disassemble(built.cubin, tmp_path)
-    assert re.findall(r"\.target\s+(\w+)", sass) == [gpu.target]
+    assert re.findall(r"\.target\s+(\w+)", built.ptx) == [gpu.target]
+    # CUDA 12 writes an older format, which names the chip in its flags.
+    chips = re.findall(r"\.target\s+sm_(\d+)|EF_CUDA_SM(\d+)", sass)
+    assert {"".join(chip) for chip in chips} == {gpu.target[3:].rstrip("a")}
     used = opcodes(sass)
     family = 80 if isinstance(config, DecodeKernel) else gpu.arch
     assert REQUIRED[family] - used == set()

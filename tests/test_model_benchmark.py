@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks import models
-from cute_kernels.integrations.transformers import attention
+from cute_kernels.attention import heads_first
 
 TOY = {
     "vocab_size": 64,
@@ -45,8 +45,8 @@ def test_every_case_is_reported(no_gpu, tmp_path, capsys):
 @pytest.mark.full
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_a_wrong_result_fails_the_run(no_gpu, monkeypatch, case):
-    right = attention.flash_attention
-    monkeypatch.setattr(attention, "flash_attention", lambda q, k, v, **options: right(q, k, -v))
+    right = heads_first.flash_attention
+    monkeypatch.setattr(heads_first, "flash_attention", lambda q, k, v, **options: right(q, k, -v))
     with pytest.raises(SystemExit, match="results differ"):
         models.run([case], "cpu", None)
 

@@ -49,11 +49,12 @@ def test_a_cuda_that_is_not_installed_is_named(monkeypatch):
 
 
 def test_only_variables_that_change_code_count(monkeypatch):
-    """By the DSL's own table, but for those that every compile here sets anyway."""
-    overridden = {"ARCH", "ENABLE_TVM_FFI", "WARNINGS_AS_ERRORS"}
+    """By the DSL's own table, but for those that every compile here sets or does not use."""
+    overridden = {"ARCH", "ENABLE_TVM_FFI", "WARNINGS_AS_ERRORS", "LIBS"}
     table = [x for x in EnvironmentVarManager._ENV_VAR_SPEC if isinstance(x.source, str)]
     for name in *(x.source for x in table), "KEEP", "KEEP_PTX", "DUMP_DIR", "LIBS", "NEW":
         monkeypatch.setenv(f"CUTE_DSL_{name}", "1")
     counted = {name.removeprefix("CUTE_DSL_") for name in toolchain.settings()}
+    counted.discard("PYIR_VERIFY_SCANS")  # for debugging DSL 4.9, and counted as any new one is
     assert counted == {x.source for x in table if x.affects_compile} - overridden | {"NEW"}
     assert "LINEINFO" in counted and "LOG_LEVEL" not in counted
