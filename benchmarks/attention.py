@@ -23,6 +23,12 @@ class Shape:
     dim: int
     causal: bool
     own_v_dim: int | None = None
+    own_keys: int | None = None  # Never with `causal`, which the peers align in different ways.
+    dtype: torch.dtype = torch.bfloat16
+
+    @property
+    def keys(self) -> int:
+        return self.own_keys or self.length
 
     @property
     def v_dim(self) -> int:
@@ -30,23 +36,33 @@ class Shape:
 
     @property
     def name(self) -> str:
-        mask = "causal" if self.causal else "full"
+        return f"b{self.batch} s{self.length} {self._token} {'causal' if self.causal else 'full'}"
+
+    @property
+    def long_name(self) -> str:
+        notes = " causal" * self.causal + " fp16" * (self.dtype == torch.float16)
+        return f"b{self.batch} q{self.length} k{self.keys} {self._token}{notes}"
+
+    @property
+    def _token(self) -> str:
         dims = f"{self.dim}/{self.own_v_dim}" if self.own_v_dim else self.dim
-        return f"b{self.batch} s{self.length} h{self.heads}/{self.kv_heads} d{dims} {mask}"
+        return f"h{self.heads}/{self.kv_heads} d{dims}"
 
     @property
     def flops(self) -> int:
-        scores = self.batch * self.heads * self.length**2
+        scores = self.batch * self.heads * self.length * self.keys
         return (1 if self.causal else 2) * scores * (self.dim + self.v_dim)
 
     @property
     def bytes(self) -> int:
         """Of q, k, v and the output."""
-        return 2 * self.batch * self.length * (self.heads + self.kv_heads) * (self.dim + self.v_dim)
+        rows = self.length * self.heads + self.keys * self.kv_heads
+        return 2 * self.batch * rows * (self.dim + self.v_dim)
 
     def make_inputs(self) -> Inputs:
-        tokens = (self.heads, self.dim), (self.kv_heads, self.dim), (self.kv_heads, self.v_dim)
-        return tuple(normal(self.batch, self.length, *token) for token in tokens)
+        q = normal(self.batch, self.length, self.heads, self.dim)
+        k, v = (normal(self.batch, self.keys, self.kv_heads, dim) for dim in (self.dim, self.v_dim))
+        return q.to(self.dtype), k.to(self.dtype), v.to(self.dtype)
 
 
 # 16k tokens of a model 2048 wide, then a Llama 3 8B layer and a BERT-base layer.
@@ -66,6 +82,12 @@ def uneven_lengths(shape: Shape) -> list[int]:
     """Uniform from an eighth of the shape's length to all of it, and the same in every run."""
     random = Random(0)
     return [random.randint(shape.length // 8, shape.length) for _ in range(shape.batch)]
+
+
+def uniform_lengths(count: int, shortest: int, longest: int) -> list[int]:
+    """The same in every run."""
+    generator = torch.Generator().manual_seed(1)
+    return torch.randint(shortest, longest + 1, (count,), generator=generator).tolist()
 
 
 def window_scores(length: int, keys: int) -> int:
@@ -97,6 +119,13 @@ def fa4(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> to
     return cast(torch.Tensor, out)
 
 
+def fa4_varlen(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> torch.Tensor:
+    from flash_attn.cute import flash_attn_varlen_func
+
+    out, _lse = flash_attn_varlen_func(q, k, v, **options)
+    return cast(torch.Tensor, out)
+
+
 def exact(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -109,7 +138,7 @@ def exact(
     softcap: float | None = None,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Self-attention in fp32, for the given queries only."""
+    """In fp32, for the given queries only. `causal` and `left` are for self-attention."""
     k, v = (tensor.repeat_interleave(q.shape[2] // k.shape[2], dim=2) for tensor in (k, v))
     scores = torch.einsum("bqhd,bkhd->bhqk", q[:, queries].float() / q.shape[3] ** 0.5, k.float())
     position = torch.arange(q.shape[1], device=q.device)

@@ -20,7 +20,7 @@ Summaries = dict[str, Callable[[list[float]], float]]
 LONG_GROUP = 50  # With more rows, only the worst ones and the distribution are printed.
 WORST_ROWS = 10
 # Their rows are of several ops, and each meets the best libraries for its own.
-MIXED_GROUPS = ("crowded",)
+MIXED_GROUPS = "crowded", "attention_short", "attention_everyday"
 SUMMARIES: Summaries = {"geometric mean": geometric_mean, "worst row": min}
 PERCENTILES: Summaries = {
     "median" if q == 50 else f"{q}th percentile": partial(np.percentile, q=q)

@@ -22,10 +22,13 @@ from benchmarks.gemm import gemm_row, random_shapes
 from benchmarks.groups import (
     attention_cache,
     attention_decode,
+    attention_everyday,
     attention_forward,
     attention_masked,
     attention_options,
     attention_random,
+    attention_serving,
+    attention_short,
     attention_train,
     crowded,
     eager_calls,
@@ -507,6 +510,56 @@ def test_decode_rows_accept_only_the_whole_cache(gpu):
     result = measure("attention_decode", row)
     assert {"ours", "fa2"} <= set(result.microseconds)
     assert result.failures["short"].startswith("WrongResultError")
+
+
+@pytest.mark.parametrize("page", attention_serving.PAGE_SIZES)
+def test_serving_rows_accept_only_their_own_lengths_pages_and_mask(gpu, monkeypatch, page):
+    def paged(q, k, v, *, seqused_k, max_seqlen_k, **options):
+        assert max_seqlen_k == seqused_k.max() and options["page_table"].dtype == torch.int32
+        return ck.reference.flash_attention_kvcache(q, k, v, seqused_k, **options), None
+
+    def changed(q, k, v, lengths, table, offsets, shorter=0, roll=0, causal=True):
+        options = {"page_table": table.roll(roll, 0), "cu_seqlens_q": offsets, "causal": causal}
+        return ck.flash_attention_kvcache(q, k, v, lengths - shorter, **options)
+
+    fa4 = SimpleNamespace(flash_attn_varlen_func=paged)
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", fa4)
+    requests = [attention_serving.Request(*x) for x in ((70, 150), (1, 16), (5, 33))]
+    row = attention_serving.serving_row("mixed", requests, page, 4, 2, 64)
+    wrong = {"shorter": 1, "roll": 1, "causal": False}
+    row.peers.update({name: partial(changed, **{name: value}) for name, value in wrong.items()})
+    result = measure("attention_serving", row)
+    assert set(result.microseconds) == {"ours", "fa4"}
+    assert all(result.failures[name].startswith("WrongResultError") for name in wrong)
+    assert row.flops == 4 * 4 * 64 * (sum(range(81, 151)) + 16 + sum(range(29, 34)))
+
+
+def test_short_rows_agree_with_torch_and_need_their_mask(gpu):
+    shape = Shape(2, 3, 4, 2, 64, causal=False, own_keys=150)
+    result = measure("attention_short", attention_short.short_row(shape))
+    assert {"ours", "fa2"} <= set(result.microseconds)
+    masked = attention_short.masked_row(shape)
+    masked.peers["no mask"] = lambda *inputs: masked.peers["torch"](*inputs[:3])
+    result = measure("attention_short", masked)
+    assert set(result.microseconds) == {"ours", "torch"}
+    assert result.failures["no mask"].startswith("WrongResultError")
+
+
+def test_everyday_rows_take_fp16_and_keys_of_their_own(gpu):
+    shape = Shape(2, 70, 2, 2, 40, causal=False, own_keys=13, dtype=torch.float16)
+    for row in attention_everyday.dense_row(shape), attention_everyday.dense_train_row(shape):
+        assert row.name.startswith("b2 q70 k13 h2/2 d40 fp16")
+        assert {x.dtype for x in row.make_inputs()} == {torch.float16}
+        assert {"ours", "fa2"} <= set(measure("attention_everyday", row).microseconds)
+
+
+def test_everyday_packed_rows_accept_only_their_own_offsets(gpu):
+    case = Shape(3, 64, 4, 2, 64, causal=True), [16, 61, 30]
+    for row in attention_everyday.packed_row(*case), attention_everyday.packed_train_row(*case):
+        row.peers["one sequence"] = lambda *x, ours=row.ours["ours"]: ours(*x[:-1], x[-1][::3])
+        result = measure("attention_everyday", row)
+        assert "ours" in result.microseconds
+        assert result.failures["one sequence"].startswith("WrongResultError")
 
 
 def test_cache_rows_agree_with_our_other_calls_and_with_a_read(gpu, launches):

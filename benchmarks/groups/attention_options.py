@@ -3,13 +3,21 @@
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import cute_kernels as ck
-from benchmarks.attention import Shape, exact, fa4, forward_row, uneven_lengths, window_scores
+from benchmarks.attention import (
+    Shape,
+    exact,
+    fa4,
+    fa4_varlen,
+    forward_row,
+    uneven_lengths,
+    window_scores,
+)
 from benchmarks.row import Row, normal, sampled
 from cute_kernels.runtime.timing import Call, Inputs
 
@@ -57,20 +65,13 @@ def packed_inputs(padded: Inputs, lengths: list[int]) -> Inputs:
     return *(torch.cat([x[b, :n] for b, n in enumerate(lengths)]) for x in padded), offsets
 
 
-def fa4_varlen(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    from flash_attn.cute import flash_attn_varlen_func
-
-    out, _lse = flash_attn_varlen_func(q, k, v, **options)
-    return cast(Tensor, out)
-
-
-def varlen_row(shape: Shape) -> Row:
-    lengths, causal = uneven_lengths(shape), shape.causal
+def varlen_row(shape: Shape, own_lengths: list[int] | None = None) -> Row:
+    lengths, causal = own_lengths or uneven_lengths(shape), shape.causal
     parts = [replace(shape, batch=1, length=length) for length in lengths]
     options = {"causal": causal, "max_seqlen_q": max(lengths), "max_seqlen_k": max(lengths)}
 
-    def call(fn: Call, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Any:
-        return fn(q, k, v, cu_seqlens_q=offsets, cu_seqlens_k=offsets, **options)
+    def call(fn: Call, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, **modes: bool) -> Any:
+        return fn(q, k, v, cu_seqlens_q=offsets, cu_seqlens_k=offsets, **options, **modes)
 
     def expected(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
         sequences = zip(*(x[None].split(lengths, 1) for x in (q, k, v)), lengths, strict=True)

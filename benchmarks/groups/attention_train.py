@@ -18,24 +18,26 @@ def gradients(attention: Call, *inputs: torch.Tensor) -> Inputs:
     return torch.autograd.grad(attention(*leaves, *masks), leaves, out_grad)
 
 
+def in_blocks(grads: Inputs) -> torch.Tensor:
+    """One token's gradient can cancel to nothing, so 64 tokens are judged together."""
+    width = max(grad.shape[3] for grad in grads)
+    whole = [pad(x, (0, width - x.shape[3], 0, 0, 0, -x.shape[1] % 64)) for x in grads]
+    return torch.cat([x.transpose(1, 2).reshape(-1, 64 * width) for x in whole])
+
+
 def with_backward(forward: Row, shape: Shape) -> Row:
     """`forward` takes q, k, v and perhaps a mask."""
-    ours, width = forward.ours["ours"], max(shape.dim, shape.v_dim)
+    ours = forward.ours["ours"]
     # Backward is five products: the scores, dQ and dK over `dim`, dP and dV over `v_dim`.
     backward_width = 3 * shape.dim + 2 * shape.v_dim
 
     def make_inputs() -> Inputs:
         q, k, v, *masks = forward.make_inputs()
-        return q, k, v, normal(*q.shape[:3], shape.v_dim), *masks
+        return q, k, v, normal(*q.shape[:-1], shape.v_dim).to(q.dtype), *masks
 
     def last_group(tensors: Inputs) -> Inputs:
         """The last sequence's last KV head, with the query heads that share it."""
         return tuple(x[-1:, :, -(x.shape[2] // shape.kv_heads) :].float() for x in tensors)
-
-    def in_blocks(grads: Inputs) -> torch.Tensor:
-        # One token's gradient can cancel to nothing, so 64 tokens are judged together.
-        widened = [pad(grad, (0, width - grad.shape[3])) for grad in grads]
-        return torch.cat(widened, dim=2).transpose(1, 2).reshape(-1, 64 * width)
 
     def expected(*inputs: torch.Tensor) -> torch.Tensor:
         last = *last_group(inputs[:4]), *(mask[-1:] for mask in inputs[4:])
