@@ -14,7 +14,7 @@ from cute_kernels.runtime.gpu import TARGETS
 from examples import generate
 from tests.support.harness import E4M3, check_equal, on
 from tests.support.kvcache_harness import STORED, Case, appended, bits, check_cache, fill_unused
-from tests.support.mock_kvcache import Decode
+from tests.support.mock_kvcache import Attend
 from tests.support.signatures import checking_load
 
 PLAIN = Case(dim=64, lengths=(40, 0, 77), added=1)
@@ -173,11 +173,11 @@ def test_the_reference_agrees_with_flash_attention_in_fp64():
 
 
 @pytest.mark.parametrize("order", ["bshd", "bhsd"])
-def test_one_append_then_one_decode_and_no_copy(launches, order):
+def test_one_append_then_one_attention_and_no_copy(launches, order):
     call = INT8.having(order=order).placed(INT8.draw(), "cpu")
     for _ in range(2):
         attend(**call)
-    assert [type(launch.config) for launch in launches] == [AppendKernel, Decode] * 2
+    assert [type(launch.config) for launch in launches] == [AppendKernel, Attend] * 2
     assert launches[0].config.vectors and len(plans.PLANS) == 1
     shared = {call[name].data_ptr() for name in (*STORED, "cache_seqlens", "page_table")}
     assert shared | {call["k"].data_ptr(), call["v"].data_ptr()} == set(launches[0].pointers)

@@ -11,10 +11,10 @@ import cute_kernels as ck
 from cute_kernels.attention import api
 from cute_kernels.attention.api import AttentionOptions, VarlenOptions
 from cute_kernels.attention.kernels.config import PACKED_SUPPORTS
-from cute_kernels.attention.kernels.decode.config import SUPPORTS
-from cute_kernels.attention.kernels.params import OPTIONS
+from cute_kernels.attention.kernels.params import OPTIONS, ROTARY
 from cute_kernels.attention.kvcache import CacheOptions
 from cute_kernels.reference.attention import Rule
+from tests.support.mock_kvcache import SUPPORTS
 
 GIVEN = {name for name, option in OPTIONS.items() if option.takes}
 
@@ -40,7 +40,7 @@ def test_type_checkers_see_every_keyword(function, typed):
 def test_each_function_takes_what_its_kernels_support():
     assert GIVEN - arguments(ck.flash_attention) == {"cu_seqlens_q", "cu_seqlens_k"}
     assert GIVEN & arguments(ck.flash_attention_varlen) == GIVEN & PACKED_SUPPORTS
-    assert GIVEN & arguments(ck.flash_attention_kvcache) <= SUPPORTS
+    assert set(OPTIONS) & arguments(ck.flash_attention_kvcache) == {*SUPPORTS, *ROTARY}
 
 
 def test_the_reference_has_every_option():

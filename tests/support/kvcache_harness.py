@@ -1,12 +1,14 @@
 """The harness for `flash_attention_kvcache`: cases, the cache that a call must leave, and checks.
 
 Caches lie between guard bands, in shuffled pages. All that is past a length has every bit set,
-which is NaN, and the page table holds nonsense there. Expectations are computed on the CPU.
+which is NaN, and the page table holds nonsense there. Packed tokens outside every sequence are NaN
+too. Expectations are computed on the CPU.
 """
 
 import math
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from itertools import accumulate, pairwise
 
 import torch
 
@@ -14,6 +16,7 @@ import cute_kernels as ck
 from tests.support.harness import (
     GUARD,
     ORDERS,
+    blank,
     check_equal,
     check_error,
     check_guards,
@@ -26,6 +29,7 @@ from tests.support.option_harness import formula, geometry, guarded_allocations
 
 STORED = "k_cache", "v_cache", "k_scale", "v_scale", "k_zero", "v_zero"
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_ORDERS = ORDERS | {"hbsd": (2, 0, 1, 3)}
 _LOOKUP_SCALE = 64
 _ENOUGH_KEYS, _ENOUGH_VALUES = 32, 512  # for one sequence's ratio of errors not to be luck
 
@@ -44,14 +48,22 @@ class Case:
     cache_dtype: torch.dtype | None = None
     scales: str = ""  # per "token", "head" or "tensor", or per head and "expanded"
     zeros: bool = False
-    page_size: int | None = 16  # only whether it is None
+    page_size: int | None = 16  # only whether it is None, and a multiple of 8
     softcap: float | None = None
     alibi: str = ""  # the slopes' dimensions, "h" or "bh"
+    q_lens: tuple[int, ...] | None = None  # of packed sequences; only whether it is None
+    tree: str = ""  # a mask for "each" sequence, or one that is "shared"
 
     lengths: tuple[int, ...] = (130, 0, 1, 333, 77, 64)
     capacity: int | None = None  # by default, some more than is used
     q_len: int = 1
-    added: int = 0
+    added: int = 0  # packed sequences gain their queries if it is not 0
+    margins: tuple[int, int] = (0, 0)  # tokens before the first offset and after the last
+    columns: int | None = None  # of a packed tree mask; by default, the most queries
+    pairs: int = 0  # that rotary tables turn
+    interleaved: bool = False
+    table_dtype: torch.dtype = torch.float32
+    positions: int | None = None  # of the tables; by default, the capacity
     heads: int = 8
     kv_heads: int = 2
     causal: bool | str = True
@@ -60,20 +72,43 @@ class Case:
     sinks: bool = False
     shared_pages: int = 0  # that all sequences start with
     bad_pages: bool = False  # a third of the indices are out of range
+    unseen_nan: bool = False  # in the keys and values that no query sees
+    halves: bool = False  # the caches share one last dimension
+    out: str = ""  # an order, "shifted" or "q"
     order: str = "bshd"
     guard: int = GUARD
     shift: int = 0  # of every pointer, in elements
 
-    def having(self, **fields):
-        return replace(self, **fields)
+    def __str__(self):
+        changed = [f.name for f in fields(self) if getattr(self, f.name) != f.default]
+        settings = [f"{name}={repr(getattr(self, name))[:200]}" for name in changed]
+        return f"Case({', '.join(settings)})"
+
+    def having(self, **changes):
+        return replace(self, **changes)
+
+    def mixing(self, *sequences, **changes):
+        """Packed sequences, each given as its queries and its cached tokens."""
+        q_lens, lengths = zip(*sequences, strict=True)
+        return replace(self, q_lens=q_lens, lengths=lengths, **changes)
+
+    @property
+    def ends(self):
+        """The lengths after the append, were there room."""
+        gains = self.q_lens if self.q_lens and self.added else [self.added] * len(self.lengths)
+        return [max(length, 0) + gain for length, gain in zip(self.lengths, gains, strict=True)]
 
     def draw(self, values=normal):
         """The arguments of a call, on the CPU."""
         torch.manual_seed(0)
         batch, dims = len(self.lengths), (self.dim, self.v_dim or self.dim)
         call = {"cache_seqlens": torch.tensor(self.lengths, dtype=torch.int32)}
-        call["q"] = values(batch, self.q_len, self.heads, self.dim, device="cpu", dtype=self.dtype)
-        shape = batch, self.capacity or max(self.lengths) + self.added + 3, self.kv_heads
+        if self.q_lens:
+            offsets = list(accumulate(self.q_lens, initial=self.margins[0]))
+            call["cu_seqlens_q"] = torch.tensor(offsets, dtype=torch.int32)
+        call["q"] = self._tokens(values, self.q_len, self.heads, self.dim)
+        capacity = self.capacity or max(self.ends) + 3
+        shape = batch, capacity, self.kv_heads
         if self.page_size:
             width = math.ceil(shape[1] / self.page_size)
             shape = batch * width + 2, self.page_size, self.kv_heads
@@ -82,16 +117,48 @@ class Case:
             stored = self._stored(values, (*shape, dim))
             call |= {f"{side}_{name}": x for name, x in stored.items()}
             if self.added:
-                new = batch, self.added, self.kv_heads, dim
-                call[side] = values(*new, device="cpu", dtype=self.dtype)
+                call[side] = self._tokens(values, self.added, self.kv_heads, dim)
         fill_unused(call, -1)
-        return call | self._options()
+        call |= self._options() | self._tree(call) | self._rotary(values, capacity)
+        if self.unseen_nan:
+            fill_unseen(call)
+        return call
+
+    def _tokens(self, values, length, heads, dim):
+        if not self.q_lens:
+            return values(len(self.lengths), length, heads, dim, device="cpu", dtype=self.dtype)
+        tokens = values(sum(self.q_lens), heads, dim, device="cpu", dtype=self.dtype)
+        before, after = (tokens.new_full((n, heads, dim), math.nan) for n in self.margins)
+        return torch.cat([before, tokens, after])
+
+    def _tree(self, call):
+        """Any pattern, above the diagonal too. No query sees the second column."""
+        if not self.tree:
+            return {}
+        shape = 1 if self.tree == "shared" else len(self.lengths), self.q_len, self.q_len
+        if self.q_lens:
+            shape = len(call["q"]), self.columns or max(self.q_lens)
+        mask = torch.rand(shape) < 0.5
+        mask[..., 1:2] = False
+        return {"tree_mask": mask}
+
+    def _rotary(self, values, capacity):
+        """With `integers`, quarter turns."""
+        if not self.pairs:
+            return {}
+        angles = 2 * math.pi * torch.rand(self.positions or capacity, self.pairs)
+        cos, sin = angles.cos(), angles.sin()
+        if values is integers:
+            quarters, wave = torch.randint(4, angles.shape), torch.tensor([1, 0, -1, 0])
+            cos, sin = wave[quarters], wave[quarters - 1]
+        tables = {"rotary_cos": cos.to(self.table_dtype), "rotary_sin": sin.to(self.table_dtype)}
+        return tables | {"rotary_interleaved": self.interleaved}
 
     def _table(self, batch, width, pages):
         table = torch.randperm(pages)[: batch * width].view(batch, width)
         table[:, : self.shared_pages] = table[0, : self.shared_pages].clone()
         nonsense = torch.tensor([-1, pages, 2**31 - 1, -(2**31), pages + 1])
-        ends = torch.tensor(self.lengths).clamp(min=0) + self.added
+        ends = torch.tensor(self.ends)
         wrong = torch.arange(width) * self.page_size >= ends[:, None]
         if self.bad_pages:
             wrong |= (torch.arange(width) + torch.arange(batch)[:, None]) % 3 == 0
@@ -128,13 +195,37 @@ class Case:
                 return x
             if x.ndim == 0 or x.numel() == 0:
                 return x.to(device, copy=True)
-            order = ORDERS[self.order] if x.ndim == 4 else None
+            order = _order(self.order, x) if x.ndim == 4 or name in ("q", "k", "v") else None
             x = place(bits(x).to(device), order, self.guard, self.shift).view(x.dtype)
             if self.scales == "expanded" and name in STORED[2:]:
                 return x.expand(*call["k_cache"].shape[:3], 1)
             return x
 
-        return {name: move(name, x) for name, x in call.items()}
+        placed = {name: move(name, x) for name, x in call.items()}
+        if self.halves:
+            caches = [bits(call[name]) for name in STORED[:2]]
+            joined = move("", torch.cat(caches, 3)).view(call["k_cache"].dtype)
+            placed["k_cache"], placed["v_cache"] = joined.split([x.shape[3] for x in caches], 3)
+        if self.out == "q":
+            placed["out"] = placed["q"]
+        elif self.out:
+            q, shift = call["q"], int(self.out == "shifted")
+            shape, order = (*q.shape[:-1], call["v_cache"].shape[3]), "bshd" if shift else self.out
+            placed["out"] = blank(shape, q.dtype, device, _order(order, q), self.guard, shift)
+        return placed
+
+
+def _order(name, tensor):
+    """Packed tokens have no batch."""
+    order = _ORDERS[name]
+    return order if tensor.ndim == 4 else [dim - 1 for dim in order if dim]
+
+
+def spans_of(call):
+    """What picks each sequence from `q`, `k`, `v` and the output."""
+    if "cu_seqlens_q" not in call:
+        return range(len(call["q"]))
+    return [slice(*ends) for ends in pairwise(call["cu_seqlens_q"].tolist())]
 
 
 def rows_of(call, i):
@@ -145,8 +236,9 @@ def rows_of(call, i):
     return page.clamp(0, pages - 1), slot, (page >= 0) & (page < pages)
 
 
-def lengths_of(call, added=0):
+def lengths_of(call, appending=False):
     capacity = len(rows_of(call, 0)[0])
+    added = torch.tensor([len(call["k"][span]) for span in spans_of(call)]) if appending else 0
     return (call["cache_seqlens"].long().clamp(0, capacity) + added).clamp(max=capacity).tolist()
 
 
@@ -161,12 +253,55 @@ def fill_unused(call, pattern):
             bits(call[name])[unused] = pattern
 
 
+def fill_unseen(call):
+    """Puts NaN in the tokens that no query sees, and unlists every other page that has only such.
+
+    New tokens get it only where the append copies their bits.
+    """
+    page_size, starts = call["k_cache"].shape[1], lengths_of(call)
+    copies = "k" in call and call["k_cache"].itemsize == 2 and "rotary_cos" not in call
+    for i, (span, end) in enumerate(
+        zip(spans_of(call), lengths_of(call, "k" in call), strict=True)
+    ):
+        unseen = ~_geometry(call, i, span, end)[0][0, 0].any(0)
+        page, slot, _ = (x[: starts[i]][unseen[: starts[i]]] for x in rows_of(call, i))
+        for name in STORED:
+            if name in call and call[name].ndim == 4:
+                bits(call[name])[page, slot] = -1
+        for side in "kv" * copies:
+            bits(call[side][span])[: end - starts[i]][unseen[starts[i] :]] = -1
+        if "page_table" in call:
+            whole = starts[i] // page_size
+            freed = unseen[: whole * page_size].view(whole, page_size).all(1)
+            call["page_table"][i, :whole][freed & (torch.arange(whole) % 2 == 0)] = -1
+
+
+def turned(call, tokens, first, sign=1):
+    """(tokens, heads, dim) from position `first` on, after the call's rotary tables."""
+    if "rotary_cos" not in call:
+        return tokens
+    positions, pairs = call["rotary_cos"].shape
+    rows = (first + torch.arange(len(tokens))).clamp(0, positions - 1)
+    cos, sin = call["rotary_cos"][rows, None].float(), sign * call["rotary_sin"][rows, None].float()
+    pair = torch.arange(pairs)
+    real, imaginary = (
+        (2 * pair, 2 * pair + 1) if call["rotary_interleaved"] else (pair, pair + pairs)
+    )
+    x, y, result = tokens[..., real].float(), tokens[..., imaginary].float(), tokens.clone()
+    result[..., real] = (x * cos - y * sin).to(tokens.dtype)
+    result[..., imaginary] = (x * sin + y * cos).to(tokens.dtype)
+    return result
+
+
 def appended(call):
     """The call that reads the same tokens from the cache as this one must leave it."""
     after = {name: x.clone() if name in STORED else x for name, x in call.items()}
     if "k" not in call:
         return after
-    ends = lengths_of(call, call["k"].shape[1])
+    spans, starts, ends = spans_of(call), lengths_of(call), lengths_of(call, appending=True)
+    after["k"] = call["k"].clone()
+    for span, start in zip(spans, starts, strict=True):
+        after["k"][span] = turned(call, call["k"][span], start)
     for side in "kv":
         new, values = after.pop(side), after[f"{side}_cache"]
         scale, zero = after.get(f"{side}_scale"), after.get(f"{side}_zero")
@@ -179,11 +314,11 @@ def appended(call):
             parts = [encode(new, values.dtype, *factors)]
         else:
             parts = [new]
-        for i, (start, end) in enumerate(zip(lengths_of(call), ends, strict=True)):
+        for i, (span, start, end) in enumerate(zip(spans, starts, ends, strict=True)):
             page, slot, exists = (x[start:end] for x in rows_of(call, i))
             for tensor, part in zip((values, scale, zero), parts, strict=False):
                 if part is not None:
-                    tensor[page[exists], slot[exists]] = part[i, : end - start][exists]
+                    tensor[page[exists], slot[exists]] = part[span][: end - start][exists]
     return after | {"cache_seqlens": torch.tensor(ends)}
 
 
@@ -203,35 +338,53 @@ def sequences(call):
         yield real
 
 
-def _unfused(call, i, k, v, dtype):
-    q = call["q"][i : i + 1]
-    if k.shape[1] == 0:
-        lse = torch.full(q.transpose(1, 2).shape[:3], -math.inf, dtype=dtype)
-        return torch.zeros(*q.shape[:3], v.shape[3], dtype=dtype), lse
-    names = "causal", "window", "scale", "softcap", "sinks", "alibi_slopes"
-    options = {name: call[name] for name in names if name in call}
+def _geometry(call, i, span, k_len):
+    """Who sees whom in one sequence (1, heads, q, k), and ALiBi's term."""
+    q = call["q"][span][None]
+    q_len, options = q.shape[1], {name: call.get(name) for name in ("causal", "window")}
     if "alibi_slopes" in call:
-        options["alibi_slopes"] = call["alibi_slopes"].expand(len(call["q"]), -1)[i]
-    return formula(q, k, v, *geometry(q, k, options), None, dtype, **options)
+        options["alibi_slopes"] = call["alibi_slopes"].expand(len(call["cache_seqlens"]), -1)[i]
+    if "tree_mask" in call:
+        tree = call["tree_mask"].expand(*call["q"].shape[:-2], -1)[span]
+        options["causal"] = q_len > tree.shape[1]
+        if not options["causal"]:
+            drafts = min(q_len, k_len)
+            options["attn_mask"] = torch.ones(q_len, k_len, dtype=torch.bool)
+            options["attn_mask"][:, k_len - drafts :] = tree[:, q_len - drafts : q_len]
+    return geometry(q, torch.empty(1, k_len), options)
+
+
+def _unfused(call, i, span, k, v):
+    """One sequence's output and LSE in fp64, and its output in `q`'s precision."""
+    q, k_len = call["q"][span], k.shape[1]
+    q = turned(call, q, k_len - len(q))[None]
+    seen, alibi = _geometry(call, i, span, k_len)
+    used = seen[0, 0].any(0)[:, None, None]
+    options = {name: call[name] for name in ("scale", "softcap", "sinks") if name in call}
+    arguments = q, k.where(used, 0), v.where(used, 0), seen, alibi, None
+    exact, lse = formula(*arguments, torch.float64, **options)
+    return exact[0], lse[0], formula(*arguments, q.dtype, **options)[0][0]
 
 
 def check_results(out, lse, call):
     """For a call that appends nothing. Long sequences, whose errors are small, get own bounds."""
-    out, lse, dtype = out.cpu(), lse.cpu(), call["q"].dtype
-    results = [
-        (*_unfused(call, i, k, v, torch.float64), _unfused(call, i, k, v, dtype)[0])
-        for i, (k, v) in enumerate(sequences(call))
-    ]
-    exact, exact_lse, baseline = map(torch.cat, zip(*results, strict=True))
+    out, lse, q, spans = out.cpu(), lse.cpu(), call["q"], spans_of(call)
+    exact, baseline = torch.zeros(2, *q.shape[:-1], call["v_cache"].shape[3], dtype=torch.float64)
+    exact_lse = torch.full(q.shape[:-1], -math.inf, dtype=torch.float64)
+    for i, (span, (k, v)) in enumerate(zip(spans, sequences(call), strict=True)):
+        if k.shape[1] and len(q[span]):
+            exact[span], own_lse, baseline[span] = _unfused(call, i, span, k, v)
+            exact_lse[span] = own_lse.T
     capping = 2**-11 * (call.get("softcap") or 0)  # the hardware's tanh is good to 11 bits
-    torch.testing.assert_close(lse, exact_lse.float(), rtol=1e-5, atol=1e-4 + capping)
-    assert out.dtype == dtype
-    assert not out[exact_lse.mT == -math.inf].any(), "a query that sees nothing must give 0"
+    torch.testing.assert_close(lse, exact_lse.mT.float(), rtol=1e-5, atol=1e-4 + capping)
+    assert out.dtype == q.dtype
+    assert not out[exact_lse == -math.inf].any(), "a query that sees nothing must give 0"
     check_error(out, exact, baseline)
     unmasked = call.get("window") is None and call.get("causal") != "top_left"
-    for i, length in enumerate(lengths_of(call)):
-        if unmasked and length >= _ENOUGH_KEYS + out.shape[1] and out[i].numel() >= _ENOUGH_VALUES:
-            check_error(out[i], exact[i], baseline[i])
+    for span, length in zip(spans, lengths_of(call), strict=True):
+        own = out[span]
+        if unmasked and length >= _ENOUGH_KEYS + len(own) and own.numel() >= _ENOUGH_VALUES:
+            check_error(own, exact[span], baseline[span])
 
 
 def check_cache(placed, expected):
@@ -240,9 +393,21 @@ def check_cache(placed, expected):
         if name in expected:
             actual = bits(placed[name]).cpu()
             wanted = bits(expected[name]).expand_as(actual)
-            check_equal(actual, wanted, msg=lambda text, name=name: f"{name}: {text}")
-            if expected[name].ndim:
-                check_guards(bits(placed[name]))
+            if not torch.equal(actual, wanted):
+                check_equal(actual, wanted, msg=lambda text, name=name: f"{name}: {text}")
+    check_bands(placed)
+
+
+def check_bands(placed):
+    """Nothing has been written beside the caches, their scales and `out`."""
+    written = {name: bits(placed[name]) for name in (*STORED, "out") if name in placed}
+    k, v = written["k_cache"], written["v_cache"]
+    if k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr():
+        written["k_cache"] = k.as_strided((*k.shape[:3], k.shape[3] + v.shape[3]), k.stride())
+        del written["v_cache"]
+    for tensor in written.values():
+        if tensor.ndim:
+            check_guards(tensor)
 
 
 def run(case, call, device):
@@ -250,15 +415,20 @@ def run(case, call, device):
     placed = case.placed(call, device)
     with guarded_allocations() if case.guard else nullcontext():
         results = ck.flash_attention_kvcache(**placed, return_lse=True)
+    assert results[0] is placed.get("out", results[0])
     check_cache(placed, appended(call))
-    check_equal(placed["cache_seqlens"].cpu(), call["cache_seqlens"])
+    for name in {"cache_seqlens", "q", "k"} & set(call) - {case.out}:
+        assert torch.equal(bits(placed[name]).cpu(), bits(call[name])), f"{name} has changed"
     return results
 
 
 def _check_lookup(case, device):
-    """Keys spell their position in ±1, and each query spells one that it can see."""
-    lengths = tuple(min(max(length, 0) + case.added, 2**31 - 1) for length in case.lengths)
-    case = case.having(lengths=lengths, added=0, scale=_LOOKUP_SCALE)
+    """Keys spell their position in ±1, and each query spells one that it can see.
+
+    That is its first or its last one for half of the queries.
+    """
+    lengths, unseen_nan = tuple(min(end, 2**31 - 1) for end in case.ends), case.unseen_nan
+    case = case.having(lengths=lengths, added=0, scale=_LOOKUP_SCALE, unseen_nan=False)
     call = case.draw(integers)
     places = torch.arange(max(max(lengths_of(call)) - 1, 1).bit_length())
     if len(places) > case.dim:
@@ -267,23 +437,29 @@ def _check_lookup(case, device):
     def spelled(positions):
         return (positions[..., None] >> places & 1) * 2 - 1
 
-    q, keys = call["q"].zero_(), call["k_cache"]
+    q, keys = call["q"], call["k_cache"]
     scale, zero = (
         call.get(name, torch.tensor(default)).expand(*keys.shape[:3], 1)
         for name, default in (("k_scale", 1), ("k_zero", 0))
     )
-    expected = q.new_zeros(*q.shape[:3], call["v_cache"].shape[3])
-    for i, (k, v) in enumerate(sequences(call)):
+    expected = q.new_zeros(*q.shape[:-1], call["v_cache"].shape[3])
+    for i, (span, (k, v)) in enumerate(zip(spans_of(call), sequences(call), strict=True)):
         page, slot, _ = (x[: k.shape[1]] for x in rows_of(call, i))
-        if not len(page):
+        own, positions = q[span].zero_(), torch.arange(len(page))
+        if not (len(page) and len(own)):
             continue
-        codes = spelled(torch.arange(len(page))[:, None]) / scale[page, slot] + zero[page, slot]
+        codes = spelled(positions[:, None]) / scale[page, slot] + zero[page, slot]
         keys[..., -len(places) :][page, slot] = codes.to(keys.dtype)
-        seen = geometry(q[i : i + 1], k, call)[0][0].transpose(0, 1)
-        wanted = (seen * (1 + torch.rand(seen.shape))).argmax(2)
-        q[i, ..., -len(places) :] = spelled(wanted)
+        seen = _geometry(call, i, span, len(page))[0][0, 0]
+        counts = seen.sum(1, keepdim=True)
+        ranks = ((2 * torch.rand(own.shape[:2]) - 0.5).clamp(0, 1) * (counts - 1)).round().long()
+        wanted = torch.searchsorted(seen.cumsum(1), ranks + 1).clamp(max=len(page) - 1)
+        own[..., -len(places) :] = spelled(wanted)
+        own.copy_(turned(call, own, len(page) - len(own), sign=-1))
         heads = torch.arange(case.heads) // (case.heads // case.kv_heads)
-        expected[i] = v[0, wanted, heads].where(seen.any(2, keepdim=True), 0)
+        expected[span] = v[0, wanted, heads].where(counts[..., None] > 0, 0)
+    if unseen_nan:
+        fill_unseen(call)
     check_equal(run(case, call, device)[0].cpu(), expected)
 
 

@@ -12,9 +12,9 @@ from unittest.mock import patch
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from cute_kernels.attention import backward, decode, forward, packing
+from cute_kernels.attention import backward, forward, kvcache_launch, packing
 from cute_kernels.attention.block_mask.api import pack_mask, transpose_mask
-from cute_kernels.attention.kernels.config import AppendKernel, MergeKernel
+from cute_kernels.attention.kernels.config import AppendKernel, MergeKernel, RotateKernel
 from cute_kernels.attention.kernels.params import COMMON, Options, Window
 from cute_kernels.gemm import launch as gemm_launch
 from cute_kernels.gemm import operands, quantize
@@ -98,7 +98,7 @@ def installed(gpu=TARGETS["sm_90"]):
         config = kind(q.dtype, shapes, options.window, _kinds(options), *flags)
         return swapping(heads_first, partial(launch, config))
 
-    def prepare_decode(given_gpu, *arguments):
+    def prepare_cached(given_gpu, *arguments):
         assert given_gpu is gpu
         return partial(launch, mock_kvcache.describe(*arguments))
 
@@ -114,7 +114,7 @@ def installed(gpu=TARGETS["sm_90"]):
             patch.object(compiler, "load", lambda config, target: partial(launch, config)),
             patch.object(forward, "prepare_kernels", partial(prepare, Forward)),
             patch.object(backward, "prepare_kernels", partial(prepare, Backward)),
-            patch.object(decode, "prepare_kernels", prepare_decode),
+            patch.object(kvcache_launch, "prepare_kernels", prepare_cached),
             patch.object(gemm_launch, "prepare_kernel", prepare_gemm),
             *[patch.object(op, "prepare", partial(prepare_reference, op)) for op in _UNMOCKED],
             patch.dict(plans.PLANS, clear=True),
@@ -245,6 +245,11 @@ def _attention(config, q, k, v, out, lse, scale, options):
     mock_attention.forward(q, k, v, out, lse, scale, config.window, options)
 
 
+def _attention_on_a_cache(config, q, k, v, out, *others):
+    _check_apart(out, q, k, v)
+    mock_kvcache.attend(config, q, k, v, out, *others)
+
+
 def _attention_backward(config, *arguments):
     inputs, (*gradients, dbias, dsinks), scale, options = arguments
     tensors = [*inputs, *gradients]
@@ -308,6 +313,7 @@ _KERNELS = {
     Forward: _attention,
     Backward: _attention_backward,
     MergeKernel: _merge,
-    mock_kvcache.Decode: mock_kvcache.decode,
+    mock_kvcache.Attend: _attention_on_a_cache,
+    RotateKernel: mock_kvcache.rotate_queries,
     AppendKernel: mock_kvcache.append,
 }

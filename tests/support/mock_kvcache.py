@@ -1,21 +1,25 @@
 """What the cache kernels rely on, and what they compute, rounding where they do."""
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 
-from cute_kernels.attention.kernels.decode.config import SUPPORTS, Cache
-from cute_kernels.attention.kernels.params import COMMON, Options, Window
+from cute_kernels.attention.kernels.decode.config import Cache
+from cute_kernels.attention.kernels.params import COMMON, ROTARY, Options, Window
 from cute_kernels.gemm.blocks.sizes import typical
 from cute_kernels.reference.quantize import LARGEST, quantize
+from cute_kernels.reference.rotary import rotate
 from cute_kernels.runtime.plans import dtype_name
 from cute_kernels.runtime.staging import layout_of
 from tests.support import mock_attention
 
+SUPPORTS = frozenset({"cu_seqlens_q", "tree_mask", "alibi_slopes", "sinks", "softcap"})
 
-class Decode(NamedTuple):
-    """The arguments of `decode.prepare_kernels`, whose kernels count as one launch."""
+
+class Attend(NamedTuple):
+    """The arguments of `kvcache_launch.prepare_kernels`, whose kernels count as one launch."""
 
     tensors: list  # as `kinds` describes them
     window: Window
@@ -39,59 +43,87 @@ def rough_shapes(*tensors):
 
 def describe(q, k, v, cache, options):
     assert type(cache) is Cache and type(options) is Options
-    return Decode(kinds((q, k, v)), options.window, kinds(cache), kinds(options[len(COMMON) :]))
+    return Attend(kinds((q, k, v)), options.window, kinds(cache), kinds(options[len(COMMON) :]))
 
 
-def decode(config, q, k, v, out, lse, scale, options, cache, added):
-    options = options or Options()
+def attend(config, q, k, v, out, lse, scale, options, cache, added):
+    options = (options or Options())._replace(**dict.fromkeys(ROTARY))
     assert describe(q, k, v, cache, options)._replace(window=config.window) == config
     assert set(options.names) <= SUPPORTS
-    mock_attention.check_options(q, k, config.window, options)
     assert type(scale) is float and math.isfinite(scale)
     assert type(added) is int and 0 <= added <= _capacity(k, cache)
-    _check_cache(q, k, v, cache)
+    spans, tree = _spans(q, options.cu_seqlens_q), options.tree_mask
+    scores = options._replace(cu_seqlens_q=None, tree_mask=None)
+    mock_attention.check_options(q.expand(len(spans), -1, -1, -1), k, config.window, scores)
+    _check_cache(q, k, v, cache, len(spans))
     assert q.shape[2] % k.shape[2] == 0 and q.shape[3] == k.shape[3]
-    for tensor in q, k, v:
+    for tensor in q, k, v, out:
         assert tensor.numel() and tensor.shape[3] * tensor.itemsize % 16 == 0
         assert _has_aligned_rows(tensor) and not tensor.is_neg()
-    batch, q_len, heads, _ = q.shape
-    assert out.dtype == q.dtype and out.shape[:3] == q.shape[:3] and 0 < out.shape[3] <= v.shape[3]
-    assert lse.dtype == torch.float32 and lse.shape in ((0, 0, 0), (batch, heads, q_len))
+    batch, tokens, heads, _ = q.shape
+    assert out.dtype == q.dtype and out.shape[:3] == q.shape[:3] and out.shape[3] <= v.shape[3]
+    assert lse.dtype == torch.float32 and lse.shape in ((0, 0, 0), (batch, heads, tokens))
+    if tree is not None:
+        assert tree.dtype == torch.uint8 and tree.ndim == 3 and tree.numel()
+        assert tree.shape[:2] in ((1, tokens), (batch, tokens)) and config.window.bottom_right
 
-    for i in range(batch):
-        count = min(_length(k, cache, i) + added, _capacity(k, cache))
-        wide, sums = (
-            q.new_zeros(1, q_len, heads, v.shape[3]),
-            torch.full((1, heads, q_len), -math.inf),
-        )
-        if count:
-            positions, (left, right, bottom_right) = torch.arange(count), config.window
-            rows, exists = _locate(k, cache, i, positions)
-            distance = positions - bottom_right * (count - q_len)  # from the first query's diagonal
-            exists &= (distance >= -left) & (distance < q_len + right)
-            keys = _read(k, cache.k_scale, cache.k_zero, rows, torch.float32)
-            values = _read(v, cache.v_scale, cache.v_zero, rows, q.dtype)
-            keys, values = (x.where(exists[:, None, None], 0)[None] for x in (keys, values))
-            batched = {name: getattr(options, name) for name in ("alibi_slopes", "kv_valid")}
-            own = options._replace(
-                **{n: x[[i % len(x)]] for n, x in batched.items() if x is not None}
-            )
-            mock_attention.forward(q[[i]], keys, values, wide, sums, scale, config.window, own)
-        out[i] = wide[0, ..., : out.shape[3]]
+    out.zero_()
+    lse.fill_(-math.inf)
+    for i, span in enumerate(spans):
+        own, window, slopes = q[span][None], config.window, options.alibi_slopes
+        q_len = own.shape[1]
+        count = _count(cache.lengths, i, _capacity(k, cache), added, q_len, options)
+        if not (count and q_len):
+            continue
+        positions, bias = torch.arange(count), None
+        rows, exists = _locate(k, cache, i, positions)
+        if tree is not None and q_len > tree.shape[2]:
+            window = window._replace(right=0)
+        diagonals = torch.arange(q_len)[:, None] + window.bottom_right * (count - q_len)
+        seen = (positions >= diagonals - window.left) & (positions <= diagonals + window.right)
+        if tree is not None and q_len <= tree.shape[2]:
+            columns = positions - (count - q_len)
+            seen &= (columns < 0) | (tree.expand(batch, -1, -1)[span][:, columns.clamp(min=0)] != 0)
+            bias = seen.float().log()
+        exists &= seen.any(0)
+        keys = _read(k, cache.k_scale, cache.k_zero, rows, torch.float32)
+        values = _read(v, cache.v_scale, cache.v_zero, rows, q.dtype)
+        keys, values = (x.where(exists[:, None, None], 0)[None] for x in (keys, values))
+        slopes = None if slopes is None else slopes[[i % len(slopes)]]
+        wide, sums = q.new_empty(1, q_len, heads, v.shape[3]), torch.empty(1, heads, q_len)
+        rule = scores._replace(alibi_slopes=slopes, bias=bias)
+        mock_attention.forward(own, keys, values, wide, sums, scale, window, rule)
+        out[span] = wide[0, ..., : out.shape[3]]
         if lse.numel():
-            lse[i] = sums[0]
+            lse.mT[span] = sums[0].T
 
 
-def append(config, k, v, caches, fields, group_threads):
-    new = k, v
-    assert type(caches) is type(fields) is tuple and type(group_threads) is int
+def rotate_queries(config, q, rotated, lengths, capacity, added, group_threads, aux):
+    options = _placing_options(config.features, aux)
+    assert options.rotary_cos is not None
+    assert type(capacity) is type(added) is int and 0 <= added <= capacity
+    _check_threads(group_threads, q)
+    for tensor in q, rotated:
+        assert dtype_name(tensor.dtype) == config.dtype and tensor.shape == q.shape
+        assert tensor.numel() and tensor.shape[3] % 8 == 0
+        assert _has_aligned_rows(tensor) and not tensor.is_neg()
+    spans = _spans(q, options.cu_seqlens_q)
+    assert lengths.dtype == torch.int32 and lengths.shape == (len(spans),)
+    rotated.fill_(math.nan)  # which stays in the tokens outside every sequence
+    for i, span in enumerate(spans):
+        q_len = len(q[span])
+        first = _count(lengths, i, capacity, added, q_len, options) - q_len
+        rotated[span] = _rotated(q[span], first, options)
+
+
+def append(config, k, v, caches, fields, group_threads, aux):
+    new, options = (k, v), _placing_options(config.features, aux)
+    assert type(caches) is type(fields) is tuple
     cache, dtype = Cache(**dict(zip(config.cache, fields, strict=True))), config.cache_dtype
     assert cache.names == config.cache and cache.lengths is not None
     assert set(config.written) <= set(config.cache[1:]) - {"page_table"}
     assert not config.fp8_instructions or dtype.startswith("float8")
-    assert group_threads in (1, 2, 4, 8, 16, 32) and all(
-        x.shape[3] <= 8 * group_threads for x in new
-    )
+    _check_threads(group_threads, *new)
     for x, raw in zip(new, caches, strict=True):
         assert dtype_name(x.dtype) == config.dtype and not x.is_neg() and not raw.is_neg()
         assert raw.dtype == (torch.uint8 if config.quantizes else x.dtype)
@@ -100,31 +132,70 @@ def append(config, k, v, caches, fields, group_threads):
         if config.vectors:
             assert x.shape[3] % 8 == 0 and _has_aligned_rows(x) and _has_aligned_rows(raw)
     caches = [raw.view(getattr(torch, dtype)) for raw in caches]
-    _check_cache(new[0], *caches, cache)
+    spans, capacity = _spans(k, options.cu_seqlens_q), _capacity(caches[0], cache)
+    _check_cache(k, *caches, cache, len(spans))
 
-    for i in range(len(new[0])):
-        positions = _length(caches[0], cache, i) + torch.arange(new[0].shape[1])
-        positions = positions[positions < _capacity(caches[0], cache)]
+    for i, span in enumerate(spans):
+        first = _length(cache.lengths, i, capacity)
+        positions = first + torch.arange(len(k[span]))
+        positions, new = (
+            positions[positions < capacity],
+            (_rotated(k[span], first, options), v[span]),
+        )
         (page, slot), exists = _locate(caches[0], cache, i, positions)
         for side, x, values in zip("kv", new, caches, strict=True):
             scale, zero = getattr(cache, f"{side}_scale"), getattr(cache, f"{side}_zero")
             assert zero is None or len({f"{side}_scale", f"{side}_zero"} - set(config.written)) != 1
-            tensors, tokens = (values, scale, zero), x[i, : len(positions)][exists]
+            tensors, tokens = (values, scale, zero), x[: len(positions)][exists]
             _write(tensors, (page[exists], slot[exists]), tokens, f"{side}_scale" in config.written)
+
+
+def _placing_options(features, aux):
+    assert set(features.names) <= {"cu_seqlens_q", *ROTARY}
+    assert type(aux) is (tuple if features.names else type(None))
+    options = features.restore(aux)
+    cos, sin = options.rotary_cos, options.rotary_sin
+    assert (cos is None) == (sin is None) == (not features.bias_dtype)
+    assert options.rotary_interleaved is None or cos is not None
+    for table in () if cos is None else (cos, sin):
+        assert dtype_name(table.dtype) == features.bias_dtype in ("float16", "bfloat16", "float32")
+        assert table.ndim == 2 and table.shape == cos.shape and table.numel() and not table.is_neg()
+    return options
+
+
+def _check_threads(group_threads, *tensors):
+    assert type(group_threads) is int and group_threads in (1, 2, 4, 8, 16, 32)
+    assert all(x.shape[3] <= 8 * group_threads for x in tensors)
+
+
+def _spans(tokens, offsets):
+    """What picks each sequence from a (batch, tokens, ...) tensor."""
+    if offsets is None:
+        return [(i, slice(None)) for i in range(len(tokens))]
+    assert len(tokens) == 1 and offsets.ndim == 1 and len(offsets) > 1
+    assert offsets.dtype == torch.int32 and not offsets.is_neg()
+    return [(0, slice(*ends)) for ends in pairwise(offsets.clamp(min=0).tolist())]
+
+
+def _rotated(tokens, first, options):
+    if options.rotary_cos is None:
+        return tokens
+    positions, interleaved = first + torch.arange(len(tokens)), options.rotary_interleaved
+    return rotate(tokens, options.rotary_cos, options.rotary_sin, positions, bool(interleaved))
 
 
 def _has_aligned_rows(tensor):
     return tensor.data_ptr() % 16 == 0 and layout_of(tensor).has_aligned_rows(tensor.itemsize)
 
 
-def _check_cache(q, k, v, cache):
+def _check_cache(q, k, v, cache, batch):
     assert q.dtype in (torch.float16, torch.bfloat16) and k.dtype == v.dtype in (q.dtype, *LARGEST)
     assert q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3]
     assert max(k.shape[3], v.shape[3]) <= 256 and _capacity(k, cache) <= 2**29
     assert all(x is None or (x.numel() and not x.is_neg()) for x in cache)
     lengths, table = cache[:2]
-    assert lengths is None or (lengths.dtype == torch.int32 and lengths.shape == (len(q),))
-    assert len(k if table is None else table) == len(q)
+    assert lengths is None or (lengths.dtype == torch.int32 and lengths.shape == (batch,))
+    assert len(k if table is None else table) == batch
     assert table is None or (table.dtype == torch.int32 and table.ndim == 2)
     for scale, zero in (cache.k_scale, cache.k_zero), (cache.v_scale, cache.v_zero):
         assert k.dtype != torch.int8 if scale is None else k.itemsize == 1
@@ -139,9 +210,14 @@ def _capacity(k, cache):
     return k.shape[1] * (1 if cache.page_table is None else cache.page_table.shape[1])
 
 
-def _length(k, cache, i):
-    capacity = _capacity(k, cache)
-    return capacity if cache.lengths is None else min(max(int(cache.lengths[i]), 0), capacity)
+def _length(lengths, i, capacity):
+    return capacity if lengths is None else min(max(int(lengths[i]), 0), capacity)
+
+
+def _count(lengths, i, capacity, added, q_len, options):
+    """A sequence's keys after the append."""
+    gained = q_len if added and options.cu_seqlens_q is not None else added
+    return min(_length(lengths, i, capacity) + gained, capacity)
 
 
 def _locate(k, cache, i, positions):
