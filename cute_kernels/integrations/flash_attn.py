@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 
 import cute_kernels as ck
-from cute_kernels.attention.kvcache_checks import check_shapes
-from cute_kernels.integrations import paging
-from cute_kernels.integrations.conventions import as_window, refuse, unbind
-from cute_kernels.integrations.rotary import rotate
-from cute_kernels.reference.kvcache import capacity_of
-from cute_kernels.runtime.checks import as_count, check_tensors
+from cute_kernels.attention.options import check_offsets
+from cute_kernels.integrations import cached
+from cute_kernels.integrations.conventions import refuse, score_options, unbind, with_fa2_lse
+from cute_kernels.integrations.no_backward import forward_only
+from cute_kernels.runtime.checks import as_count
 
 Window = Sequence[int]
 Result = Any  # the output, or a tuple that starts with it
+
+_attend_cache = forward_only(cached.attend)
 
 
 def flash_attn_func(
@@ -32,10 +33,10 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Result:
     """Attention on (batch, seq, heads, dim). `return_attn_probs` gives (out, lse, empty)."""
-    options = _score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _training_options(dropout_p, deterministic, return_attn_probs)
     result = ck.flash_attention(q, k, v, **options)
-    return (*_with_lse(result), q.new_empty(0)) if return_attn_probs else result
+    return (*with_fa2_lse(result), q.new_empty(0)) if return_attn_probs else result
 
 
 def flash_attn_varlen_func(
@@ -60,18 +61,18 @@ def flash_attn_varlen_func(
 
     With `block_table`, `k` and `v` are (pages, page_size, heads, dim), and a backward raises.
     """
-    options = _score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     if block_table is not None:
         refuse("with block_table it must be 0", dropout_p=dropout_p or None)
-        starts = cu_seqlens_q, cu_seqlens_k
-        paged = paging.attend_paged(
-            q, k, v, starts, max_seqlen_q, page_table=block_table, **options
-        )
-        return (*_with_lse(paged), q.new_empty(0)) if return_attn_probs else paged[0]
+        check_offsets(q, cu_seqlens_q, cu_seqlens_k)
+        options |= {"cu_seqlens_q": cu_seqlens_q, "max_seqlen_q": max_seqlen_q}
+        options |= {"page_table": block_table, "return_lse": return_attn_probs}
+        result = _attend_cache(q, k, v, cu_seqlens_k.diff(), **options)
+        return (*with_fa2_lse(result), q.new_empty(0)) if return_attn_probs else result
     options |= _training_options(dropout_p, deterministic, return_attn_probs)
     options |= {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
     result = ck.flash_attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
-    return (*_with_lse(result), q.new_empty(0)) if return_attn_probs else result
+    return (*with_fa2_lse(result), q.new_empty(0)) if return_attn_probs else result
 
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **options: Any) -> Result:
@@ -102,7 +103,7 @@ def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **options
     return flash_attn_varlen_func(q, k, v, *args, **options)
 
 
-@paging.forward_only
+@forward_only
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -125,42 +126,26 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Result:
     """Appends `k` and `v` to the cache and attends to it. Without lengths, the cache is full."""
-    check_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
-    check_shapes(q, k_cache, v_cache)
     as_count("num_splits", num_splits)
     if block_table is not None:
         refuse(
             "put it in block_table", cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad
         )
-    if cache_seqlens is None:
-        if k is not None:
-            raise ValueError("k and v need cache_seqlens, which says where to write them")
-        cache_seqlens = capacity_of(k_cache, block_table)
-    options = _score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-
-    if rotary_cos is not None or rotary_sin is not None:
-        if k is None or rotary_cos is None or rotary_sin is None:
-            raise ValueError("rotary_cos and rotary_sin need each other, and k and v to append")
-        # Without a diagonal, all queries stand at the first new token.
-        steps = q.shape[1] if causal or options["window"] else 1
-        q_at, k_at = (paging.positions(q, cache_seqlens, count) for count in (steps, k.shape[1]))
-        q = rotate(q, rotary_cos, rotary_sin, q_at, rotary_interleaved)
-        k = rotate(k, rotary_cos, rotary_sin, k_at, rotary_interleaved)
-
-    if cache_leftpad is not None:
-        block_table = paging.token_table(k_cache, cache_batch_idx, cache_leftpad)
-        k_cache, v_cache = (
-            paging.token_pages("k_cache", k_cache),
-            paging.token_pages("v_cache", v_cache),
-        )
-        cache_seqlens = cache_seqlens - cache_leftpad
-    elif cache_batch_idx is not None:
-        block_table = cache_batch_idx[:, None]  # each row of the cache is one page
-    elif block_table is None:
-        k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
-    options |= {"k": k, "v": v, "page_table": block_table, "return_lse": return_softmax_lse}
-    result = ck.flash_attention_kvcache(q, k_cache, v_cache, cache_seqlens, **options)
-    return _with_lse(result) if return_softmax_lse else result
+    result = cached.attend(
+        q,
+        k_cache,
+        v_cache,
+        cache_seqlens,
+        k=k,
+        v=v,
+        rotary=cached.Rotary(rotary_cos, rotary_sin, rotary_interleaved),
+        page_table=block_table,
+        cache_batch_idx=cache_batch_idx,
+        cache_leftpad=cache_leftpad,
+        return_lse=return_softmax_lse,
+        **score_options(softmax_scale, causal, window_size, softcap, alibi_slopes),
+    )
+    return with_fa2_lse(result) if return_softmax_lse else result
 
 
 def unpad_input(
@@ -193,25 +178,7 @@ def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -
     return ck.unpack(values, indices, 1, first_axis_dim).squeeze(0)
 
 
-def _score_options(
-    scale: float | None, causal: bool, window: Window, softcap: float, slopes: Tensor | None
-) -> dict[str, Any]:
-    return {
-        "scale": scale,
-        "causal": bool(causal),
-        "window": as_window(window),
-        "softcap": softcap if softcap > 0 else None,
-        "alibi_slopes": slopes,
-    }
-
-
 def _training_options(dropout_p: float, deterministic: bool, return_probs: bool) -> dict[str, Any]:
     if return_probs and dropout_p:
         raise ValueError("return_attn_probs needs a dropout_p of 0: no weight is ever stored")
     return {"dropout_p": dropout_p, "deterministic": deterministic, "return_lse": return_probs}
-
-
-def _with_lse(result: Any) -> tuple[Tensor, Tensor]:
-    """FlashAttention-2 marks a query that sees no key by an LSE of +inf."""
-    out, lse = result
-    return out, lse.masked_fill(lse.isneginf(), torch.inf)

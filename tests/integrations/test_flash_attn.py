@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -147,6 +148,23 @@ def test_rotary_tables(interleaved, pairs, theirs, ours):
     torch.testing.assert_close((actual, cache), (expected, after))
 
 
+@pytest.mark.parametrize(
+    ("queries", "new", "causal", "is_ours"),
+    [(3, 3, True, True), (1, 1, False, True), (3, 3, False, False), (2, 3, True, False)],
+)
+def test_rotary_runs_inside_the_call_where_it_means_the_same(queries, new, causal, is_ours):
+    q, (k, v) = torch.randn(1, queries, 2, 16).double(), torch.randn(2, 1, new, 2, 16).double()
+    cache, angles = torch.randn(2, 1, 12, 2, 16).double(), torch.randn(1, 12, 8).double()
+    turned_q = turned(q, angles[:, 5 : 5 + (queries if causal else 1)], True)
+    options = {"k": turned(k, angles[:, 5 : 5 + new], True), "v": v, "causal": causal}
+    expected = ck.flash_attention_kvcache(turned_q, *cache.clone(), 5, **options)
+    tables = angles[0].cos(), angles[0].sin()
+    with patch.object(ck, "flash_attention_kvcache", wraps=ck.flash_attention_kvcache) as call:
+        actual = fa.flash_attn_with_kvcache(q, *cache, k, v, *tables, 5, causal=causal)
+    torch.testing.assert_close(actual, expected)
+    assert ("rotary_cos" in call.call_args.kwargs) == is_ours
+
+
 @host_side
 @pytest.mark.parametrize("rows", [None, [2, 0]])
 def test_cache_leftpad_counts_in_lengths_and_positions(device, rows):
@@ -176,6 +194,16 @@ def test_packed_queries_over_a_paged_cache(device):
         _, exact = unfused_attention(*(x[None].double() for x in (q[rows], k, v)), True)
         torch.testing.assert_close(lse[:, rows], exact[0].float(), rtol=1e-5, atol=1e-4)
     assert not out[7].any() and lse[:, 7].isposinf().all()
+
+
+def test_packed_queries_are_not_padded_to_their_bound():
+    q, (k, v) = normal("cpu", 3, 4, 64), normal("cpu", 2, 2, 16, 2, 64)
+    starts, table = ints("cpu", [[0, 3], [0, 20]]), ints("cpu", [[1, 0]])
+    exact, loose = (
+        fa.flash_attn_varlen_func(q, k, v, *starts, bound, 20, block_table=table)
+        for bound in (3, 2**40)
+    )
+    same(loose, exact)
 
 
 def cached_call(name, q, k, v):
