@@ -42,6 +42,12 @@ def attend(
     keywords.check(type(module), others)
     if sinks is not None:
         sinks = _sinks_of_queries(module, query, sinks)
+    if isinstance(attention_mask, Mask) and (step := attention_mask.step) is not None:
+        _refuse_in_a_step(module, position_bias=position_bias, sinks=sinks, dropout=dropout or None)
+        tokens = tuple(x[0].transpose(0, 1) for x in (query, key, value))
+        scores = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+        out = step.attend(module.layer_idx, *tokens, window=attention_mask.window, **scores)
+        return out[None].contiguous(), None
     has_offsets = cu_seq_lens_q is not None or cu_seq_lens_k is not None
     if not has_offsets and query.shape[0] != key.shape[0]:  # offsets run across the rows
         query, key, value = _broadcast(query, key, value)
@@ -89,6 +95,15 @@ def attend(
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     out, lse = flash_attention(q, k, v, return_lse=True, **options)
     return _with_sinks(out, lse, sinks), None
+
+
+def _refuse_in_a_step(module: nn.Module, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(
+                f'{type(module).__name__} passes {name}, which "cute_kernels" cannot apply in '
+                "continuous batching; use generate() for this model"
+            )
 
 
 def _broadcast(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:

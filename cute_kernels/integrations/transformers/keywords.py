@@ -21,6 +21,8 @@ HARMLESS = {
     "seq_idx": "it separates sequences in convolutions and recurrent layers",
     "use_cache": "the layer has updated the cache already",
     "num_items_in_batch": "it scales the loss",
+    "logits_indices": "continuous batching picks the logits by it",
+    "logits_processor_args": "continuous batching processes the logits by it",
     "output_hidden_states": "the model collects them outside attention",
     "output_router_logits": "the model collects them outside attention",
     "return_dict": "it chooses the type of the model's result",

@@ -9,6 +9,7 @@ from transformers import masking_utils
 
 from cute_kernels.attention.block_mask.api import BlockMask, prepare_mask
 from cute_kernels.integrations.transformers.rules import MaskFunction, Rule, recognise
+from cute_kernels.integrations.transformers.steps import Step
 from cute_kernels.reference.attention import Causal
 
 _NOT_A_TENSOR = (
@@ -28,6 +29,7 @@ class Mask:
     kv_valid: Tensor | None = None
     segment_ids: Tensor | None = None
     attn_mask: BlockMask | None = None
+    step: Step | None = None  # in continuous batching, where the keys are
 
     ndim = 4  # transformers passes such a mask on as finished
 
@@ -71,6 +73,8 @@ class Mask:
 def make_mask(*, mask_function: MaskFunction, **call: Any) -> Mask | None:
     """Takes the arguments of `transformers.masking_utils.sdpa_mask`."""
     padding, q_len, k_len = call["attention_mask"], call["q_length"], call["kv_length"]
+    if isinstance(padding, Mask) and padding.step is not None:
+        return _within_requests(padding, recognise(mask_function, call))
     if isinstance(padding, Mask):  # `generate`, or an outer model, has made it already
         return padding
     rule, shape = recognise(mask_function, call), (call["batch_size"], 1, q_len, k_len)
@@ -82,6 +86,15 @@ def make_mask(*, mask_function: MaskFunction, **call: Any) -> Mask | None:
         # These may be the keys of another sequence, so they say nothing about the queries.
         return Mask(shape, kv_valid=_valid(padding, call["kv_offset"], k_len))
     return _along_diagonal(shape, rule, call) or _evaluated(shape, mask_function, call)
+
+
+def _within_requests(mask: Mask, rule: Rule | None) -> Mask:
+    if rule is None or not rule.causal:
+        raise ValueError(
+            'in continuous batching, "cute_kernels" takes only causal masks and sliding windows; '
+            "use generate() for this model"
+        )
+    return replace(mask, window=rule.window)
 
 
 def _along_diagonal(shape: tuple[int, ...], rule: Rule, call: dict[str, Any]) -> Mask | None:
