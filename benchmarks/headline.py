@@ -43,6 +43,8 @@ PLOTTED = [
     Line("attention forward and backward", "attention_train"),
     Line("attention under a boolean mask", "attention_masked"),
     Line("decoding", "attention_decode"),
+    Line("a server's step on a paged cache", "attention_serving"),
+    Line("few queries on many keys", "attention_short"),
     Line("large GEMM", "gemm_large"),
     Line("small GEMM", "gemm_small"),
     Line("GEMM, random shapes", "gemm_random"),

@@ -16,7 +16,8 @@ from dataclasses import replace
 import pytest
 
 from cute_kernels.attention.backward import kernels
-from cute_kernels.attention.heuristics import all_forward_tiles
+from cute_kernels.attention.heuristics import all_chunk_tiles, all_forward_tiles
+from cute_kernels.attention.kernels.chunk.config import ChunkKernel
 from cute_kernels.attention.kernels.config import ForwardKernel, PrePostKernel, padded_dim
 from cute_kernels.attention.kernels.decode.config import DecodeKernel
 from cute_kernels.attention.kernels.params import PLAIN, Features
@@ -178,9 +179,33 @@ def decode_sample(gpu, turn):
         yield config.fitted(gpu.smem_limit)
 
 
+def chunk_kernels(gpu, cache_dtype, dims, by_tma, cache=(), names=""):
+    features = Features(tuple(names.split()), "bfloat16" if "bias" in names else "")
+    by_tma = by_tma and gpu.arch == 90
+    for tile in all_chunk_tiles(gpu, *dims, features, by_tma):
+        yield ChunkKernel(BF16, cache_dtype, *dims, tile, by_tma, cache, features, gpu.fp8_cores)
+
+
+def chunk_sample(gpu, turn):
+    """Each way to load at the largest dims of each tile, then the options."""
+    paged, packed = ("lengths", "page_table"), "cu_seqlens_q"
+    factors = (*paged, "k_scale", "v_scale", "k_zero", "v_zero")
+    for kind in (BF16, True, paged), (BF16, False, paged), (INT8, False, factors):
+        found = {}
+        for dims in [(dim, dim) for dim in DIMS] + UNEQUAL_DIMS:
+            for config in chunk_kernels(gpu, kind[0], dims, *kind[1:], packed):
+                found[config.tile, dims[0] == dims[1], dims[1] == 192] = config
+        yield from found.values() if gpu.arch == 90 or not kind[1] else ()
+    yield from chunk_kernels(gpu, E4M3, (128, 128), False, factors[:4], "softcap tree_mask")
+    for dim in 64, 128, 256:
+        masks = "q_valid kv_valid segment_ids mask_bits mask_cells bias alibi_slopes sinks softcap"
+        yield from chunk_kernels(gpu, BF16, (dim, dim), True, names=masks)
+
+
 def cases():
     for turn, gpu in enumerate(TARGETS.values()):
-        for sample in gemm_sample, attention_sample, backward_sample, option_sample, decode_sample:
+        samples = gemm_sample, attention_sample, backward_sample, option_sample
+        for sample in (*samples, decode_sample, chunk_sample):
             for config in sample(gpu, turn):
                 yield gpu, config
     for turn, gpu in enumerate(NEWER_GPUS):
@@ -200,6 +225,8 @@ def variant(config):
         return config.program, config.method, config.tile.ping_pong, *options
     if isinstance(config, DecodeKernel):
         return config.program, config.cache_dtype, config.cache
+    if isinstance(config, ChunkKernel):
+        return config.by_tma, config.arch if config.widens else None
     gradients = getattr(config, "gradients", None)
     if config.features == PLAIN or gradients == "b":
         return config.program, gradients
@@ -259,7 +286,8 @@ def test_build(gpu, config, tmp_path):
     assert {"".join(chip) for chip in chips} == {gpu.target[3:].rstrip("a")}
     used = opcodes(sass)
     family = 80 if isinstance(config, DecodeKernel) else gpu.arch
-    assert REQUIRED[family] - used == set()
+    gathers = isinstance(config, ChunkKernel) and not config.by_tma
+    assert REQUIRED[family] - used == ({TMA_LOAD} & REQUIRED[family] if gathers else set())
     assert FORBIDDEN[family] & used == set()
     if family == 90:
         assert not wgmma_is_serialised(sass)
@@ -278,6 +306,9 @@ def test_every_combination_fits_shared_memory(gpu):
         forward = list(all_forward_tiles(gpu, dim, v_dim))
         assert forward, f"no tile for head dims {dim} and {v_dim}"
         configs += [ForwardKernel("float16", dim, v_dim, tile) for tile in forward]
+        chunks = list(chunk_kernels(gpu, BF16, (dim, v_dim), True))
+        assert chunks, f"no chunk tile for head dims {dim} and {v_dim}"
+        configs += chunks
         configs += kernels(gpu, "float16", dim, v_dim, False) + kernels(
             gpu, "float16", dim, v_dim, True
         )

@@ -222,8 +222,8 @@ def flash_attention_varlen(
             "each must have 3 dimensions, (tokens, heads, dim)"
         )
     check_offsets(q, cu_seqlens_q, cu_seqlens_k)
-    _check_bound("max_seqlen_q", max_seqlen_q)
-    _check_bound("max_seqlen_k", max_seqlen_k)
+    check_bound("max_seqlen_q", max_seqlen_q)
+    check_bound("max_seqlen_k", max_seqlen_k)
     refuse_onnx("flash_attention_varlen", "use flash_attention with segment_ids")
     options = Options(
         *fields,
@@ -239,7 +239,7 @@ def flash_attention_varlen(
     return (results[0].squeeze(0), results[1].squeeze(0)) if return_lse else results.squeeze(0)
 
 
-def _check_bound(name: str, value: Any) -> None:
+def check_bound(name: str, value: Any) -> None:
     """A bound that nothing uses may also stay on the device, as `lengths.max()` does."""
     if not isinstance(value, Tensor) or value.ndim != 0 or value.is_floating_point():
         as_count(name, value)

@@ -22,6 +22,7 @@ def prepare_kernels(
     cache: Cache,
     options: Options,
     heads_first: bool = False,
+    most: int = 0,
 ) -> Callable[..., None]:
     """Gives `launch(q, k, v, out, lse, scale, options, cache, added)` for tensors like these.
 
@@ -33,8 +34,13 @@ def prepare_kernels(
     A sequence has `min(clamp(length, 0, capacity) + added, capacity)` keys. `options` is None, or
     holds some that the kernel `SUPPORTS`. With `heads_first`, the launch takes the first four with
     their tokens and heads swapped.
+
+    Packed queries come as a batch of one, and a sequence gains no more keys than it has queries.
+    Only the sequences with at `most` so many queries are written.
     """
     (batch, q_len, heads, dim), (_, page_size, kv_heads, v_dim) = q.shape, v.shape
+    if options.cu_seqlens_q is not None:
+        batch, q_len = len(options.cu_seqlens_q) - 1, most
     rows, dtype, window = q_len * heads // kv_heads, dtype_name(q.dtype), options.window
     dims = round_up(dim, 32), round_up(v_dim, 32)
     config = DecodeKernel(
@@ -55,7 +61,8 @@ def prepare_kernels(
     tiles = kv_heads * ceil_div(rows, 16 * config.warps)
     splits = heuristics.decode_splits(gpu, config, tiles, batch, keys)
     size = (splits + batch) * heads * q_len * (dims[1] + STATE) + 2 * batch  # see `Tensors`
-    planned = *window, *Sizes(splits, heuristics.combine_lanes(splits, batch), int(heads_first))
+    lanes = heuristics.combine_lanes(splits, batch)
+    planned = *window, *Sizes(splits, lanes, most, int(heads_first))
 
     def launch(
         q: Tensor,

@@ -11,8 +11,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from cute_kernels.attention import backward, decode, guesses, heuristics, to_reference
+from cute_kernels.attention import backward, chunk, decode, guesses, heuristics, to_reference
 from cute_kernels.attention.block_mask import lists
+from cute_kernels.attention.kernels.chunk.config import ChunkTile
 from cute_kernels.attention.kernels.config import MAX_DIM, ForwardKernel, padded_dim
 from cute_kernels.attention.kernels.decode.config import Cache
 from cute_kernels.attention.kernels.params import COMMON, Options
@@ -130,7 +131,7 @@ def prepare_kernels(
     They serve all lengths that have the same `typical` one.
     """
     (batch, q_len, heads, dim), (_, k_len, _, v_dim) = q.shape, v.shape
-    if heuristics.decodes(q_len, k_len, options.names):
+    if heuristics.decodes(q_len, k_len, heads // k.shape[2], options.names):
         return decode.prepare_kernels(gpu, q, k, v, Cache(), options, heads_first)
     dim, v_dim, features = padded_dim(dim), padded_dim(v_dim), lists.features_of(options)
     lengths = q_len, k_len = typical(q_len), typical(k_len)
@@ -138,10 +139,12 @@ def prepare_kernels(
         batch = len(options.cu_seqlens_q) - 1
         q_len, k_len = ceil_div(q_len, batch), ceil_div(k_len, batch)
     window = options.window
-    tile = heuristics.choose_forward_tile(
-        gpu, dim, v_dim, q_len, k_len, heads * batch, window, features
-    )
-    tile = overrides.pick(tile, heuristics.all_forward_tiles(gpu, dim, v_dim, features))
+    shape, dims = (batch, heads, q_len, k_len), (dim, v_dim)
+    tile = heuristics.choose_tile(gpu, dims, shape, heads // k.shape[2], window, features)
+    tiles = heuristics.all_forward_tiles(gpu, *dims, features)
+    tile = overrides.pick(tile, (*tiles, *heuristics.all_chunk_tiles(gpu, *dims, features)))
+    if isinstance(tile, ChunkTile):
+        return chunk.prepare_kernels(gpu, q, k, v, Cache(), options, heads_first, tile=tile)
     config = ForwardKernel(dtype_name(q.dtype), dim, v_dim, tile, features)
     kernel = compiler.load(config, gpu.target)
     pick = lists.prepare(gpu, lengths, options, features, (tile.queries, tile.keys), forward=True)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import astuple
 from functools import cache
 
+from cute_kernels.attention.kernels.chunk.config import MIN_BLOCKS, ROUNDS, SPLIT_COST, ChunkTile
 from cute_kernels.attention.kernels.config import BackwardTile, ForwardTile
 from cute_kernels.attention.kernels.decode.config import SUPPORTS, DecodeKernel
 from cute_kernels.attention.kernels.params import OPEN, PLAIN, Features, Window
-from cute_kernels.gemm.blocks.sizes import ceil_div
+from cute_kernels.gemm.blocks.sizes import ceil_div, round_up
 from cute_kernels.runtime.gpu import Gpu
 
 # In narrow heads the exponentials take about as long as the products, and more warpgroups hide them
@@ -32,6 +34,8 @@ LONG_WORK = 5000  # queries that see a key
 # From here on the decode kernels win, which pack heads into a tile and split the keys.
 SHORT_QUERY, LONG_KEYS = 16, 512
 MIN_KEYS = 32  # of a split
+MIN_SAVING = 128 * 128  # in scores; less is not worth the compile of one more kernel
+PLAN_COST = 3  # in blocks: the launches before and after a chunk kernel that the device plans
 
 
 @cache
@@ -198,9 +202,10 @@ def claims(gpu: Gpu, tiles: int, features: Features) -> bool:
     return gpu.arch == 90 and (tiles > gpu.sm_count or "cu_seqlens_q" in features)
 
 
-def decodes(q_len: int, k_len: int, options: Iterable[str]) -> bool:
+def decodes(q_len: int, k_len: int, group: int, options: Iterable[str]) -> bool:
     """Whether a call without a cache takes the decode kernels."""
-    return q_len <= SHORT_QUERY and k_len >= LONG_KEYS and SUPPORTS.issuperset(options)
+    is_short = q_len <= min(SHORT_QUERY, max(64 // group, 1))
+    return is_short and k_len >= LONG_KEYS and SUPPORTS.issuperset(options)
 
 
 def decode_warps(rows: int) -> int:
@@ -218,3 +223,111 @@ def decode_splits(gpu: Gpu, config: DecodeKernel, tiles: int, batch: int, keys: 
 def combine_lanes(splits: int, batch: int) -> int:
     """The more partials a row has, the fewer columns of it one warp merges."""
     return 32 if splits <= 4 * batch else 8 if splits <= 32 * batch else 2
+
+
+def decoded_queries(
+    gpu: Gpu, group: int, itemsize: int, mean: int, options: tuple[str, ...]
+) -> int:
+    """A sequence on a cache takes the decode kernels up to so many queries; they have `mean`.
+
+    In 16 bits Hopper's chunk kernel keeps up with memory too, and so takes a packed step alone.
+    """
+    is_packed = "cu_seqlens_q" in options
+    if not SUPPORTS.issuperset(options[is_packed:]) or (
+        is_packed and gpu.arch == 90 and itemsize == 2
+    ):
+        return 0
+    # Each warp widens all keys for itself, which on Hopper loses to the chunk kernel's producers.
+    has_drafts = 16 < mean * group <= 64 and (gpu.arch == 80 or itemsize == 2)
+    return max((64 if has_drafts else 16) // group, 1)
+
+
+@cache
+def all_chunk_tiles(
+    gpu: Gpu, dim: int, v_dim: int, features: Features, by_tma: bool = True
+) -> tuple[ChunkTile, ...]:
+    if "seed" in features:  # dropout draws its bits for the queries of one head
+        return ()
+    candidates = _chunk_sm90(v_dim) if gpu.arch == 90 else _chunk_sm80(v_dim)
+    usual = next(tile for tile in candidates if tile.smem_bytes(dim, v_dim) <= gpu.smem_limit)
+    is_light = features == features.only("cu_seqlens_q", "cu_seqlens_k", "sinks", "softcap")
+    narrow = _narrow_tiles(gpu, dim, v_dim) if by_tma and is_light else {}
+    return usual, *[ChunkTile(*astuple(tile)[:-1]) for tile in narrow if tile.warps == 12]
+
+
+def _chunk_sm90(v_dim: int) -> Iterator[ChunkTile]:
+    for keys in (128, 96, 64):
+        if 3 * keys // 4 + v_dim // 2 <= 176:  # the producers keep more registers here
+            for stages, q_stages in ((4, 2), (3, 2), (2, 2), (2, 1)):
+                yield ChunkTile(90, 128, keys, 8, stages, q_stages)
+
+
+def _chunk_sm80(v_dim: int) -> Iterator[ChunkTile]:
+    if v_dim <= 128:
+        yield ChunkTile(80, 128, 64 if v_dim <= 64 else 32, 4, 1)
+    yield ChunkTile(80, 128, 64, 8, 1)
+    yield ChunkTile(80, 64, 64, 4, 1)
+
+
+def choose_chunk_tile(
+    gpu: Gpu, dim: int, v_dim: int, tiles: Iterable[ChunkTile], rows: int
+) -> ChunkTile:
+    """For sequences that have so many `rows` on average."""
+    return min(tiles, key=lambda x: round_up(rows or 1, x.queries) / _speed(gpu, dim, v_dim, x))
+
+
+def _speed(gpu: Gpu, dim: int, v_dim: int, tile: ForwardTile) -> float:
+    return {x.queries: s for x, s in _narrow_tiles(gpu, dim, v_dim).items()}.get(tile.queries, 1.0)
+
+
+def chunk_ctas(gpu: Gpu, dim: int, v_dim: int, tile: ForwardTile) -> int:
+    """That run at once."""
+    fit_twice = tile.warps == 4 and 2 * tile.smem_bytes(dim, v_dim) < gpu.smem_limit
+    return gpu.sm_count * (1 + fit_twice)
+
+
+def chunk_splits(tiles: int, blocks: int, ctas: int) -> tuple[int, float]:
+    """Of each of so many equal tiles, and the time in blocks that they then take."""
+
+    def time(splits: int) -> float:
+        each = ceil_div(blocks, splits) + 1 + SPLIT_COST * (splits > 1)
+        return ceil_div(tiles * splits, ctas) * each + SPLIT_COST * (splits > 1)
+
+    fitting = [min(rounds * ctas // tiles, blocks // MIN_BLOCKS) for rounds in range(ROUNDS + 1)]
+    best = min((max(splits, 1) for splits in fitting), key=time)
+    return best, time(best)
+
+
+def choose_tile(
+    gpu: Gpu,
+    dims: tuple[int, int],
+    shape: tuple[int, int, int, int],
+    group: int,
+    window: Window,
+    features: Features,
+) -> ForwardTile:
+    """For a call without a cache, of (batch, heads, q_len, k_len): the forward's, or a `ChunkTile`.
+
+    Packed sequences give their mean lengths.
+    """
+    (batch, heads, q_len, k_len), is_packed = shape, "cu_seqlens_q" in features
+    usual = choose_forward_tile(gpu, *dims, q_len, k_len, batch * heads, window, features)
+    if not (tiles := all_chunk_tiles(gpu, *dims, features)):
+        return usual
+    shared = choose_chunk_tile(gpu, *dims, tiles, q_len * group)
+    keys = max(math.ceil(_mean_keys(q_len, k_len, window)), 1)
+
+    def time(tile: ForwardTile, rows: int, count: int, may_split: bool) -> float:
+        """In the time that an SM takes for one score. Both get the same blocks."""
+        each = max(rows / tile.queries + 0.5, 1) if is_packed else ceil_div(rows, tile.queries)
+        count, blocks = math.ceil(count * each), ceil_div(keys, shared.keys)
+        ctas = chunk_ctas(gpu, *dims, tile)
+        steps = ceil_div(count, ctas) * (blocks + 1.0)
+        if may_split:
+            steps = chunk_splits(count, blocks, ctas)[1] + PLAN_COST * is_packed
+        return steps * tile.queries * shared.keys * ctas / gpu.sm_count / _speed(gpu, *dims, tile)
+
+    # Only the forward skips the blocks that a tensor hides.
+    margin = 0.5 if "block_lists" in features else 0.9
+    limit = margin * time(usual, q_len, batch * heads, may_split=False) - MIN_SAVING
+    return shared if time(shared, q_len * group, batch * heads // group, True) < limit else usual

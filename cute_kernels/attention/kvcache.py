@@ -4,7 +4,6 @@ A call that appends is another op than one that only reads, and passes the scale
 apart from the static ones. So a tracer is told of no mutation but those that happen.
 """
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, SupportsFloat, SupportsIndex, overload
 
@@ -13,44 +12,34 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from cute_kernels import reference
-from cute_kernels.attention import decode, to_reference
-from cute_kernels.attention.api import ScoreOptions
+from cute_kernels.attention import kvcache_launch, to_reference
+from cute_kernels.attention.api import ScoreOptions, check_bound
 from cute_kernels.attention.forward import results_of
-from cute_kernels.attention.kernels.config import AppendKernel, threads_for
 from cute_kernels.attention.kernels.decode.config import Cache
-from cute_kernels.attention.kernels.params import Options
+from cute_kernels.attention.kernels.params import OP_FIELDS, ROTARY, Options
 from cute_kernels.attention.kvcache_checks import (
     FACTORS,
     Operands,
+    batch_of,
+    check_packed,
+    check_rotary,
     check_shapes,
+    check_tree,
     validate,
     written_factors,
 )
-from cute_kernels.attention.options import (
-    SCHEMA,
-    check_scale,
-    checked,
-    common,
-    default_scale,
-    key_of,
-    with_rank,
-)
-from cute_kernels.attention.repack import for_kernels, widened
-from cute_kernels.gemm.blocks.quantize.config import PIECE
-from cute_kernels.gemm.blocks.sizes import round_up
+from cute_kernels.attention.kvcache_launch import MAX_INDEX
+from cute_kernels.attention.options import SCHEMA, check_scale, checked, common, key_of, with_rank
 from cute_kernels.reference.attention import Causal, Sides
-from cute_kernels.reference.kvcache import capacity_of
-from cute_kernels.runtime import compiler
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import autocast, is_plain, refuse_gradients
 from cute_kernels.runtime.gpu import Gpu
-from cute_kernels.runtime.layout import ALIGNMENT
 from cute_kernels.runtime.op import Op, define_op
-from cute_kernels.runtime.plans import Launch, Result, dtype_name, signature
-from cute_kernels.runtime.staging import has_aligned_rows
+from cute_kernels.runtime.plans import Launch, Result, signature
 
-MAX_INDEX = 2**31 - 1
-_NAMES = (*Operands._fields, "cache_seqlens", *Cache._fields[1:], "alibi_slopes", "sinks")
+_OTHERS = "alibi_slopes", "sinks", "cu_seqlens_q", "tree_mask", "rotary_cos", "rotary_sin", "out"
+_NAMES = (*Operands._fields, "cache_seqlens", *Cache._fields[1:], *_OTHERS)
+_OFFSETS = Options._fields.index("cu_seqlens_q")
 
 Call = tuple[Operands, Cache, Sequence[Any]]  # the last are the first fields of `Options`
 
@@ -63,6 +52,13 @@ class CacheOptions(ScoreOptions, total=False):
     v_scale: Tensor | None
     k_zero: Tensor | None
     v_zero: Tensor | None
+    cu_seqlens_q: Tensor | None
+    max_seqlen_q: SupportsIndex | None
+    tree_mask: Tensor | None
+    rotary_cos: Tensor | None
+    rotary_sin: Tensor | None
+    rotary_interleaved: bool
+    out: Tensor | None
 
 
 @overload
@@ -120,6 +116,13 @@ def flash_attention_kvcache(
     alibi_slopes: Tensor | None = None,
     softcap: SupportsFloat | None = None,
     sinks: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: SupportsIndex | None = None,
+    tree_mask: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    rotary_interleaved: bool = False,
+    out: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Writes `k` and `v`, if given, after each sequence's cached tokens, then attends to them all.
@@ -143,6 +146,17 @@ def flash_attention_kvcache(
         k_zero, v_zero: int8, likewise, for an int8 cache. They are computed if their scale is.
         causal, scale, window, alibi_slopes, softcap, sinks, return_lse: as `flash_attention` has
             them, for each sequence with its own length after the append.
+        cu_seqlens_q: (batch + 1,) integers on `q`'s device. With them `q`, `k`, `v` and the output
+            are (tokens, heads, dim), and sequence `i` has the tokens from offset `i` up to offset
+            `i + 1`. The LSE is (heads, tokens). Tokens outside every sequence give 0 and -inf.
+        max_seqlen_q: a bound on their lengths. The kernels do not need it.
+        tree_mask: bool or 0/1, (batch, q_len, q_len), or for packed tokens (tokens, columns). A row
+            says which of its sequence's last `q_len` keys that query sees, besides all earlier
+            ones. It replaces `causal`. A sequence with more queries than columns is causal.
+        rotary_cos, rotary_sin: (positions, pairs). They turn the first `2 * pairs` elements of
+            each head of `q` and `k`, by the token's position in the cache.
+        rotary_interleaved: whether a pair is two neighbours, or has one element in each half.
+        out: where to write the output.
 
     Returns:
         (batch, q_len, heads, v_dim), in `q`'s dimension order in memory. A query that sees no key
@@ -151,20 +165,35 @@ def flash_attention_kvcache(
     fields = common(causal, scale, window, False)
     if not (isinstance(q, Tensor) and isinstance(k_cache, Tensor) and isinstance(v_cache, Tensor)):
         check_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
-    lengths = cache_seqlens if isinstance(cache_seqlens, Tensor) else _filled(q, cache_seqlens)
     operands = Operands(q, k_cache, v_cache, k, v)
+    lengths = cache_seqlens if isinstance(cache_seqlens, Tensor) else None
     cache = Cache(lengths, page_table, k_scale, v_scale, k_zero, v_zero)
-    arguments = *operands, *cache, alibi_slopes, sinks
+    others = alibi_slopes, sinks, cu_seqlens_q, tree_mask, rotary_cos, rotary_sin, out
+    arguments = *operands, *cache, *others
     plain = is_plain(*[x for x in arguments if x is not None])  # not if one of them is no tensor
     if not plain:
         named = {name: x for name, x in zip(_NAMES, arguments, strict=True) if x is not None}
         check_tensors(**named)
         refuse_gradients("flash_attention_kvcache", **named)
         operands = _autocast(operands)
+    if max_seqlen_q is not None:
+        check_bound("max_seqlen_q", max_seqlen_q)
+    if cu_seqlens_q is not None:
+        check_packed(operands, cu_seqlens_q, out)
+        q, new = operands.q.unsqueeze(0), [x if x is None else x.unsqueeze(0) for x in operands[3:]]
+        operands = Operands(q, k_cache, v_cache, *new)
+    if lengths is None:
+        cache = cache._replace(lengths=_filled(q, cache_seqlens, cu_seqlens_q))
     if not (alibi_slopes is None and softcap is None and sinks is None):
         check_shapes(q, k_cache, v_cache)
-        options = Options(*fields, alibi_slopes=alibi_slopes, softcap=softcap, sinks=sinks)
-        fields = checked(operands.q, k_cache, options)
+        scores = {"alibi_slopes": alibi_slopes, "softcap": softcap, "sinks": sinks}
+        fields = checked(operands.q, k_cache, Options(*fields, cu_seqlens_q=cu_seqlens_q, **scores))
+    elif cu_seqlens_q is not None:
+        fields = *fields, *[None] * (_OFFSETS - len(fields)), cu_seqlens_q.int()
+    if not (tree_mask is None and rotary_cos is None and rotary_sin is None):
+        check_shapes(q, k_cache, v_cache)
+        fields = _with_tree(arguments[0], Options(*fields), tree_mask)
+        fields = _with_rotary(q, fields, rotary_cos, rotary_sin, rotary_interleaved)[:OP_FIELDS]
     if k is None and v is None:
         op, inputs = read, (*operands[:3], *cache, *fields)
     elif k is None or v is None:
@@ -175,19 +204,49 @@ def flash_attention_kvcache(
             append,
             (*operands, *cache[:2], *_static_then_written(operands, cache), *fields),
         )
-    if plain:
-        return op.run(*inputs) if return_lse else op.run_first(*inputs)
-    results = op(*inputs)
-    return results if return_lse else results[0]
+    if out is not None:
+        whole = out if cu_seqlens_q is None else out.unsqueeze(0)
+        results = (op.run_into if plain else op.into)(whole, *inputs, first_only=not return_lse)
+    elif plain:
+        results = op.run(*inputs) if return_lse else op.run_first(*inputs)
+    else:
+        results = op(*inputs) if return_lse else op(*inputs)[0]
+    if cu_seqlens_q is None:
+        return results
+    out = (results[0] if return_lse else results).squeeze(0) if out is None else out
+    return (out, results[1].squeeze(0)) if return_lse else out
 
 
-def _filled(q: Tensor, length: Any) -> Tensor:
+def _with_tree(q: Tensor, options: Options, tree_mask: Tensor | None) -> Options:
+    if tree_mask is None:
+        return options
+    check_tree(tree_mask, q)
+    if tree_mask.shape[-1] == 0:
+        return options._replace(causal="bottom_right")
+    return options._replace(causal="none", tree_mask=with_rank(tree_mask.bool(), 3))
+
+
+def _with_rotary(q: Tensor, options: Options, cos: Any, sin: Any, interleaved: bool) -> Options:
+    if cos is None and sin is None:
+        return options
+    check_rotary(cos, sin, q)
+    if cos.shape[1] == 0:
+        return options
+    if cos.dtype == torch.float64 != q.dtype:
+        cos, sin = cos.float(), sin.float()
+    return options._replace(
+        rotary_cos=cos, rotary_sin=sin, rotary_interleaved=1 if interleaved else None
+    )
+
+
+def _filled(q: Tensor, length: Any, cu_seqlens_q: Tensor | None) -> Tensor:
     if not isinstance(length, (int, torch.SymInt)):
         number = length.item() if getattr(length, "ndim", None) == 0 else None  # from NumPy
         if not isinstance(number, (int, torch.SymInt)):
             raise TypeError(f"cache_seqlens is {length!r}; it must be a tensor or an integer")
         length = number
-    return q.new_full(q.shape[:1], min(max(length, 0), MAX_INDEX), dtype=torch.int32)
+    shape = q.shape[:1] if cu_seqlens_q is None else (batch_of(q, cu_seqlens_q),)
+    return q.new_full(shape, min(max(length, 0), MAX_INDEX), dtype=torch.int32)
 
 
 def _autocast(operands: Operands) -> Operands:
@@ -232,7 +291,7 @@ def _define(name: str, tensors: str, to_call: Callable[[Sequence[Any]], Call]) -
         return *[x if x is None else signature(x) for x in inputs[:count]], key_of(*inputs[count:])
 
     def prepare(gpu: Gpu, out: Tensor, lse: Any, *inputs: Any) -> Launch:
-        launch = _prepare(gpu, *to_call(inputs))
+        launch = kvcache_launch.prepare(gpu, out, *to_call(inputs))
         return lambda out, lse, *inputs: launch(out, lse, *to_call(inputs))
 
     return define_op(
@@ -248,126 +307,22 @@ def _define(name: str, tensors: str, to_call: Callable[[Sequence[Any]], Call]) -
 
 
 def _check(operands: Operands, cache: Cache, fields: Sequence[Any]) -> list[Result]:
-    validate(operands, cache)
+    validate(operands, cache, Options(*fields))
     check_scale(fields[1])
     return results_of(operands.q, operands.v_cache)
 
 
 def _reference(operands: Operands, cache: Cache, fields: Sequence[Any]) -> Any:
-    named = operands._asdict() | cache._asdict() | to_reference.keywords(Options(*fields))
-    return reference.flash_attention_kvcache(
+    options = Options(*fields)
+    named = operands._asdict() | cache._asdict() | to_reference.keywords(options)
+    named |= {name: getattr(options, name) for name in ("cu_seqlens_q", "tree_mask", *ROTARY)}
+    is_packed = options.cu_seqlens_q is not None
+    if is_packed:
+        named |= {x: named[x][0] for x in ("q", "k", "v", "tree_mask") if named[x] is not None}
+    results = reference.flash_attention_kvcache(
         cache_seqlens=named.pop("lengths"), **named, return_lse=True
     )
-
-
-def _prepare(gpu: Gpu, operands: Operands, given: Cache, fields: Sequence[Any]) -> Launch:
-    """The launch takes the results and a `Call`."""
-    cache, k = _converted(given), operands.k
-    converts = any(x is not y for x, y in zip(given, cache, strict=True))
-    capacity = capacity_of(operands.k_cache, cache.page_table)
-    added = 0 if k is None else min(k.shape[1], capacity)
-    write = None
-    attend: Launch = _see_nothing
-    if k is not None and added and 0 not in operands.k_cache.shape[:3] + k.shape[:1]:
-        write = _prepare_append(gpu, operands, cache, written_factors(operands, given))
-    if capacity and 0 not in operands.q.shape[:3]:
-        attend = _prepare_attend(gpu, operands, cache, added, Options(*fields))
-    if not (converts or write):
-        return attend
-
-    def launch(out: Tensor, lse: Any, operands: Operands, cache: Cache, fields: Any) -> None:
-        if converts:
-            cache = _converted(cache)
-        if write:
-            write(operands, cache)
-        attend(out, lse, operands, cache, fields)
-
-    return launch
-
-
-def _converted(cache: Cache) -> Cache:
-    indices = [x if x is None else _as_int32(x.resolve_neg()) for x in cache[:2]]
-    return Cache(*indices, *[x if x is None else with_rank(x.resolve_neg(), 4) for x in cache[2:]])
-
-
-def _as_int32(indices: Tensor) -> Tensor:
-    """An index that is out of range stays so."""
-    return indices if indices.dtype == torch.int32 else indices.clamp(-1, MAX_INDEX).int()
-
-
-def _prepare_append(
-    gpu: Gpu, operands: Operands, cache: Cache, written: tuple[str, ...]
-) -> Callable[[Operands, Cache], None]:
-    q, k_cache, v_cache, *_ = operands
-    tensors = [x for x in operands[1:] if x is not None]
-    config = AppendKernel(
-        dtype_name(q.dtype),
-        dtype_name(k_cache.dtype),
-        gpu.arch,
-        cache.names,
-        written,
-        vectors=all(has_aligned_rows(x) and x.shape[3] % PIECE == 0 for x in tensors),
-        fp8_instructions=gpu.fp8_cores and k_cache.dtype not in (q.dtype, torch.int8),
-    )
-    kernel, quantizes = compiler.load(config, gpu.target), config.quantizes
-    group_threads = threads_for(max(k_cache.shape[3], v_cache.shape[3]))
-    negated = any(x.is_neg() for x in tensors)
-
-    def write(operands: Operands, cache: Cache) -> None:
-        caches = operands[1:3]
-        new: tuple[Any, ...] = operands[3:]
-        if negated:
-            new = tuple([x.resolve_neg() for x in new])
-        raw = tuple([x.view(torch.uint8) for x in caches]) if quantizes else caches
-        kernel(*new, raw, tuple([x for x in cache if x is not None]), group_threads)
-
-    return write
-
-
-def _prepare_attend(
-    gpu: Gpu, operands: Operands, cache: Cache, added: int, options: Options
-) -> Launch:
-    tensors, default, pageless = operands[:3], default_scale(operands.q), not len(operands.k_cache)
-    if pageless:
-        tensors, cache = _one_page_of_zeros(operands, cache)
-    # Columns of zeros in q cancel those of the keys, whatever their zero points.
-    step = ALIGNMENT // tensors[1].itemsize
-    dims = [round_up(max(x.shape[3], 1), step) for x in tensors]
-    q, k, v = (x.new_empty(()).expand(*x.shape[:3], dims[i]) for i, x in enumerate(tensors))
-    repacked = [
-        i for i, x in enumerate(tensors) if x.shape[3] != dims[i] or not has_aligned_rows(x)
-    ]
-    kernels = decode.prepare_kernels(gpu, q, k, v, cache, options)
-    convert, no_lse = for_kernels(options), q.new_empty((0, 0, 0), dtype=torch.float32)
-    valueless = operands.v_cache.shape[3] == 0
-
-    def attend(out: Tensor, lse: Any, operands: Operands, cache: Cache, fields: Any) -> None:
-        tensors: Sequence[Tensor] = operands[:3]
-        if pageless:
-            tensors, cache = _one_page_of_zeros(operands, cache)
-        if repacked:
-            tensors = [widened(x, dims[i]) if i in repacked else x for i, x in enumerate(tensors)]
-        if valueless:
-            out = out.new_empty((*out.shape[:3], dims[2]))
-        lse, scale = no_lse if lse is None else lse, default if fields[1] is None else fields[1]
-        kernels(*tensors, out, lse, scale, convert and convert(fields), cache, added)
-
-    return attend
-
-
-def _one_page_of_zeros(
-    operands: Operands, cache: Cache
-) -> tuple[tuple[Tensor, Tensor, Tensor], Cache]:
-    """Stands in for a cache without pages, where every index is out of range."""
-    q = operands.q
-    k, v = (q.new_zeros((1, *x.shape[1:])) for x in operands[1:3])
-    return (q, k, v), Cache(cache.lengths, cache.page_table)
-
-
-def _see_nothing(out: Tensor, lse: Tensor | None, *call: Any) -> None:
-    out.zero_()
-    if lse is not None:
-        lse.fill_(-math.inf)
+    return [x[None] for x in results] if is_packed else results
 
 
 _CACHE = "Tensor lengths, " + ", ".join(f"Tensor? {name}" for name in Cache._fields[1:])

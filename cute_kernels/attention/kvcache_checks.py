@@ -7,14 +7,15 @@ from torch import Tensor
 
 from cute_kernels.attention.kernels.config import MAX_DIM, MAX_ROWS
 from cute_kernels.attention.kernels.decode.config import Cache
-from cute_kernels.attention.kernels.params import OPEN
-from cute_kernels.attention.options import check_broadcast, check_kind
+from cute_kernels.attention.kernels.params import OPEN, Options
+from cute_kernels.attention.options import KINDS, check_broadcast, check_kind
 from cute_kernels.reference.kvcache import capacity_of, is_per_token
 from cute_kernels.reference.quantize import LARGEST
 from cute_kernels.runtime.checks import check_operands
 
 FACTORS = Cache._fields[2:]  # the scales and zero points
 _INDICES = (torch.int32, torch.int64)
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Operands(NamedTuple):
@@ -25,13 +26,14 @@ class Operands(NamedTuple):
     v: Tensor | None
 
 
-def validate(operands: Operands, cache: Cache) -> None:
+def validate(operands: Operands, cache: Cache, options: Options) -> None:
+    """Packed tokens come as a batch of one."""
     q, k_cache, v_cache, k, v = operands
     check_operands(q=q)
     check_kind("k_cache", k_cache, q, (q.dtype, *LARGEST))
     check_kind("v_cache", v_cache, q, (k_cache.dtype,))
     check_shapes(q, k_cache, v_cache)
-    _check_indices(q, k_cache, cache)
+    _check_indices(q, k_cache, cache, batch_of(q, options.cu_seqlens_q))
     _check_factors("k", q, k_cache, cache.k_scale, cache.k_zero)
     _check_factors("v", q, v_cache, cache.v_scale, cache.v_zero)
     if k is None or v is None:
@@ -39,6 +41,54 @@ def validate(operands: Operands, cache: Cache) -> None:
     check_operands(q=q, k=k, v=v)
     _check_new("k", k, q, k, k_cache, cache.k_scale, cache.k_zero)
     _check_new("v", v, q, k, v_cache, cache.v_scale, cache.v_zero)
+
+
+def batch_of(q: Tensor, cu_seqlens_q: Tensor | None) -> int:
+    return q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
+
+
+def check_packed(operands: Operands, cu_seqlens_q: Tensor, out: Tensor | None) -> None:
+    q, _, _, k, v = operands
+    check_kind("cu_seqlens_q", cu_seqlens_q, q, KINDS["integers"].dtypes)
+    if cu_seqlens_q.ndim != 1 or cu_seqlens_q.shape[0] == 0:
+        raise ValueError(
+            f"cu_seqlens_q has shape {tuple(cu_seqlens_q.shape)}; it must be (sequences + 1,)"
+        )
+    for name, x in ("q", q), ("k", k), ("v", v), ("out", out):
+        if x is not None and (x.ndim != 3 or x.shape[0] != q.shape[0]):
+            raise ValueError(
+                f"{name} has shape {tuple(x.shape)}; with cu_seqlens_q it must be "
+                f"(tokens, heads, dim){', with the tokens of q' * (name != 'q')}"
+            )
+
+
+def check_tree(tree_mask: Tensor, q: Tensor) -> None:
+    """`q` is as the caller gave it, packed or not."""
+    check_kind("tree_mask", tree_mask, q, KINDS["flags"].dtypes)
+    shape, square = tuple(tree_mask.shape), (q.shape[1], q.shape[1])
+    if q.ndim == 3 and (len(shape) != 2 or shape[0] != q.shape[0]):
+        wanted = f"(tokens, max_seqlen_q) with the {q.shape[0]} tokens of q"
+    elif q.ndim == 4 and shape != (q.shape[0], *square) and shape != (1, *square):
+        wanted = f"(batch, q_len, q_len) = {(q.shape[0], *square)}"
+    else:
+        return
+    raise ValueError(f"tree_mask has shape {shape}; it must be {wanted}")
+
+
+def check_rotary(cos: Tensor | None, sin: Tensor | None, q: Tensor) -> None:
+    if cos is None or sin is None:
+        given, missing = ("sin", "cos") if cos is None else ("cos", "sin")
+        raise ValueError(
+            f"rotary_{given} is given but rotary_{missing} is None; pass both or neither"
+        )
+    check_kind("rotary_cos", cos, q, _FLOATS)
+    check_kind("rotary_sin", sin, q, (cos.dtype,))
+    most = q.shape[-1] // 2
+    if cos.ndim != 2 or sin.shape != cos.shape or cos.shape[0] == 0 or cos.shape[1] > most:
+        raise ValueError(
+            f"rotary_cos has shape {tuple(cos.shape)} and rotary_sin {tuple(sin.shape)}; both must "
+            f"be (positions, pairs), with a position or more and at most {most} pairs"
+        )
 
 
 def check_shapes(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
@@ -64,8 +114,8 @@ def _shape_problem(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> str | None:
     return None
 
 
-def _check_indices(q: Tensor, k_cache: Tensor, cache: Cache) -> None:
-    batch, lengths, table = q.shape[0], cache.lengths, cache.page_table
+def _check_indices(q: Tensor, k_cache: Tensor, cache: Cache, batch: int) -> None:
+    lengths, table = cache.lengths, cache.page_table
     check_kind("cache_seqlens", lengths, q, _INDICES)
     if lengths.shape != (batch,):
         raise ValueError(

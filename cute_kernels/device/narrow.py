@@ -27,7 +27,14 @@ def even_and_odd(dtype: str, wide: Any, word: Int32, fp8_cores: bool) -> list[In
             subtract(wide, *(masked_or(x, mask, 0x4300_4300) for mask in (0x7F_007F, 0x80_0080)))
             for x in (word, word >> 8)
         ]
-    word, is_e4m3 = permute(word, 0, 0x3120), dtype == "float8_e4m3fn"
+    return low_and_high(dtype, wide, permute(word, 0, 0x3120), fp8_cores)
+
+
+def low_and_high(dtype: str, wide: Any, word: Int32, fp8_cores: bool) -> list[Int32]:
+    """Likewise bytes 0 and 1, and bytes 2 and 3."""
+    if dtype == "int8":
+        return even_and_odd(dtype, wide, permute(word, 0, 0x3120), fp8_cores)
+    is_e4m3 = dtype == "float8_e4m3fn"
     halves = [fp8_to_halves(is_e4m3, word, first, fp8_cores) for first in (0, 2)]
     if wide is Float16:
         return halves

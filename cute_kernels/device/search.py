@@ -28,12 +28,13 @@ def locate(size: Size, count: Index, position: Index) -> tuple[Int32, Int32]:
         first, before = first + 32, through
         own = select(first + ptx.lane() < count, size(first + ptx.lane()), 0)
         through += ptx.over_warp("add", own)
-    passed = before + _running_sum(own) <= position
+    passed = before + running_sum(own) <= position
     item = first + ptx.over_warp("add", Int32(passed))
     return item, before + ptx.over_warp("add", select(passed, own, 0))
 
 
-def _running_sum(value: Int32) -> Int32:
+def running_sum(value: Int32) -> Int32:
+    """Of this lane's value and those of the lanes before it."""
     for distance in (1, 2, 4, 8, 16):
         earlier = cute.arch.shuffle_sync_up(value, distance, mask_and_clamp=0)
         value += select(ptx.lane() >= distance, earlier, 0)

@@ -196,7 +196,7 @@ def attend_packed(
 
 
 def seen_keys(q_len: int, k_len: int, rule: Rule, device: torch.device) -> Tensor:
-    """(1, k_len): those that some query sees, under a rule without tensor masks."""
+    """(1, k_len): those that some query sees. The rule may have one mask, of 2 dimensions."""
     return _visible(_distance(q_len, k_len, rule.causal, device), rule).any(0, keepdim=True)
 
 

@@ -1,6 +1,8 @@
 """What `flash_attention_kvcache` computes, one sequence at a time."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple, SupportsFloat, SupportsIndex
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from cute_kernels.reference.attention import Causal, Rule, Sides, attend, seen_keys
 from cute_kernels.reference.quantize import LARGEST, quantize
+from cute_kernels.reference.rotary import rotate
 
 Rows = tuple[Tensor, Tensor]  # each token's page, and its slot there
 
@@ -31,15 +34,24 @@ def flash_attention_kvcache(
     alibi_slopes: Tensor | None = None,
     softcap: SupportsFloat | None = None,
     sinks: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: SupportsIndex | None = None,
+    tree_mask: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    rotary_interleaved: bool = False,
+    out: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Writes `k` and `v` after the cached tokens, then runs `flash_attention` on each sequence."""
-    (batch, q_len, heads, _), (pages, page_size) = q.shape, k_cache.shape[:2]
+    spans = _spans(q, cu_seqlens_q)
+    batch, heads, (pages, page_size) = len(spans), q.shape[-2], k_cache.shape[:2]
     sides = _Side(k_cache, k_scale, k_zero), _Side(v_cache, v_scale, v_zero)
     capacity, wide = capacity_of(k_cache, page_table), torch.promote_types(q.dtype, torch.float32)
     table = torch.arange(batch, device=q.device)[:, None] if page_table is None else page_table
-    starts = torch.as_tensor(cache_seqlens).long().clamp(0, capacity).expand(batch)
-    ends = (starts + (0 if k is None else k.shape[1])).clamp(max=capacity).tolist()
+    starts = torch.as_tensor(cache_seqlens).long().clamp(0, capacity).expand(batch).tolist()
+    added = [0 if k is None else len(k[span]) for span in spans]
+    ends = [min(start + count, capacity) for start, count in zip(starts, added, strict=True)]
 
     def locate(i: int, start: int) -> tuple[Rows, Tensor]:
         """The rows of those tokens whose page exists, and their distances from `start`."""
@@ -48,23 +60,50 @@ def flash_attention_kvcache(
         (found,) = ((page >= 0) & (page < pages)).nonzero(as_tuple=True)
         return (page[found], positions[found] % page_size), found
 
-    if k is not None and v is not None:
-        for i, start in enumerate(starts.tolist()):
-            rows, found = locate(i, start)
-            for side, new in zip(sides, (k, v), strict=True):
-                side.write(rows, new[i, found])
+    def rotated(x: Tensor, first: int) -> Tensor:
+        if rotary_cos is None or rotary_sin is None:
+            return x
+        positions = first + torch.arange(len(x), device=q.device)
+        return rotate(x, rotary_cos, rotary_sin, positions, bool(rotary_interleaved))
 
-    out = q.new_empty((batch, q_len, heads, v_cache.shape[3]))
-    lse = q.new_empty((batch, heads, q_len), dtype=wide)
-    for i, end in enumerate(ends):
-        rows, found = locate(i, 0)
+    if k is not None and v is not None:
+        for i, (span, start) in enumerate(zip(spans, starts, strict=True)):
+            rows, found = locate(i, start)
+            for side, new in zip(sides, (rotated(k[span], start), v[span]), strict=True):
+                side.write(rows, new[found])
+
+    result = q.new_zeros((*q.shape[:-1], v_cache.shape[3]))
+    lse = q.new_full((*q.shape[:-3], heads, q.shape[-3]), -torch.inf, dtype=wide)
+    for i, (span, end) in enumerate(zip(spans, ends, strict=True)):
+        (rows, found), q_len = locate(i, 0), len(q[span])
         keys, values = (q.new_zeros((1, end, *x.values.shape[2:]), dtype=wide) for x in sides)
         keys[0, found], values[0, found] = (side.read(rows, wide) for side in sides)
         slopes = None if alibi_slopes is None else alibi_slopes.expand(batch, heads)[i]
         rule = Rule(causal, scale, window, alibi_slopes=slopes, softcap=softcap, sinks=sinks)
+        if tree_mask is not None:
+            rule = _under_tree(rule, tree_mask.expand(*q.shape[:-2], -1)[span], end)
         rule = replace(rule, kv_valid=seen_keys(q_len, end, rule, q.device))  # others may be NaN
-        out[i : i + 1], lse[i : i + 1] = attend(q[i : i + 1], keys, values, rule)
-    return (out, lse) if return_lse else out
+        own, own_lse = attend(rotated(q[span], end - q_len)[None], keys, values, rule)
+        result[span], lse.mT[span] = own[0], own_lse[0].mT
+    result = result if out is None else out.copy_(result)
+    return (result, lse) if return_lse else result
+
+
+def _spans(q: Tensor, offsets: Tensor | None) -> Sequence[int | slice]:
+    """What picks each sequence's tokens."""
+    if offsets is None:
+        return range(len(q))
+    return [slice(*x) for x in pairwise(offsets.clamp(0, len(q)).cummax(0).values.tolist())]
+
+
+def _under_tree(rule: Rule, tree: Tensor, k_len: int) -> Rule:
+    """`tree` has a row for each query."""
+    q_len, columns = tree.shape
+    if q_len > columns:
+        return replace(rule, causal=True)
+    earlier = tree.new_ones((q_len, k_len), dtype=torch.bool)
+    mask = torch.cat([earlier, tree[:, :q_len].bool()], 1)[:, q_len:]
+    return replace(rule, causal=False, attn_mask=mask)
 
 
 def capacity_of(values: Tensor, page_table: Tensor | None) -> int:

@@ -32,9 +32,10 @@ def test_streams_cover_every_block_once_and_parts_have_their_own_slots(sizes, sp
 
 @pytest.mark.parametrize("target", ["sm_90", "sm_86"])
 @pytest.mark.parametrize(
-    "q_len, k_len, decodes", [(1, 512, True), (16, 900, True), (17, 900, False), (1, 100, False)]
+    "q_len, k_len, kernels",
+    [(1, 512, "decode"), (16, 900, "decode"), (17, 9000, "chunk"), (1, 100, "list forward")],
 )
-def test_short_queries_take_the_decode_kernels(target, q_len, k_len, decodes, monkeypatch):
+def test_short_queries_split_their_keys(target, q_len, k_len, kernels, monkeypatch):
     launched = []
     monkeypatch.setattr(plans, "gpu_for", lambda device: TARGETS[target])
     monkeypatch.setattr(compiler, "load", checking_load(launched))
@@ -44,7 +45,7 @@ def test_short_queries_take_the_decode_kernels(target, q_len, k_len, decodes, mo
     ck.flash_attention(q, k, k, softcap=5.0, sinks=heads, alibi_slopes=heads, kv_valid=valid)
     plans.PLANS.clear()
     names = [config.name.split("_")[1] for config in launched]
-    assert names == (["decode"] if decodes else ["list", "forward"])
+    assert names == kernels.split()
 
 
 @on("native", "sm_86")

@@ -29,7 +29,8 @@ class Product:
     name = "tile_product"
 
     def mma(self, warp):
-        module = importlib.import_module(self.attention.program.partition(":")[0])
+        name = self.attention.program.partition(":")[0].replace("forward.sm90", "forward.consumer")
+        module = importlib.import_module(name)
         return module.products(self.attention, warp)[self.index]
 
     @property

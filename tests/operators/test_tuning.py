@@ -120,7 +120,7 @@ def test_a_gemm_is_tuned_among_its_compiled_kernels(card):
 
 
 def test_a_call_with_one_candidate_is_not_timed(card, tuned):
-    op = operator_for(ck.AttentionConfig(heads=1, dim=256), GPU, tune=True)
+    op = operator_for(ck.AttentionConfig(heads=1, dim=256, dropout_p=0.5), GPU, tune=True)
     assert len(card.launched(op, *[torch.zeros(1, 99, 1, 256).bfloat16()] * 3)) == 1
     assert not tuned.exists()
 

@@ -12,11 +12,14 @@ from typing import Any
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, const_expr, cute
 
+from cute_kernels.attention.kernels.arguments import fake_aux
 from cute_kernels.attention.kernels.config import AppendKernel
 from cute_kernels.attention.kernels.decode.config import Cache
 from cute_kernels.attention.kernels.paged_kv import fake_cache
+from cute_kernels.attention.kernels.rotary import Rotary
+from cute_kernels.attention.kernels.seqlen import Sequences
 from cute_kernels.device import gmem, ptx
-from cute_kernels.device.integers import Divisor, Flag, Index, clamp, select
+from cute_kernels.device.integers import Divisor, Flag, Index, maximum, select
 from cute_kernels.device.launch import launch
 from cute_kernels.device.pipeline import follow_previous_kernel
 from cute_kernels.device.smem import SharedMemory
@@ -52,7 +55,7 @@ class Append:
         config = self.config
         dtypes = config.dtype, "uint8" if config.quantizes else config.dtype
         new, caches = (tuple(gmem.fake_tensor(x, 4, align=1) for _ in "kv") for x in dtypes)
-        return *new, caches, fake_cache(config.cache), Int32(0)
+        return *new, caches, fake_cache(config.cache), Int32(0), fake_aux(config.features)
 
     @cute.jit
     def __call__(
@@ -62,12 +65,13 @@ class Append:
         caches: tuple,
         fields: tuple,
         group_threads: Int32,
+        aux: Any,
         stream: CUstream,
     ) -> None:
         groups = ThreadGroups.of(group_threads, k.shape[:3])
         launch(
             self.kernel,
-            ((k, v), caches, fields, groups, Divisor.of(caches[0].shape[1])),
+            ((k, v), caches, (fields, aux), groups, Divisor.of(caches[0].shape[1])),
             self.config.name,
             ctas=groups.blocks,
             threads=SHARED_BLOCK,
@@ -78,27 +82,31 @@ class Append:
 
     @cute.kernel
     def kernel(
-        self, new: tuple, caches: tuple, fields: tuple, groups: ThreadGroups, page_size: Divisor
+        self, new: tuple, caches: tuple, given: tuple, groups: ThreadGroups, page_size: Divisor
     ) -> None:
         member = groups.member(cute.arch.block_idx()[0], cute.arch.thread_idx()[0])
         if const_expr(self.config.arch == 90):
             follow_previous_kernel()
         source = Place(member.cell, member.rank, member.active)
-        self.append(new, caches, fields, source, groups.size.value, page_size)
+        self.append(new, caches, given, source, groups.size.value, page_size)
 
     def append(
         self,
         new: Sequence[cute.Tensor],
         caches: Sequence[cute.Tensor],
-        fields: Sequence[cute.Tensor],
+        given: tuple[Any, Any],
         source: Place,
         group_threads: Int32,
         page_size: Divisor,
     ) -> None:
-        config = self.config
-        cache = Cache(**dict(zip(config.cache, fields, strict=True)))
+        config, options = self.config, self.config.features.restore(given[1])
+        cache = Cache.restore(config.cache, given[0])
         pieces = [self.quantizer(None).load(x, source.footprint(x))[0] for x in new]
-        place = _destination(source, cache, caches[0].shape[0], page_size)
+        capacity = page_size.value * (1 if cache.page_table is None else cache.page_table.shape[1])
+        sequences = Sequences.of(new[0].shape, capacity, cache.lengths, 0, options)
+        place, position = _destination(source, sequences, cache, caches[0].shape[0], page_size)
+        if rotary := Rotary.of(options):
+            pieces[0] = rotary.turn(pieces[0], new[0], source.footprint(new[0]).first, position)
         smem = SharedMemory(config.smem_bytes)
         for side, piece, values in zip("kv", pieces, caches, strict=True):
             footprint = place.footprint(values)
@@ -140,15 +148,20 @@ class Append:
             ptx.asm(f"st.global.b{8 * size} [$0], $1;", inputs, when=room > j)
 
 
-def _destination(source: Place, cache: Cache, pages: Index, page_size: Divisor) -> Place:
-    """Its row lies inside the cache even where it does not exist, so a scale can be read there."""
-    (batch, token, head), table = source.row, cache.page_table
-    capacity = page_size.value * (1 if table is None else table.shape[1])
-    position = clamp(gmem.read(cache.lengths, [batch]), 0, capacity) + token
+def _destination(
+    source: Place, sequences: Sequences, cache: Cache, pages: Index, page_size: Divisor
+) -> tuple[Place, Index]:
+    """With the token's position in its sequence.
+
+    The row lies inside the cache even where it does not exist, so a scale can be read there.
+    """
+    (sequence, token), table = sequences.queries.owner(*source.row[:2]), cache.page_table
+    batch, position = maximum(sequence.batch, 0), sequences.cached(sequence.batch) + token
     index, slot = page_size.divmod(position)
     page = batch if table is None else gmem.read(table, [batch, index])
-    exists = source.exists & (position < capacity) & (page >= 0) & (page < pages)
-    return Place((select(exists, page, 0), slot, head), source.rank, exists)
+    exists = source.exists & (position < sequences.keys.tokens) & (page >= 0) & (page < pages)
+    exists &= sequences.queries.is_real(sequence.batch)
+    return Place((select(exists, page, 0), slot, source.row[2]), source.rank, exists), position
 
 
 def _read_factors(

@@ -300,10 +300,10 @@ def threads_for(dim: int) -> int:
 
 @dataclass(frozen=True)
 class AppendKernel:
-    """Called as `kernel(k, v, (k_cache, v_cache), cache, group_threads)`, with one new row or more.
+    """Called as `kernel(k, v, (k_cache, v_cache), cache, group_threads, aux)`.
 
-    `cache` is the fields of a `Cache` that are not None, and has `lengths`. The two caches have
-    room for a token, and are viewed as uint8 if they have 8 bits.
+    There is a new row or more. `cache` is the fields of a `Cache` that are not None, and has
+    `lengths`. The two caches have room for a token, and are viewed as uint8 if they have 8 bits.
     """
 
     dtype: str
@@ -313,6 +313,7 @@ class AppendKernel:
     written: tuple[str, ...]  # the scales and zero points that are computed; the others are read
     vectors: bool  # every piece of all four tensors is whole, contiguous and aligned
     fp8_instructions: bool
+    features: Features = PLAIN  # offsets and rotary tables
 
     program = "cute_kernels.attention.kernels.append:Append"
 
@@ -329,4 +330,23 @@ class AppendKernel:
         types = "_".join(SHORT_NAMES[x] for x in dict.fromkeys((self.dtype, self.cache_dtype)))
         paged = "paged_" * ("page_table" in self.cache)
         access = "vectors" if self.vectors else "scalars"
-        return f"kvcache_append_sm{self.arch}_{types}_{paged}{access}"
+        return f"kvcache_append_sm{self.arch}_{types}_{paged}{access}{self.features.name}"
+
+
+@dataclass(frozen=True)
+class RotateKernel:
+    """Called as `kernel(q, rotated, lengths, capacity, added, group_threads, aux)`.
+
+    Both are as `ForwardKernel` takes its `q`, and `added` is as `Sequences` has it.
+    """
+
+    dtype: str
+    arch: int
+    features: Features  # offsets and rotary tables
+
+    program = "cute_kernels.attention.kernels.rotary:RotateQueries"
+    smem_bytes = 0
+
+    @property
+    def name(self) -> str:
+        return f"kvcache_rotate_sm{self.arch}_{SHORT_NAMES[self.dtype]}{self.features.name}"

@@ -16,6 +16,7 @@ from cutlass import Constexpr, Float32, Int32, cute
 from cute_kernels.attention.kernels.config import CELL
 from cute_kernels.attention.kernels.coords import BlockStart, Coords
 from cute_kernels.attention.kernels.params import Options
+from cute_kernels.attention.kernels.seqlen import Sequence
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import (
     Flag,
@@ -242,3 +243,40 @@ class TensorMask:
             text = "shf.r.wrap.b32 $0, $1, $2, $3;"
             (bits[r, word],) = ptx.asm(text, [low, high, col >> 2], [Int32], pure=True)
         return bits
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Which of its sequence's last `q_len` keys a query sees. It sees all earlier ones."""
+
+    flags: cute.Tensor  # (batch, queries, columns)
+    queries: Sequence
+    first: Index  # the key of column 0
+
+    def visible(self, coords: Coords) -> Bits:
+        bits = {}
+        for r, word in words_of(coords.warp_tile):
+            count = min(coords.warp_tile.cols - 128 * word, 128) // 4
+            bits[r, word] = self._word(coords.row(r), coords.col(0) + 128 * word, count)
+        return bits
+
+    @cute.jit
+    def is_seen(self, key: Index, band: Band) -> Flag:
+        """By any query that has it in reach. Its own comes first, and as a rule ends the search."""
+        row, end = maximum(key - band.high, 0), minimum(key - band.low + 1, band.rows)
+        seen = (key < self.first) | (key >= band.cols) | self._sees(key - self.first, key)
+        while (seen ^ True) & (row < end):
+            row, seen = row + 1, self._sees(row, key)
+        return seen
+
+    @cute.jit
+    def _word(self, row: Index, first_col: Index, count: int) -> Int32:
+        word = Int32(0)
+        for c in cutlass.range(count, unroll=4):
+            key = first_col + 8 * (c >> 1) + (c & 1)
+            word |= select((key < self.first) | self._sees(row, key), Int32(1) << c, 0)
+        return word
+
+    def _sees(self, row: Index, key: Index) -> Flag:
+        batch, token, _, _ = self.queries.place(maximum(row, 0), 0)
+        return gmem.read(self.flags, (batch, token, maximum(key - self.first, 0))) != 0

@@ -35,16 +35,21 @@ class Token:
         tma.load_bytes_to_l2(gmem.address_of(cache, self.place), size, when=when & self.exists)
 
     def copy_block(self, cache: cute.Tensor, tile: SmemTile, threads: int, when: Flag) -> None:
-        """Starts copying the tokens of all lanes, as the lines of `tile`."""
+        """Starts copying the tokens of all lanes, as the lines of `tile`.
+
+        Bytes that go to a 16-bit tile land at the start of the room that they will need there.
+        """
         own = select(self.exists, gmem.address_of(cache, self.place), Int64(0))
-        thread, chunks = remainder(cute.arch.thread_idx()[0], threads), tile.span // 16
-        first, offset = quotient(thread, chunks), remainder(thread, chunks) * 16 // tile.itemsize
+        size = gmem.itemsize(cache)
+        thread = remainder(cute.arch.thread_idx()[0], threads)
+        chunks = tile.panel_width * size // 16
+        first, offset = quotient(thread, chunks), remainder(thread, chunks) * 16 // size
         passes = range(0, tile.lines, threads // chunks)
         sources = {across: ptx.shuffle_wide(own, first + across) for across in passes}
         for across, along in product(passes, range(0, tile.width, tile.panel_width)):
             ptx.copy_async(
                 tile.address_of(first + across % 8, offset, (across & -8, along)),
-                sources[across] + Int64((offset + along) * tile.itemsize),
+                sources[across] + Int64((offset + along) * size),
                 exists=(sources[across] != 0) & (offset + along < cache.shape[3]),
                 when=when & (threads // chunks <= tile.lines or first < tile.lines),
             )

@@ -67,6 +67,11 @@ OP_OPTIONS = (
     Option("seed", "int64", ("one",), named=False),
     Option("dropout_p", takes="probability"),
     Option("softcap", takes="positive"),
+    # Only a call on a cache takes these four, and `kvcache_checks` checks them.
+    Option("tree_mask", "uint8", ("batch", "q_len", "columns")),
+    Option("rotary_cos", "any", ("positions", "pairs")),
+    Option("rotary_sin", "any", ("positions", "pairs"), named=False),
+    Option("rotary_interleaved"),
 )
 _OTHERS = (
     Option("attn_mask", "uint8", _SCORES, "mask", shapes="broadcast"),  # becomes bits and cells
@@ -75,6 +80,7 @@ _OTHERS = (
 )
 OPTIONS = {option.name: option for option in (*OP_OPTIONS, *_OTHERS)}
 BLOCK_SPARSE = tuple(name for name, option in OPTIONS.items() if option.block_sparse)
+ROTARY = ("rotary_cos", "rotary_sin", "rotary_interleaved")
 
 # Every call has these. `causal` is "none", "bottom_right" or "top_left".
 COMMON = {"causal": "none", "scale": None, "deterministic": False, "left": None, "right": None}
@@ -106,7 +112,7 @@ class Features:
     """Which options a kernel is compiled for."""
 
     names: tuple[str, ...] = ()  # in the table's order
-    bias_dtype: str = ""
+    bias_dtype: str = ""  # or that of the rotary tables
 
     @staticmethod
     def of(given: Iterable[str], bias_dtype: str = "") -> "Features":

@@ -3,7 +3,7 @@
 So when another kernel holds some SMs, the CTAs that do run share out the work of those that wait.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from cutlass import Boolean, Int32, const_expr, cute
@@ -16,31 +16,59 @@ from cute_kernels.device.pipeline import Pipeline
 from cute_kernels.device.smem import SharedMemory
 
 FIELDS, EXTENTS = 5, 4  # integers in every work tile, and in one of packed sequences besides
+SLOT_BYTES = 48
 LAST_ROUNDS = 4
 AHEAD = 3  # loads before a work tile's end, during which the next is claimed and fetched
 
 
 @dataclass(frozen=True)
+class Slots:
+    """Shared memory for integers that one warp posts, and that each of some others reads."""
+
+    address: Int32
+    pipeline: Pipeline
+
+    @staticmethod
+    def allocate(smem: SharedMemory, stages: int, readers: int) -> "Slots":
+        return Slots(smem.take(SLOT_BYTES * stages), Pipeline.allocate(smem, stages, readers))
+
+    def post(self, number: Index, fields: Sequence[Index]) -> None:
+        self.pipeline.reserve(number)
+        for i, field in enumerate(fields):
+            ptx.store(self._slot(number) + 4 * i, [field], when=ptx.lane() == 0)
+        self.pipeline.expect(number, 0)
+
+    def read(self, number: Index, count: int) -> tuple[Int32, ...]:
+        """The caller releases the slot."""
+        self.pipeline.wait(number)
+        loaded = [ptx.load(self._slot(number) + 4 * i, Int32)[0] for i in range(count)]
+        return tuple(map(cute.arch.make_warp_uniform, loaded))
+
+    def _slot(self, number: Index) -> Int32:
+        return self.address + SLOT_BYTES * self.pipeline.stage(number)
+
+
+@dataclass(frozen=True)
 class WorkQueue:
-    """One slot of shared memory. It is refilled once every reader has released the work tile in it.
+    """One slot. It is refilled once every reader has released the work tile in it.
 
     A work tile without blocks ends the series.
     """
 
     block_info: BlockInfo
-    slot: Int32
-    pipeline: Pipeline
+    slots: Slots
 
     @staticmethod
     def allocate(smem: SharedMemory, block_info: BlockInfo, readers: int) -> "WorkQueue":
-        return WorkQueue(block_info, smem.take(48), Pipeline.allocate(smem, 1, readers))
+        return WorkQueue(block_info, Slots.allocate(smem, 1, readers))
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self.slots.pipeline
 
     def take(self, number: Index, paces: bool = False) -> WorkTile:
         """Every reading warp takes every work tile, counting from 0. One of them `paces`."""
-        self.pipeline.wait(number)
-        count = FIELDS + EXTENTS * self.block_info.is_packed
-        loaded = [ptx.load(self.slot + 4 * i, Int32)[0] for i in range(count)]
-        fields = tuple(map(cute.arch.make_warp_uniform, loaded))
+        fields = self.slots.read(number, FIELDS + EXTENTS * self.block_info.is_packed)
         if not (paces and self.block_info.is_regular):
             self.pipeline.release(number)
         return WorkTile._make((*fields[:FIELDS], fields[FIELDS:]))
@@ -116,7 +144,4 @@ class WorkQueue:
         return self._dealt + counter.claim(self.block_info.counter, claims, is_first)
 
     def _post(self, number: Index, work: WorkTile) -> None:
-        self.pipeline.reserve(number)
-        for i, field in enumerate((*work[:FIELDS], *work.extents)):
-            ptx.store(self.slot + 4 * i, [field], when=ptx.lane() == 0)
-        self.pipeline.expect(number, 0)
+        self.slots.post(number, (*work[:FIELDS], *work.extents))

@@ -299,12 +299,7 @@ class DirectStore:
             col = origin[1] + warp_tile.first_col + 8 * quad
             address = gmem.address_of(self.matrices, (row, col, *origin[2:]))
             room = select(row < self.height, self.matrices.shape[1] - col, 0)
-            values = acc.row(r)
-            words = [ptx.pack(dtype, *values[c : c + 2]) for c in range(0, len(values), 2)]
-            for j in range(0, len(words), 4):
-                group = words[j : j + 4]
-                inside = (8 * j < room) & (True if len(group) == 4 else quad < len(group))
-                ptx.store(address + 16 * j, _transpose_in_quad((group * 2)[:4]), when=inside)
+            write_row(dtype, acc.row(r), address, room)
 
     def write_runs(self, acc: Accumulator, origin: Sequence[Index], run: int) -> None:
         """Each thread stores its own elements, `run` neighbours at a time."""
@@ -321,6 +316,15 @@ class DirectStore:
                     values,
                     when=offset < room,
                 )
+
+
+def write_row(dtype: Any, values: list[Float32], address: Int64, room: Index) -> None:
+    """By a quad, in 16 bits. Lane `q` has the `address` of column `8 * q`, and its `room`."""
+    words = [ptx.pack(dtype, *values[c : c + 2]) for c in range(0, len(values), 2)]
+    for j in range(0, len(words), 4):
+        group = words[j : j + 4]
+        inside = (8 * j < room) & (True if len(group) == 4 else ptx.lane() & 3 < len(group))
+        ptx.store(address + 16 * j, _transpose_in_quad((group * 2)[:4]), when=inside)
 
 
 def _round(dtype: Any, value: Float32) -> Float32 | Int16:

@@ -25,12 +25,18 @@ class Cache(NamedTuple):
     def names(self) -> tuple[str, ...]:
         return tuple(name for name in self._fields if getattr(self, name) is not None)
 
+    @staticmethod
+    def restore(names: tuple[str, ...], given: tuple[Any, ...] | None) -> "Cache":
+        """In the kernel, which takes only the fields that are used."""
+        return Cache(**dict(zip(names, given or (), strict=True)))
+
 
 class Sizes(NamedTuple):
     """What a plan gives the kernels, after the window."""
 
     splits: Any
     lanes: Any  # of `Combine` that share a partial
+    most: Any  # queries of a packed sequence; a longer one is left unwritten
     heads_first: Any  # as in `Numbers`
 
 

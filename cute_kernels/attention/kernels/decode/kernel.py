@@ -19,16 +19,18 @@ from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 from cute_kernels.attention.kernels import block_info
 from cute_kernels.attention.kernels.arguments import fake_aux, fake_window, seq_first
 from cute_kernels.attention.kernels.coords import Coords
-from cute_kernels.attention.kernels.decode.combine import Combine
+from cute_kernels.attention.kernels.decode.combine import Combine, Merger
 from cute_kernels.attention.kernels.decode.config import STATE, Cache, DecodeKernel, Sizes
 from cute_kernels.attention.kernels.decode.formats import format_of
 from cute_kernels.attention.kernels.decode.split_kv import Splits
 from cute_kernels.attention.kernels.mask import Band, Padding, hide
 from cute_kernels.attention.kernels.paged_kv import PagedKV, Token, fake_cache
-from cute_kernels.attention.kernels.params import Window
+from cute_kernels.attention.kernels.params import Options, Window
+from cute_kernels.attention.kernels.partials import write_state
 from cute_kernels.attention.kernels.score_mod import ScoreMod, score_mods_of
+from cute_kernels.attention.kernels.seqlen import Sequence, Sequences
 from cute_kernels.attention.kernels.softmax import INFINITY, Scale, Softmax
-from cute_kernels.device import gmem, ptx
+from cute_kernels.device import gmem, ptx, search
 from cute_kernels.device.integers import (
     Divisor,
     Index,
@@ -53,8 +55,8 @@ class Tensors(NamedTuple):
     owners: cute.Tensor  # each sequence's first and last split, as integers
 
     @staticmethod
-    def of(inputs: tuple[Any, ...], workspace: cute.Tensor, splits: Index, dim: int) -> "Tensors":
-        batch, tokens, heads, _ = inputs[0].shape
+    def of(inputs: tuple[Any, ...], workspace: cute.Tensor, sizes: tuple, dim: int) -> "Tensors":
+        (splits, batch, tokens), heads = sizes, inputs[0].shape[2]
         row = Int64(dim + STATE)
         strides = row * tokens * heads, row * tokens, row, 1
         layout = cute.make_layout((splits + batch, heads, tokens, dim + STATE), stride=strides)
@@ -89,22 +91,23 @@ class Params:
     @staticmethod
     def of(
         config: DecodeKernel,
-        tensors: Tensors,
-        scale: Float32,
-        window: Window,
-        added: Int32,
-        given: Any,
-        aux: Any,
+        inputs: tuple[cute.Tensor, ...],
+        workspace: cute.Tensor,
+        numbers: tuple[Float32, Int32, Window, Sizes],
+        cache: Cache,
+        options: Options,
     ) -> "Params":
-        (batch, q_len, heads, _), (pages, page_size, kv_heads, _) = tensors.q.shape, tensors.k.shape
-        cache = Cache(**dict(zip(config.cache, given or (), strict=True)))
+        (q, k, _), (scale, added, window, sizes) = inputs, numbers
+        pages, page_size, kv_heads, _ = k.shape
         capacity = page_size * (1 if cache.page_table is None else cache.page_table.shape[1])
-        count, group = tensors.partials.shape[0] - batch, heads // kv_heads
+        sequences = Sequences.of(q.shape, capacity, cache.lengths, added, options)
+        q_len, group = sizes.most if sequences.is_packed else q.shape[1], q.shape[2] // kv_heads
+        tensors = Tensors.of(
+            inputs, workspace, (sizes.splits, sequences.count, q_len), config.v_dim
+        )
         tiles = ceil_div(q_len * group, 16 * config.warps)
-        options = config.features.restore(aux)
         split_scale, score_mods = score_mods_of(options, scale)
-        divisor = Divisor.of(count)
-        splits = Splits(cache.lengths, added, capacity, batch, q_len, window, divisor, config.keys)
+        splits = Splits(sequences, q_len, window, Divisor.of(sizes.splits), config.keys)
         return Params(
             tensors,
             splits,
@@ -145,8 +148,9 @@ class Decode:
     ) -> None:
         config, window, sizes = self.config, Window(*planned[:3]), Sizes(*planned[3:])
         q, k, v, out = seq_first((q, k, v, out), sizes.heads_first)
-        tensors = Tensors.of((q, k, v), workspace, sizes.splits, config.v_dim)
-        params = Params.of(config, tensors, scale, window, added, given, aux)
+        cache = Cache.restore(config.cache, given)
+        options, numbers = config.features.restore(aux), (scale, added, window, sizes)
+        params = Params.of(config, (q, k, v), workspace, numbers, cache, options)
         launch(
             self.kernel,
             (params,),
@@ -158,10 +162,8 @@ class Decode:
             min_blocks_per_mp=1,
             use_pdl=config.arch == 90,
         )
-        sinks = config.features.restore(aux).sinks
-        Combine(config).launch(
-            tensors.partials, tensors.owners, out, lse, sinks, sizes.lanes, stream
-        )
+        merger = Merger.of(out, lse, options.sinks, sizes.lanes, config.v_dim)
+        Combine(config).launch(params.tensors, merger, params.splits.sequences.queries, stream)
 
     @cute.kernel
     def kernel(self, params: Params) -> None:
@@ -179,10 +181,14 @@ class Decode:
                 position, end, sequence, start = params.splits.find(worker.split)
             if position < end:
                 partial, first, count = worker.partial(sequence)
-                stop = minimum(end, start + count)
-                partial.attend(first + position - start, first + stop - start)
-                partial.note_owner(is_first=position == start, is_last=stop == start + count)
-                sequence, position, start = sequence + 1, stop, start + count
+                if params.splits.sequences.is_packed and count == 0:
+                    splits = params.splits
+                    sequence, start = search.locate(splits.size, splits.batch, position)
+                else:
+                    stop = minimum(end, start + count)
+                    partial.attend(first + position - start, first + stop - start)
+                    partial.note_owner(is_first=position == start, is_last=stop == start + count)
+                    sequence, position, start = sequence + 1, stop, start + count
 
 
 @dataclass(frozen=True)
@@ -246,16 +252,24 @@ class Worker:
 
     def partial(self, sequence: Index) -> tuple["Partial", Index, Index]:
         """With the sequence's first block, and how many it has."""
-        splits = self.params.splits
-        length = cute.arch.make_warp_uniform(splits.length(sequence))
-        return Partial(self, sequence, splits.band(length)), *splits.blocks(length)
+        splits, uniform = self.params.splits, cute.arch.make_warp_uniform
+        queries = splits.sequences.queries.sequence(sequence)
+        k_len = uniform(splits.sequences.keys_of(queries).length)
+        if splits.sequences.is_packed:
+            queries = Sequence(sequence, uniform(queries.start), uniform(queries.length))
+        band = splits.band(queries.length, k_len)
+        return Partial(self, queries, band), *splits.blocks(band)
 
 
 @dataclass(frozen=True)
 class Partial:
     worker: Worker
-    sequence: Index
+    queries: Sequence
     band: Band
+
+    @property
+    def sequence(self) -> Index:
+        return self.queries.batch
 
     @cute.jit
     def attend(self, first: Index, end: Index) -> None:
@@ -288,7 +302,8 @@ class Partial:
         params, q = self.worker.params, self.worker.params.tensors.q
         first, end = self._seen_by_tile(first, end)
         for r in cutlass.range_constexpr(2):
-            at = self.sequence, self.coords().row(r), self.coords().head(r), 32 * (ptx.lane() & 3)
+            place = self.queries.place(self.coords().row(r), self.coords().head(r))
+            at = *place[:3], 32 * (ptx.lane() & 3)
             ptx.prefetch(gmem.nearest_address(q, at), "L2")
         for block in cutlass.range(first, minimum(end, first + params.config.ahead), unroll=1):
             token, own = self.token(block), ptx.lane() < params.config.keys
@@ -335,10 +350,10 @@ class Partial:
         cute.arch.cp_async_commit_group()
 
     def _query(self) -> Fragment | SmemTile:
-        """Rows past the last token repeat it, and are not stored."""
+        """Rows past the last token hold some other, and are not stored."""
         worker, params, tensor = self.worker, self.worker.params, self.worker.params.tensors.q
         q, coords = worker.qk.fragment(params.config.dim), self.coords()
-        places = [(self.sequence, coords.row(r), coords.head(r), 0) for r in range(2)]
+        places = [self.queries.place(coords.row(r), coords.head(r)) for r in range(2)]
         rows = [gmem.nearest_address(tensor, place) for place in places]
         for strip, k in q.warp_tile.squares():
             upper, lower = (params.format.query_words(row, k, tensor.shape[3]) for row in rows)
@@ -365,7 +380,7 @@ class Partial:
 
     def _write(self, out: Accumulator, softmax: Softmax) -> None:
         """In whole sectors of 32 bytes, which L2 need not fetch first."""
-        params, row_sums, quad_lane = self.worker.params, softmax.row_sums(), ptx.lane() & 3
+        params, row_sums = self.worker.params, softmax.row_sums()
         slot, coords = self.worker.split + self.sequence, self.coords()
         for r in out.warp_tile.thread_rows:
             token, head = coords.row(r), coords.head(r)
@@ -373,6 +388,5 @@ class Partial:
             exists = token < self.band.rows
             for col, values in params.format.runs(out, r):
                 ptx.store(row + Int64(4 * col), values, when=exists)
-            state = [softmax.row_max[r], row_sums[r], params.scale.exponent, Float32(0.0)]
-            address = row + Int64(4 * out.warp_tile.cols + 16 * quad_lane)
-            ptx.store(address, state, when=exists & (quad_lane < 2))
+            end = row + Int64(4 * out.warp_tile.cols)
+            write_state(end, softmax.row_max[r], row_sums[r], params.scale.exponent, exists)

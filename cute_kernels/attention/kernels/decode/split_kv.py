@@ -12,43 +12,41 @@ from cutlass import Constexpr, Int32, cute
 from cute_kernels.attention.kernels.block_info import band_of
 from cute_kernels.attention.kernels.mask import Band
 from cute_kernels.attention.kernels.params import Window
-from cute_kernels.device import gmem, search
-from cute_kernels.device.integers import Divisor, Index, clamp, maximum, minimum
+from cute_kernels.attention.kernels.seqlen import Sequences
+from cute_kernels.device import search
+from cute_kernels.device.integers import Divisor, Index, maximum, minimum, select
 
 LEAD = 2  # blocks
 
 
 @dataclass(frozen=True)
 class Splits:
-    lengths: cute.Tensor | None
-    added: Index  # to every length
-    capacity: Index
-    batch: Index
-    q_len: Index
+    sequences: Sequences
+    most: Index  # queries; a packed sequence with more, or with none, has no blocks
     window: Window
     count: Divisor
     keys: Constexpr[int]  # in a block
 
-    def length(self, sequence: Index) -> Index:
-        if self.lengths is None:
-            return self.capacity
-        cached = clamp(gmem.read(self.lengths, [sequence]), 0, self.capacity)
-        return cached + minimum(self.added, self.capacity - cached)
+    @property
+    def batch(self) -> Index:
+        return self.sequences.count
 
-    def band(self, length: Index) -> Band:
-        return band_of(self.window, self.q_len, length, False)
+    def band(self, q_len: Index, k_len: Index) -> Band:
+        return band_of(self.window, q_len, k_len, False)
 
-    def blocks(self, length: Index) -> tuple[Index, Index]:
+    def blocks(self, band: Band) -> tuple[Index, Index]:
         """The first, and how many.
 
         They begin with some that no query sees, which stand for the time to start a partial. So
-        even an empty sequence has a partial, which writes its 0.
+        even a sequence without keys has a partial, which writes its 0.
         """
-        first, count = self.band(length).blocks(0, (self.q_len, self.keys))
-        return first - LEAD, count + LEAD
+        first, count = band.blocks(0, (band.rows, self.keys))
+        is_taken = not self.sequences.is_packed or (band.rows > 0) & (band.rows <= self.most)
+        return first - LEAD, select(is_taken, count + LEAD, 0)
 
     def size(self, sequence: Index) -> Index:
-        return self.blocks(self.length(sequence))[1]
+        queries = self.sequences.queries.sequence(sequence)
+        return self.blocks(self.band(queries.length, self.sequences.keys_of(queries).length))[1]
 
     @cute.jit
     def find(self, split: Index) -> tuple[Index, Index, Index, Index]:

@@ -57,6 +57,9 @@ class Params:
             lse,
         )
 
+    def block(self, work: WorkTile, i: Index) -> Block:
+        return self.block_info.block(work, i)
+
     def kv_origin(self, work: WorkTile, block: Block) -> tuple[Index, ...]:
         keys = self.block_info.sequences(work)[1]
         return keys.origin(block.first_col, self.group.divmod(work.head)[0])

@@ -1,10 +1,7 @@
 """Attention forward on Hopper. One CTA stays on each SM and works through the tiles that it claims.
 
 Warps
-    consumers   Two to four warpgroups, with 64 queries each. A step starts Q·Kᵀ for one block of
-                keys and P·V for the block before, and computes the softmax of the first while the
-                second runs. Steps run on across tiles: one tile's last P·V goes with the next one's
-                first Q·Kᵀ.
+    consumers   Two to four warpgroups, with 64 queries each; see `consumer`.
     producers   Three warps of the last warpgroup load Q, K and V with TMA, each at its own pace.
                 The fourth fills the work queue.
 
@@ -20,28 +17,27 @@ from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, Int32, const_expr, cute
+from cutlass import Float32, Int32, const_expr, cute
 
 from cute_kernels.attention.kernels.arguments import per_head, seq_first
 from cute_kernels.attention.kernels.block_info import WorkTile
 from cute_kernels.attention.kernels.config import ForwardKernel
 from cute_kernels.attention.kernels.forward.common import Params, forward_arguments
+from cute_kernels.attention.kernels.forward.consumer import Consumer, consume
 from cute_kernels.attention.kernels.params import Numbers
 from cute_kernels.attention.kernels.softmax import Softmax
 from cute_kernels.attention.kernels.work_queue import WorkQueue
-from cute_kernels.device import gmem, ptx, tma
+from cute_kernels.device import ptx, tma
 from cute_kernels.device.integers import Index
 from cute_kernels.device.launch import launch
 from cute_kernels.device.pipeline import (
     WARPGROUP,
-    PingPong,
     follow_previous_kernel,
     publish_barriers,
     register_budget,
 )
 from cute_kernels.device.smem import SharedMemory, SmemTile
-from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment
-from cute_kernels.gemm.blocks.mma import Wgmma
+from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile
 from cute_kernels.gemm.blocks.operand import TmaOperand, TmaPipeline
 from cute_kernels.gemm.blocks.store import TmaStore
 
@@ -63,12 +59,24 @@ class Buffers:
     v: TmaPipeline
     out: SmemTile
 
+    def finish_keys(self, scores: Accumulator, step: Index) -> None:
+        self.k.release(step)
 
-def products(config: ForwardKernel, warp: Int32) -> tuple[Wgmma, Wgmma]:
-    """Q·Kᵀ and P·V."""
-    tile, dtype, grid = config.tile, gmem.DTYPES[config.dtype], (config.tile.warps // 4, 1)
-    qk = Wgmma(dtype, (tile.queries, tile.keys), grid, warp)
-    return qk, Wgmma(dtype, (tile.queries, config.v_dim), grid, warp)
+
+@dataclass(frozen=True)
+class Output:
+    params: Params
+    store: TmaStore
+    buffers: SmemTile
+
+    def finish(self, softmax: Softmax, warp_tile: WarpTile, work: WorkTile) -> list[Float32]:
+        return self.params.finish(softmax, warp_tile, work)
+
+    def write(self, out: Accumulator, work: WorkTile, factors: list[Float32]) -> None:
+        block_info = self.params.block_info
+        self.params.normalise(out, factors)
+        store = self.store.until(block_info.sequences(work)[0].end)
+        store.write(out, block_info.origin(work), self.buffers)
 
 
 class Forward:
@@ -136,7 +144,8 @@ class Forward:
         producer_registers, consumer_registers = register_budget(tile.warps // 4)
         if warp < tile.warps:
             cute.arch.setmaxregister_increase(consumer_registers)
-            self.consume(buffers.queue, Consumer.of(self.config, args, buffers, warp))
+            output = Output(args.params, args.out, buffers.out)
+            consume(buffers.queue, Consumer.of(self.config, args.params, output, buffers, warp))
             args.out.finish()
         else:
             cute.arch.setmaxregister_decrease(producer_registers)
@@ -174,130 +183,3 @@ class Forward:
                 pipe.load(step + i, params.kv_origin(work, block), zero_fill)
             number, step = number + 1, step + work.blocks
             work = queue.take(number, paces)
-
-    @cute.jit
-    def consume(self, queue: WorkQueue, consumer: "Consumer") -> None:
-        number, step, work = Int32(0), Int32(0), queue.take(0)
-        if work.blocks > 0:
-            consumer.open(work)
-            while work.blocks > 0:
-                for i in cutlass.range(1, work.blocks, unroll=1):
-                    consumer.advance(work, number, step + i, i)
-                number, step = number + 1, step + work.blocks
-                following = queue.take(number)
-                if following.blocks > 0:
-                    consumer.cross(work, following, number, step)
-                else:
-                    consumer.close(work, step)
-                work = following
-
-
-@dataclass(frozen=True)
-class Consumer:
-    """A consumer warpgroup's registers and steps.
-
-    Between steps, `weights` holds the block whose P·V has yet to start. `number` counts the CTA's
-    work tiles, and `step` its blocks.
-    """
-
-    params: Params
-    store: TmaStore
-    buffers: Buffers
-    ping_pong: PingPong
-    qk: Wgmma
-    pv: Wgmma
-    scores: Accumulator
-    weights: Fragment
-    out: Accumulator
-    softmax: Softmax
-
-    @staticmethod
-    def of(config: ForwardKernel, args: Arguments, buffers: Buffers, warp: Int32) -> "Consumer":
-        qk, pv = products(config, warp)
-        return Consumer(
-            args.params,
-            args.out,
-            buffers,
-            PingPong(warp >> 2, config.tile.warps // 4),
-            qk,
-            pv,
-            scores=qk.accumulator(),
-            weights=pv.fragment(config.tile.keys),
-            out=pv.accumulator(),
-            softmax=Softmax.empty(args.params.scale, qk.warp_tile),
-        )
-
-    def open(self, work: WorkTile) -> None:
-        """The CTA's first block."""
-        block = self.params.block_info.block(work, 0)
-        self.ping_pong.start()
-        self._start_scores(self.buffers.q.wait(0), 0)
-        self.ping_pong.pass_on()
-        self._finish_scores(0, 0, last=work.blocks == 1, pending=0)
-        self.params.apply_mods_and_mask(self.scores, work, block)
-        self.softmax.start(self.scores)
-        self.params.drop(self.scores, work, block)
-        self.weights.convert(self.scores)
-
-    @cute.jit
-    def advance(self, work: WorkTile, number: Int32, step: Int32, i: Int32) -> None:
-        """The work tile's `i`-th block, for `i` > 0."""
-        block = self.params.block_info.block(work, i)
-        self._start_scores(self.buffers.q[number], step)
-        self._start_output(step - 1, add=i > 1)
-        self._finish_scores(number, step, last=work.blocks == i + 1, pending=1)
-        self.params.apply_mods_and_mask(self.scores, work, block)
-        stale = self.softmax.advance(self.scores)
-        self.params.drop(self.scores, work, block)
-        # The branch also keeps ptxas from lifting the wait for P·V above the exponentials.
-        if stale:
-            self.pv.wait(self.out)
-            self.softmax.correct(self.out)
-        self._finish_output(step - 1)
-        self.weights.convert(self.scores)
-
-    def cross(self, work: WorkTile, following: WorkTile, number: Int32, step: Int32) -> None:
-        """The end of one tile and the first block of the following one."""
-        block = self.params.block_info.block(following, 0)
-        self._start_scores(self.buffers.q.wait(number), step)
-        self._start_output(step - 1, add=work.blocks > 1)
-        factors = self.params.finish(self.softmax, self.out.warp_tile, work)
-        self._finish_scores(number, step, last=following.blocks == 1, pending=1)
-        self.params.apply_mods_and_mask(self.scores, following, block)
-        self.softmax.start(self.scores)
-        self.params.drop(self.scores, following, block)
-        self._finish_output(step - 1)
-        self.weights.convert(self.scores)
-        self._write(work, factors)
-
-    def close(self, work: WorkTile, step: Int32) -> None:
-        """The end of the CTA's last tile."""
-        self.ping_pong.wait()
-        self._start_output(step - 1, add=work.blocks > 1)
-        factors = self.params.finish(self.softmax, self.out.warp_tile, work)
-        self.pv.wait(self.out)
-        self._write(work, factors)
-
-    def _start_scores(self, q: SmemTile, step: Index) -> None:
-        k = self.buffers.k.wait(step)
-        self.ping_pong.wait()
-        self.qk.issue(self.scores, q, k.T)
-
-    def _start_output(self, step: Index, add: Boolean) -> None:
-        self.pv.issue(self.out, self.weights, self.buffers.v.wait(step), add)
-        self.ping_pong.pass_on()
-
-    def _finish_scores(self, number: Index, step: Index, last: Boolean, pending: int) -> None:
-        self.qk.wait(self.scores, pending=pending)
-        self.buffers.k.release(step)
-        self.buffers.q.pipeline.release(number, when=last)
-
-    def _finish_output(self, step: Index) -> None:
-        self.pv.wait(self.out)
-        self.buffers.v.release(step)
-
-    def _write(self, work: WorkTile, factors: list[Float32]) -> None:
-        block_info = self.params.block_info
-        self.params.normalise(self.out, factors)
-        store = self.store.until(block_info.sequences(work)[0].end)
-        store.write(self.out, block_info.origin(work), self.buffers.out)

@@ -1,0 +1,104 @@
+"""A call's chunk kernels, and the memory between them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from cute_kernels.attention import heuristics
+from cute_kernels.attention.kernels.chunk.config import (
+    HEADER,
+    MIN_BLOCKS,
+    RECORD,
+    SLOTS,
+    SMALLEST_PIECE,
+    ChunkKernel,
+    ChunkTile,
+    Sizes,
+)
+from cute_kernels.attention.kernels.config import padded_dim
+from cute_kernels.attention.kernels.decode.config import STATE, Cache
+from cute_kernels.attention.kernels.params import OPEN, Features, Options
+from cute_kernels.gemm.blocks.sizes import ceil_div, round_up, typical
+from cute_kernels.runtime import compiler
+from cute_kernels.runtime.gpu import Gpu
+from cute_kernels.runtime.plans import dtype_name
+
+LARGEST_PIECE = 128
+
+
+def piece_of(k: Tensor, cache: Cache) -> int:
+    """The most tokens that always lie together in memory, as a power of two."""
+    return LARGEST_PIECE if cache.page_table is None else math.gcd(k.shape[1], LARGEST_PIECE)
+
+
+def prepare_kernels(
+    gpu: Gpu,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache: Cache,
+    options: Options,
+    heads_first: bool = False,
+    skipped: int = 0,
+    tile: ChunkTile | None = None,
+) -> Callable[..., None]:
+    """Gives `launch(q, k, v, out, lse, scale, options, cache, added)` for tensors like these.
+
+    They are as `decode.prepare_kernels` has them, but the rows of `out` are aligned like `q`'s, and
+    any option but dropout works. Packed sequences of up to `skipped` queries are left unwritten.
+    """
+    (batch, q_len, heads, dim), (_, page_size, kv_heads, v_dim) = q.shape, v.shape
+    dims, offsets = (padded_dim(dim), padded_dim(v_dim)), options.cu_seqlens_q
+    features = Features(
+        options.names, "" if options.bias is None else dtype_name(options.bias.dtype)
+    )
+    rows, piece = typical(q_len) * heads // kv_heads, piece_of(k, cache)
+    by_tma = gpu.arch == 90 and k.itemsize == 2 and piece >= SMALLEST_PIECE
+    sequences = batch if offsets is None else len(offsets) - 1
+    if tile is None:
+        tiles = heuristics.all_chunk_tiles(gpu, *dims, features, by_tma)
+        tile = heuristics.choose_chunk_tile(gpu, *dims, tiles, rows * batch // sequences)
+    types = dtype_name(q.dtype), dtype_name(k.dtype)
+    config = ChunkKernel(*types, *dims, tile, by_tma, cache.names, features, gpu.fp8_cores)
+    kernel, pick = compiler.load(config, gpu.target), features.picker
+
+    keys = typical(page_size * (1 if cache.page_table is None else cache.page_table.shape[1]))
+    if options.window.left < OPEN:
+        keys = min(keys, options.window.left + options.window.right + tile.queries)
+    blocks, ctas = ceil_div(keys, tile.keys), heuristics.chunk_ctas(gpu, *dims, tile)
+    if config.is_planned:
+        # The tokens before the first offset and after the last have tiles too.
+        records = batch * ceil_div(rows, tile.queries) + (0 if offsets is None else sequences + 2)
+        splits = max(min(blocks // MIN_BLOCKS, SLOTS[gpu.arch] * ctas // kv_heads), 1)
+        slots = min(SLOTS[gpu.arch] * ctas // kv_heads, records * splits) * (splits > 1)
+        records += slots
+    else:
+        count = ceil_div(rows, tile.queries)
+        parts = heuristics.chunk_splits(batch * count * kv_heads, blocks, ctas)[0]
+        splits, records, slots = count * parts, 0, batch * count * parts * (parts > 1)
+    partials = round_up(HEADER + RECORD * (records + slots), 32)
+    size = partials + slots * kv_heads * tile.queries * (dims[1] + STATE)
+    piece = math.gcd(piece, tile.keys) if cache.page_table is not None else tile.keys
+    sizes = Sizes(ctas, splits, records, slots, partials, skipped, piece, int(heads_first))
+    planned = *options.window, *sizes
+
+    def launch(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        scale: float,
+        options: Any,
+        cache: Cache | None = None,
+        added: int = 0,
+    ) -> None:
+        given = cache and (tuple([x for x in cache if x is not None]) or None)
+        workspace = lse.new_empty(size)
+        kernel(
+            q, k, v, out, lse, workspace, scale, added, planned, given, options and pick(options)
+        )
+
+    return launch

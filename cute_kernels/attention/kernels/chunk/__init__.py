@@ -1,0 +1,1 @@
+"""Attention in tiles that a group's heads share, on keys that may be paged and split."""

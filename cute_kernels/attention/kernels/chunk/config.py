@@ -1,0 +1,86 @@
+"""What the chunk kernels are compiled for. No length, count or page size is part of it."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cute_kernels.attention.kernels.config import ForwardTile
+from cute_kernels.attention.kernels.params import PLAIN, Features
+from cute_kernels.gemm.blocks.sizes import BARRIER_BYTES, SHORT_NAMES
+
+SMALLEST_PIECE = 8  # tokens that TMA loads at once: the swizzle's period
+ROUNDS = 3  # in which the CTAs get through the splits of equal tiles, at most
+SLOTS = {90: 4, 80: 3}  # for partials, for each CTA; an Ampere SM may hold two
+MIN_BLOCKS = 2  # of a split
+SPLIT_COST = 1.5  # in blocks: to write a partial and to merge it
+HEADER, RECORD = 8, 8  # words; see `plan`
+
+
+@dataclass(frozen=True)
+class ChunkTile(ForwardTile):
+    """Its `queries` are rows: one token's query in one head."""
+
+    shares_heads: bool = True  # tells it from a forward tile in a tuning file
+
+    def smem_bytes(self, dim: int, v_dim: int) -> int:
+        """With room for the scales of keys, and for more barriers."""
+        extra = 4 * self.stages * self.keys + BARRIER_BYTES * (self.arch == 90)
+        return super().smem_bytes(dim, v_dim) + extra
+
+
+class Sizes(NamedTuple):
+    """What a plan gives the kernels, after the window."""
+
+    ctas: Any  # that run at once
+    splits: Any  # of a sequence's tiles together; where the device plans, the most for a tile
+    records: Any  # room in the workspace
+    slots: Any
+    partials: Any  # the word at which they start
+    skipped: Any  # packed sequences of up to so many queries are another kernel's
+    piece: Any  # tokens that TMA loads at once; it divides a block and a page
+    heads_first: Any  # as in `Numbers`
+
+
+@dataclass(frozen=True)
+class ChunkKernel:
+    """Plans, attends, then merges the splits; `attention.chunk` shows the call."""
+
+    dtype: str
+    cache_dtype: str
+    dim: int  # padded
+    v_dim: int
+    tile: ChunkTile
+    by_tma: bool  # or `cp.async` gathers the keys and values token by token
+    cache: tuple[str, ...] = ()  # `Cache.names`
+    features: Features = PLAIN
+    fp8_cores: bool = True
+
+    @property
+    def program(self) -> str:
+        return f"cute_kernels.attention.kernels.chunk.sm{self.tile.arch}:Chunk"
+
+    @property
+    def arch(self) -> int:
+        return self.tile.arch
+
+    @property
+    def is_planned(self) -> bool:
+        """Whether only the device knows the lengths."""
+        return "lengths" in self.cache or "cu_seqlens_q" in self.features
+
+    @property
+    def widens(self) -> bool:
+        return self.cache_dtype != self.dtype
+
+    @property
+    def smem_bytes(self) -> int:
+        return self.tile.smem_bytes(self.dim, self.v_dim)
+
+    def name_of(self, step: str) -> str:
+        return f"attention_{step}_sm{self.arch}_{SHORT_NAMES[self.dtype]}"
+
+    @property
+    def name(self) -> str:
+        stored = f"_{SHORT_NAMES[self.cache_dtype]}" * self.widens
+        source = "_paged" * ("page_table" in self.cache) + "_tma" * self.by_tma
+        problem = f"{stored}_d{self.dim}_v{self.v_dim}{source}{self.features.name}"
+        return f"{self.name_of('chunk')}{problem}_{self.tile.queries}x{self.tile.keys}"

@@ -1,0 +1,99 @@
+"""The chunk kernel on Ampere and Ada. One CTA computes one item.
+
+It goes as the forward does: all warps load and multiply, V loads during Q·Kᵀ, and the next K during
+the softmax and P·V. A warp without rows only loads.
+"""
+
+from typing import Any
+
+import cutlass
+from cutlass import const_expr, cute
+
+from cute_kernels.attention.kernels.chunk.common import Launcher, Params
+from cute_kernels.attention.kernels.chunk.config import Sizes
+from cute_kernels.attention.kernels.chunk.load import Factors, Gather, scale_keys
+from cute_kernels.attention.kernels.chunk.tiles import Item
+from cute_kernels.attention.kernels.softmax import Softmax
+from cute_kernels.device import gmem, ptx
+from cute_kernels.device.integers import Index, maximum
+from cute_kernels.device.launch import launch
+from cute_kernels.device.smem import SharedMemory, SmemTile
+from cute_kernels.gemm.blocks.mma import WarpMma
+from cute_kernels.gemm.blocks.sizes import round_up
+
+
+class Chunk(Launcher):
+    def attend(self, params: Params, caches: tuple, sizes: Sizes, most: Index, stream: Any) -> None:
+        config, (k, v, cache) = self.config, caches
+        sides = Gather.both(config, k, v, cache, self.tile.warps)
+        launch(
+            self.kernel,
+            (params, *sides),
+            config.name,
+            ctas=most,
+            threads=32 * self.tile.warps,
+            stream=stream,
+            smem=config.smem_bytes,
+            min_blocks_per_mp=1,
+        )
+
+    @cute.kernel
+    def kernel(self, params: Params, keys: Gather, values: Gather) -> None:
+        if cute.arch.block_idx()[0] < params.count():
+            item = params.item(cute.arch.block_idx()[0])
+            self.compute(params, keys, values, Item(*map(cute.arch.make_warp_uniform, item)))
+
+    @cute.jit
+    def compute(self, params: Params, keys: Gather, values: Gather, item: Item) -> None:
+        config, tile, warp = self.config, self.tile, ptx.warp()
+        smem, dtype = SharedMemory(config.smem_bytes), gmem.DTYPES[config.dtype]
+        q = _allocate(smem, tile.queries, config.dim)
+        k, v = _allocate(smem, tile.keys, config.dim), _allocate(smem, tile.keys, config.v_dim)
+        scales = smem.take(4 * tile.keys)
+        qk = WarpMma(dtype, (tile.queries, tile.keys), (tile.warps, 1), warp)
+        pv = WarpMma(dtype, (tile.queries, config.v_dim), (tile.warps, 1), warp)
+        scores, weights, out = qk.accumulator(), pv.fragment(tile.keys), pv.accumulator()
+        softmax = Softmax.empty(params.scale, qk.warp_tile)
+        has_rows = params.results.place(item, qk.warp_tile.first_row)[1]
+
+        params.load_queries(q, item, warp, tile.warps)
+        factors = _start(params, keys, k, item, 0)
+        out.clear()
+        scores.clear()
+        softmax.reset()
+        for i in cutlass.range(item.blocks, unroll=1):
+            keys.finish(k, warp, factors, scales)
+            cute.arch.sync_threads()
+            factors = _start(params, values, v, item, i)
+            if has_rows:
+                qk.issue(scores, q, k.T)
+                if const_expr(keys.scale is not None):
+                    scale_keys(scores, scales)
+            values.finish(v, warp, factors)
+            cute.arch.sync_threads()
+            factors = _start(params, keys, k, item, i + 1)
+            if has_rows:
+                params.apply_mods_and_mask(scores, item, params.block(item, i))
+                if softmax.advance(scores):
+                    softmax.correct(out)
+                weights.convert(scores)
+                pv.issue(out, weights, v, add=True)
+
+        params.results.write(out, item, params.results.finish(softmax, out.warp_tile, item))
+        cute.arch.cp_async_commit_group()
+        cute.arch.cp_async_wait_group(0)
+
+
+def _allocate(smem: SharedMemory, lines: int, width: int) -> SmemTile:
+    return smem.tile(lines, width, span=64 if round_up(width, 32) % 64 else 128)
+
+
+def _start(params: Params, gather: Gather, tile: SmemTile, item: Item, i: Index) -> Factors:
+    """The item's `i`-th block, or after the last one zeros."""
+    block, warp = params.block(item, i), ptx.here(ptx.warp())
+
+    def token_at(line: Index) -> Any:
+        key = maximum(block, 0) + line
+        return params.token(item, key, params.is_seen(item, key) & (i < item.blocks))
+
+    return gather.start(tile, warp, gather.tokens(warp, token_at))

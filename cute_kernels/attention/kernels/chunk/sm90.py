@@ -1,0 +1,245 @@
+"""The chunk kernel on Hopper. One CTA stays on each SM and works through the items that it claims.
+
+Warps
+    consumers   Two or three warpgroups, with 64 rows each; see `forward.consumer`. With two, a step
+                takes less time than its keys take to arrive from memory, however few rows exist.
+    producers   One warp gathers Q, and one claims the items. One loads K and one V, or two each if
+                they widen an 8-bit cache; those make a second warpgroup.
+
+Barriers
+    queue, q    One step for each item.
+    k, v        One step for each block of keys, counted across items.
+    pace        K's producer says that a long item is nearly loaded. Only then is the next claimed,
+                so it goes to whichever CTA ends first.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cutlass
+from cutlass import Int32, const_expr, cute
+
+from cute_kernels.attention.kernels.chunk.common import Launcher, Params
+from cute_kernels.attention.kernels.chunk.config import Sizes
+from cute_kernels.attention.kernels.chunk.load import Gather, Pieces, scale_keys
+from cute_kernels.attention.kernels.chunk.tiles import Item
+from cute_kernels.attention.kernels.forward.consumer import Consumer, consume
+from cute_kernels.attention.kernels.work_queue import AHEAD, Slots
+from cute_kernels.device import ptx, tma
+from cute_kernels.device.integers import Flag, Index, minimum, select
+from cute_kernels.device.launch import launch
+from cute_kernels.device.pipeline import (
+    WARPGROUP,
+    Pipeline,
+    follow_previous_kernel,
+    publish_barriers,
+)
+from cute_kernels.device.smem import Run, SharedMemory, SmemTile
+from cute_kernels.gemm.blocks.fragments import Accumulator
+from cute_kernels.gemm.blocks.operand import TmaPipeline, ZeroFill
+
+# By the warpgroups that consume and that produce, the registers for a thread of each.
+REGISTERS = {(2, 1): (232, 40), (3, 1): (160, 32), (2, 2): (216, 40)}
+
+
+@dataclass(frozen=True)
+class Queue:
+    """An item without blocks ends the series."""
+
+    slots: Slots
+    pace: Pipeline
+
+    def take(self, number: Index) -> Item:
+        item = Item(*self.slots.read(number, len(Item._fields)))
+        self.slots.pipeline.release(number)
+        return item
+
+
+@dataclass(frozen=True)
+class Stages:
+    """As `TmaPipeline`, for tiles that warps fill themselves."""
+
+    tiles: SmemTile
+    pipeline: Pipeline
+    scales: Run | None = None  # of 8-bit keys
+
+    def scales_at(self, step: Index) -> Index:
+        return self.scales and self.scales.stage(self.pipeline.stage(step)).address
+
+    def initialize(self) -> None:
+        self.pipeline.initialize()
+
+    def __getitem__(self, step: Index) -> SmemTile:
+        return self.tiles.stage(self.pipeline.stage(step))
+
+    def hand_over(self, step: Index) -> None:
+        """By each warp that fills, once its copies have landed. `wgmma` reads by another proxy."""
+        cute.arch.fence_view_async_shared()
+        cute.arch.sync_warp()
+        self.pipeline.expect(step, 0)
+
+    def wait(self, step: Index) -> SmemTile:
+        self.pipeline.wait(step)
+        return self[step]
+
+    def release(self, step: Index) -> None:
+        self.pipeline.release(step)
+
+
+@dataclass(frozen=True)
+class Buffers:
+    queue: Queue
+    q: Stages
+    k: Any
+    v: Any
+
+    def finish_keys(self, scores: Accumulator, step: Index) -> None:
+        if isinstance(self.k, Stages) and self.k.scales:
+            scale_keys(scores, self.k.scales_at(step))
+            cute.arch.sync_warp()
+        self.k.release(step)
+
+
+class Chunk(Launcher):
+    @property
+    def loaders(self) -> int:
+        """Warps for K, and for V. 512 threads start with too few registers for a wide P·V."""
+        return 2 if self.config.widens and self.config.v_dim <= 192 else 1
+
+    def attend(self, params: Params, caches: tuple, sizes: Sizes, most: Index, stream: Any) -> None:
+        config, (k, v, cache) = self.config, caches
+        sides: tuple[Any, ...]
+        if config.by_tma:
+            tma.bind_context()
+            piece = sizes.piece, self.tile.keys
+            sides = Pieces.of(k, *piece, config.dim), Pieces.of(v, *piece, config.v_dim)
+        else:
+            sides = Gather.both(config, k, v, cache, self.loaders)
+        launch(
+            self.kernel,
+            (params, *sides),
+            config.name,
+            ctas=minimum(most, sizes.ctas),
+            threads=32 * self.tile.warps + WARPGROUP * self.loaders,
+            stream=stream,
+            smem=config.smem_bytes,
+            min_blocks_per_mp=1,
+            use_pdl=True,
+        )
+
+    def allocate(self, k: Any, v: Any) -> Buffers:
+        config, tile, smem = self.config, self.tile, SharedMemory(self.config.smem_bytes)
+
+        def stages(lines: int, width: int, count: int, writers: int) -> Stages:
+            pipeline = Pipeline.allocate(smem, count, tile.warps, writers=writers)
+            return Stages(smem.tile(lines, width, count), pipeline)
+
+        def side(operand: Any, width: int, zero_fill: bool) -> Any:
+            if config.by_tma:
+                return TmaPipeline.allocate(smem, operand, tile.stages, tile.warps, zero_fill)
+            return stages(tile.keys, width, tile.stages, self.loaders)
+
+        slots = Slots.allocate(smem, 2, readers=tile.warps + 1 + 2 * self.loaders)
+        queue = Queue(slots, Pipeline.allocate(smem, 1, 1))
+        q = stages(tile.queries, config.dim, tile.q_stages, 1)
+        keys = side(k, config.dim, zero_fill=False)  # the mask overwrites their scores
+        if "k_scale" in config.cache:
+            keys = replace(keys, scales=smem.run(4 * tile.keys, tile.stages))
+        return Buffers(queue, q, keys, side(v, config.v_dim, zero_fill=True))
+
+    @cute.kernel
+    def kernel(self, params: Params, k: Any, v: Any) -> None:
+        warp, buffers, loaders = ptx.warp(), self.allocate(k, v), self.loaders
+        role = warp - self.tile.warps
+        if role == 0:
+            buffers.queue.slots.pipeline.initialize()
+            buffers.queue.pace.initialize()
+            buffers.q.initialize()
+            buffers.k.initialize()
+            buffers.v.initialize()
+        publish_barriers()
+        follow_previous_kernel()
+
+        consumer_registers, producer_registers = REGISTERS[self.tile.warps // 4, loaders]
+        if role < 0:
+            cute.arch.setmaxregister_increase(consumer_registers)
+            consume(buffers.queue, Consumer.of(self.config, params, params.results, buffers, warp))
+        else:
+            cute.arch.setmaxregister_decrease(producer_registers)
+            if role == 0:
+                self.produce_queries(params, buffers.queue, buffers.q)
+            elif role == 1:
+                self.claim(params, buffers.queue)
+            elif role < 2 + loaders:
+                self.produce_blocks(params, buffers.queue, (k, buffers.k), role - 2, role == 2)
+            elif role < 2 + 2 * loaders:
+                self.produce_blocks(
+                    params, buffers.queue, (v, buffers.v), role - 2 - loaders, False
+                )
+
+    @cute.jit
+    def claim(self, params: Params, queue: Queue) -> None:
+        """This warp keeps the items without blocks to itself."""
+        number, paced = Int32(0), Int32(0)
+        index, state = params.schedule.next(Int32(0))
+        while index >= 0:
+            item = params.item(index)
+            if item.blocks > 0:
+                queue.slots.post(number, item)
+                number += 1
+            else:
+                params.results.write_empty(item, params.scale.exponent)
+            paced += Int32(item.blocks > AHEAD)
+            queue.pace.reserve(paced)
+            index, state = params.schedule.next(state)
+        queue.slots.post(number, Item())
+
+    @cute.jit
+    def produce_queries(self, params: Params, queue: Queue, q: Stages) -> None:
+        number, item = Int32(0), queue.take(0)
+        while item.blocks > 0:
+            q.pipeline.reserve(number)
+            params.load_queries(q[number], item, 0, 1)
+            cute.arch.cp_async_commit_group()
+            cute.arch.cp_async_wait_group(0)
+            q.hand_over(number)
+            number += 1
+            item = queue.take(number)
+
+    @cute.jit
+    def produce_blocks(
+        self, params: Params, queue: Queue, side: tuple, warp: Index, paces: Flag
+    ) -> None:
+        number, step, item = Int32(0), Int32(0), queue.take(0)
+        while item.blocks > 0:
+            for i in cutlass.range(item.blocks, unroll=1):
+                queue.pace.release(0, when=(i > 0) & (i == item.blocks - AHEAD) & paces)
+                if const_expr(self.config.by_tma):
+                    self.load_pieces(params, item, params.block(item, i), side[1], step + i)
+                else:
+                    self.gather(params, item, params.block(item, i), side, warp, step + i)
+            number, step = number + 1, step + item.blocks
+            item = queue.take(number)
+
+    def load_pieces(self, params: Params, item: Item, block: Index, pipe: Any, step: Index) -> None:
+        """A piece that no query sees gets page -1, for which TMA gives zeros and reads nothing."""
+        (start, end), size = params.seen_range(item), pipe.operand.size
+        key = block + minimum(ptx.lane() * size, self.tile.keys - size)
+        token = params.token(item, key, (key + size > start) & (key < end))
+        page, offset, head, _ = token.place
+        zero_fill = None
+        if pipe.landing:
+            possible = params.may_be_unseen(item, block)
+            zero_fill = ZeroFill(possible, lambda line: params.is_seen(item, block + line) ^ True)
+        policy = tma.l2_policy(once=params.tiles.streams(item.q_len))
+        pipe.load(step, (offset, policy, head, select(token.exists, page, -1)), zero_fill)
+
+    def gather(
+        self, params: Params, item: Item, block: Index, side: tuple, warp: Index, step: Index
+    ) -> None:
+        gather, stages = side
+        tokens = gather.tokens(warp, lambda line: params.seen_token(item, block + line))
+        stages.pipeline.reserve(step)
+        factors = gather.start(stages[step], warp, tokens)
+        gather.finish(stages[step], warp, factors, stages.scales_at(step))
+        stages.hand_over(step)

@@ -1,0 +1,186 @@
+"""The kernels of a `flash_attention_kvcache` call, and the tensors as they take them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cute_kernels.attention import chunk, decode, heuristics
+from cute_kernels.attention.kernels.config import AppendKernel, RotateKernel, threads_for
+from cute_kernels.attention.kernels.decode.config import Cache
+from cute_kernels.attention.kernels.params import ROTARY, Features, Options
+from cute_kernels.attention.kvcache_checks import Operands, written_factors
+from cute_kernels.attention.options import default_scale, with_rank
+from cute_kernels.attention.repack import for_kernels, staged, widened
+from cute_kernels.gemm.blocks.quantize.config import PIECE
+from cute_kernels.gemm.blocks.sizes import round_up
+from cute_kernels.reference.kvcache import capacity_of
+from cute_kernels.runtime import compiler
+from cute_kernels.runtime.gpu import Gpu
+from cute_kernels.runtime.layout import ALIGNMENT
+from cute_kernels.runtime.plans import Launch, dtype_name
+from cute_kernels.runtime.staging import has_aligned_rows
+
+MAX_INDEX = 2**31 - 1
+
+
+def prepare_kernels(
+    gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, cache: Cache, options: Options
+) -> Callable[..., None]:
+    """As `chunk.prepare_kernels`. Sequences with few queries may go to the decode kernels."""
+    group, q_len, offsets = q.shape[2] // k.shape[2], q.shape[1], options.cu_seqlens_q
+    mean = q_len if offsets is None else q_len // (len(offsets) - 1)
+    most = heuristics.decoded_queries(gpu, group, k.itemsize, mean, options.names)
+    if offsets is None:
+        return (decode if q_len <= most else chunk).prepare_kernels(gpu, q, k, v, cache, options)
+    long = chunk.prepare_kernels(gpu, q, k, v, cache, options, skipped=most)
+    if not most:
+        return long
+    short = decode.prepare_kernels(gpu, q, k, v, cache, options, most=min(most, q_len))
+
+    def both(*arguments: Any) -> None:
+        long(*arguments)
+        short(*arguments)
+
+    return both
+
+
+def prepare(gpu: Gpu, out: Tensor, operands: Operands, given: Cache, fields: Any) -> Launch:
+    """The launch takes the results and a `Call`."""
+    cache, k, options = _converted(given), operands.k, Options(*fields)
+    converts = any(x is not y for x, y in zip(given, cache, strict=True))
+    capacity = capacity_of(operands.k_cache, cache.page_table)
+    added = 0 if k is None else min(k.shape[1], capacity)
+    write = None
+    attend: Launch = _see_nothing
+    if added and 0 not in operands.k_cache.shape[:3] + cache.lengths.shape:
+        write = _prepare_append(gpu, operands, cache, written_factors(operands, given), options)
+    if capacity and 0 not in operands.q.shape[:3] + cache.lengths.shape:
+        attend = _prepare_attend(gpu, out, operands, cache, added, options)
+    if not (converts or write):
+        return attend
+
+    def launch(out: Tensor, lse: Any, operands: Operands, cache: Cache, fields: Any) -> None:
+        if converts:
+            cache = _converted(cache)
+        if write:
+            write(operands, cache, fields)
+        attend(out, lse, operands, cache, fields)
+
+    return launch
+
+
+def _converted(cache: Cache) -> Cache:
+    indices = [x if x is None else _as_int32(x.resolve_neg()) for x in cache[:2]]
+    return Cache(*indices, *[x if x is None else with_rank(x.resolve_neg(), 4) for x in cache[2:]])
+
+
+def _as_int32(indices: Tensor) -> Tensor:
+    """An index that is out of range stays so."""
+    return indices if indices.dtype == torch.int32 else indices.clamp(-1, MAX_INDEX).int()
+
+
+def _prepare_append(
+    gpu: Gpu, operands: Operands, cache: Cache, written: tuple[str, ...], options: Options
+) -> Callable[[Operands, Cache, Any], None]:
+    q, k_cache, v_cache, *_ = operands
+    tensors = [x for x in operands[1:] if x is not None]
+    config = AppendKernel(
+        dtype_name(q.dtype),
+        dtype_name(k_cache.dtype),
+        gpu.arch,
+        cache.names,
+        written,
+        vectors=all(has_aligned_rows(x) and x.shape[3] % PIECE == 0 for x in tensors),
+        fp8_instructions=gpu.fp8_cores and k_cache.dtype not in (q.dtype, torch.int8),
+        features=_placing_features(options),
+    )
+    kernel, quantizes = compiler.load(config, gpu.target), config.quantizes
+    group_threads = threads_for(max(k_cache.shape[3], v_cache.shape[3]))
+    negated = any(x.is_neg() for x in tensors)
+    convert, pick = for_kernels(options), config.features.picker
+
+    def write(operands: Operands, cache: Cache, fields: Any) -> None:
+        caches = operands[1:3]
+        new: tuple[Any, ...] = operands[3:]
+        if negated:
+            new = tuple([x.resolve_neg() for x in new])
+        raw = tuple([x.view(torch.uint8) for x in caches]) if quantizes else caches
+        given = tuple([x for x in cache if x is not None])
+        kernel(*new, raw, given, group_threads, convert and pick(convert(fields)))
+
+    return write
+
+
+def _placing_features(options: Options) -> Features:
+    """Those that say where a token goes, and how that turns it."""
+    names = Features(options.names).only("cu_seqlens_q", *ROTARY).names
+    tables = options.rotary_cos
+    return Features(names, "" if tables is None else dtype_name(tables.dtype))
+
+
+def _prepare_rotate(
+    gpu: Gpu, q: Tensor, capacity: int, added: int, options: Options
+) -> Callable[[Tensor, Cache, Options], Tensor]:
+    """For a `q` as the attention kernels take it."""
+    config = RotateKernel(dtype_name(q.dtype), gpu.arch, _placing_features(options))
+    kernel, pick = compiler.load(config, gpu.target), config.features.picker
+    numbers = capacity, added, threads_for(q.shape[3])
+
+    def rotate(q: Tensor, cache: Cache, options: Options) -> Tensor:
+        rotated = q.new_empty(q.shape)
+        kernel(q, rotated, cache.lengths, *numbers, pick(options))
+        return rotated
+
+    return rotate
+
+
+def _prepare_attend(
+    gpu: Gpu, out: Tensor, operands: Operands, cache: Cache, added: int, options: Options
+) -> Launch:
+    tensors, default, pageless = operands[:3], default_scale(operands.q), not len(operands.k_cache)
+    if pageless:
+        tensors, cache = _one_page_of_zeros(operands, cache)
+    # Columns of zeros in q cancel those of the keys, whatever their zero points.
+    step = ALIGNMENT // tensors[1].itemsize
+    dims = [round_up(max(x.shape[3], 1), step) for x in tensors]
+    q, k, v = (x.new_empty(()).expand(*x.shape[:3], dims[i]) for i, x in enumerate(tensors))
+    repacked = [
+        i for i, x in enumerate(tensors) if x.shape[3] != dims[i] or not has_aligned_rows(x)
+    ]
+    rotate = None
+    if options.rotary_cos is not None:
+        rotate = _prepare_rotate(gpu, q, capacity_of(k, cache.page_table), added, options)
+    kernels = prepare_kernels(gpu, q, k, v, cache, options._replace(**dict.fromkeys(ROTARY)))
+    convert, no_lse = for_kernels(options), q.new_empty((0, 0, 0), dtype=torch.float32)
+
+    def attend(out: Tensor, lse: Any, operands: Operands, cache: Cache, fields: Any) -> None:
+        tensors: Sequence[Tensor] = operands[:3]
+        options: Any = convert and convert(fields)
+        if pageless:
+            tensors, cache = _one_page_of_zeros(operands, cache)
+        if repacked:
+            tensors = [widened(x, dims[i]) if i in repacked else x for i, x in enumerate(tensors)]
+        if rotate:
+            tensors = rotate(tensors[0], cache, options), *tensors[1:]
+        lse, scale = no_lse if lse is None else lse, default if fields[1] is None else fields[1]
+        kernels(*tensors, out, lse, scale, options, cache, added)
+
+    return staged(attend, outputs={0: out}, inputs={})
+
+
+def _one_page_of_zeros(
+    operands: Operands, cache: Cache
+) -> tuple[tuple[Tensor, Tensor, Tensor], Cache]:
+    """Stands in for a cache without pages, where every index is out of range."""
+    q = operands.q
+    k, v = (q.new_zeros((1, *x.shape[1:])) for x in operands[1:3])
+    return (q, k, v), Cache(cache.lengths, cache.page_table)
+
+
+def _see_nothing(out: Tensor, lse: Tensor | None, *call: Any) -> None:
+    out.zero_()
+    if lse is not None:
+        lse.fill_(-math.inf)
