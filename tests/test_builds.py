@@ -194,7 +194,7 @@ def chunk_sample(gpu, turn):
         found = {}
         for dims in [(dim, dim) for dim in DIMS] + UNEQUAL_DIMS:
             for config in chunk_kernels(gpu, kind[0], dims, *kind[1:], packed):
-                found[config.tile, dims[0] == dims[1], dims[1] == 192] = config
+                found[config.tile, dims[0] == dims[1], dims[1] < 192] = config
         yield from found.values() if gpu.arch == 90 or not kind[1] else ()
     yield from chunk_kernels(gpu, E4M3, (128, 128), False, factors[:4], "softcap tree_mask")
     for dim in 64, 128, 256:

@@ -59,7 +59,17 @@ def decode(n, new):
     return [ck.scaled_dot_product_attention(new(1, 2, 1, 64), k, k)]
 
 
-CALLS = pytest.mark.parametrize("call", [linear, scaled, grouped, padded_attention, varlen, decode])
+def step(n, new):
+    q, (k, v), caches = new(n, 4, 64), new(2, n, 2, 64), new(2, 2, 1100, 2, 64)
+    offsets = torch.tensor([0, 1, n], dtype=torch.int32, device=q.device)
+    named = {"k": k, "v": v, "cu_seqlens_q": offsets}
+    outs = None, torch.empty_like(q)
+    return [ck.flash_attention_kvcache(q, *caches, 70, **named, out=out) for out in outs]
+
+
+CALLS = pytest.mark.parametrize(
+    "call", [linear, scaled, grouped, padded_attention, varlen, decode, step]
+)
 
 
 @CALLS

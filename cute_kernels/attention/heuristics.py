@@ -318,16 +318,18 @@ def choose_tile(
     keys = max(math.ceil(_mean_keys(q_len, k_len, window)), 1)
 
     def time(tile: ForwardTile, rows: int, count: int, may_split: bool) -> float:
-        """In the time that an SM takes for one score. Both get the same blocks."""
+        """In the time that an SM takes for one score."""
         each = max(rows / tile.queries + 0.5, 1) if is_packed else ceil_div(rows, tile.queries)
-        count, blocks = math.ceil(count * each), ceil_div(keys, shared.keys)
+        count, blocks = math.ceil(count * each), ceil_div(keys, tile.keys)
         ctas = chunk_ctas(gpu, *dims, tile)
         steps = ceil_div(count, ctas) * (blocks + 1.0)
         if may_split:
             steps = chunk_splits(count, blocks, ctas)[1] + PLAN_COST * is_packed
-        return steps * tile.queries * shared.keys * ctas / gpu.sm_count / _speed(gpu, *dims, tile)
+        return steps * tile.queries * tile.keys * ctas / gpu.sm_count / _speed(gpu, *dims, tile)
 
     # Only the forward skips the blocks that a tensor hides.
     margin = 0.5 if "block_lists" in features else 0.9
-    limit = margin * time(usual, q_len, batch * heads, may_split=False) - MIN_SAVING
+    # The gain must come from sharing or splitting, and not from the shape of the tile.
+    plain = min(time(tile, q_len, batch * heads, may_split=False) for tile in (usual, shared))
+    limit = margin * plain - MIN_SAVING
     return shared if time(shared, q_len * group, batch * heads // group, True) < limit else usual

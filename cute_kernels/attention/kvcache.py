@@ -29,13 +29,23 @@ from cute_kernels.attention.kvcache_checks import (
     written_factors,
 )
 from cute_kernels.attention.kvcache_launch import MAX_INDEX
-from cute_kernels.attention.options import SCHEMA, check_scale, checked, common, key_of, with_rank
+from cute_kernels.attention.options import (
+    SCHEMA,
+    check_scale,
+    checked,
+    common,
+    key_of,
+    likeness_of,
+    with_rank,
+)
+from cute_kernels.attention.repack import roughly
 from cute_kernels.reference.attention import Causal, Sides
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import autocast, is_plain, refuse_gradients
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.op import Op, define_op
-from cute_kernels.runtime.plans import Launch, Result, signature
+from cute_kernels.runtime.plans import Launch, Result, shared, signature
+from cute_kernels.runtime.staging import has_aligned_rows
 
 _OTHERS = "alibi_slopes", "sinks", "cu_seqlens_q", "tree_mask", "rotary_cos", "rotary_sin", "out"
 _NAMES = (*Operands._fields, "cache_seqlens", *Cache._fields[1:], *_OTHERS)
@@ -286,18 +296,29 @@ def _append_call(inputs: Sequence[Any]) -> Call:
 
 def _define(name: str, tensors: str, to_call: Callable[[Sequence[Any]], Call]) -> Op:
     count = tensors.count("Tensor")
+    rest = tensors[tensors.index("Tensor lengths") :].count("Tensor")
 
     def key(*inputs: Any) -> Hashable:
         return *[x if x is None else signature(x) for x in inputs[:count]], key_of(*inputs[count:])
 
+    def likeness(*inputs: Any) -> Hashable:
+        (q, k_cache, v_cache, k, v), _, fields = to_call(inputs)
+        tokens = [x if x is None else roughly(x, False) for x in (q, k, v)]
+        exact = k_cache, v_cache, *inputs[count - rest : count]
+        others = [x if x is None else signature(x) for x in exact]
+        negated = any(x is not None and x.is_neg() for x in (k, v))
+        return *tokens, *others, negated, likeness_of(*fields)
+
     def prepare(gpu: Gpu, out: Tensor, lse: Any, *inputs: Any) -> Launch:
         launch = kvcache_launch.prepare(gpu, out, *to_call(inputs))
-        return lambda out, lse, *inputs: launch(out, lse, *to_call(inputs))
+        return shared(lambda out, lse, *inputs: launch(out, lse, *to_call(inputs)))
 
     return define_op(
         name,
         f"({tensors}, {SCHEMA}) -> (Tensor, Tensor)",
         key=key,
+        likeness=likeness,
+        out_likeness=has_aligned_rows,
         check=lambda *inputs: _check(*to_call(inputs)),
         prepare=prepare,
         reference=lambda *inputs: _reference(*to_call(inputs)),

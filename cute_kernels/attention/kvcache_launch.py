@@ -15,7 +15,7 @@ from cute_kernels.attention.kvcache_checks import Operands, written_factors
 from cute_kernels.attention.options import default_scale, with_rank
 from cute_kernels.attention.repack import for_kernels, staged, widened
 from cute_kernels.gemm.blocks.quantize.config import PIECE
-from cute_kernels.gemm.blocks.sizes import round_up
+from cute_kernels.gemm.blocks.sizes import round_up, typical
 from cute_kernels.reference.kvcache import capacity_of
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import Gpu
@@ -48,17 +48,17 @@ def prepare_kernels(
 
 
 def prepare(gpu: Gpu, out: Tensor, operands: Operands, given: Cache, fields: Any) -> Launch:
-    """The launch takes the results and a `Call`."""
+    """The launch takes the results and a `Call`, with any tokens of the same `typical` number."""
     cache, k, options = _converted(given), operands.k, Options(*fields)
     converts = any(x is not y for x, y in zip(given, cache, strict=True))
     capacity = capacity_of(operands.k_cache, cache.page_table)
-    added = 0 if k is None else min(k.shape[1], capacity)
+    appends = k is not None and k.shape[1] > 0 and capacity > 0
     write = None
     attend: Launch = _see_nothing
-    if added and 0 not in operands.k_cache.shape[:3] + cache.lengths.shape:
+    if appends and 0 not in operands.k_cache.shape[:3] + cache.lengths.shape:
         write = _prepare_append(gpu, operands, cache, written_factors(operands, given), options)
     if capacity and 0 not in operands.q.shape[:3] + cache.lengths.shape:
-        attend = _prepare_attend(gpu, out, operands, cache, added, options)
+        attend = _prepare_attend(gpu, out, operands, cache, options)
     if not (converts or write):
         return attend
 
@@ -122,23 +122,23 @@ def _placing_features(options: Options) -> Features:
 
 
 def _prepare_rotate(
-    gpu: Gpu, q: Tensor, capacity: int, added: int, options: Options
-) -> Callable[[Tensor, Cache, Options], Tensor]:
+    gpu: Gpu, q: Tensor, capacity: int, options: Options
+) -> Callable[[Tensor, Cache, int, Options], Tensor]:
     """For a `q` as the attention kernels take it."""
     config = RotateKernel(dtype_name(q.dtype), gpu.arch, _placing_features(options))
     kernel, pick = compiler.load(config, gpu.target), config.features.picker
-    numbers = capacity, added, threads_for(q.shape[3])
+    group_threads = threads_for(q.shape[3])
 
-    def rotate(q: Tensor, cache: Cache, options: Options) -> Tensor:
+    def rotate(q: Tensor, cache: Cache, added: int, options: Options) -> Tensor:
         rotated = q.new_empty(q.shape)
-        kernel(q, rotated, cache.lengths, *numbers, pick(options))
+        kernel(q, rotated, cache.lengths, capacity, added, group_threads, pick(options))
         return rotated
 
     return rotate
 
 
 def _prepare_attend(
-    gpu: Gpu, out: Tensor, operands: Operands, cache: Cache, added: int, options: Options
+    gpu: Gpu, out: Tensor, operands: Operands, cache: Cache, options: Options
 ) -> Launch:
     tensors, default, pageless = operands[:3], default_scale(operands.q), not len(operands.k_cache)
     if pageless:
@@ -150,21 +150,23 @@ def _prepare_attend(
     repacked = [
         i for i, x in enumerate(tensors) if x.shape[3] != dims[i] or not has_aligned_rows(x)
     ]
-    rotate = None
+    q = q.new_empty(()).expand(len(q), typical(q.shape[1]), *q.shape[2:])
+    capacity, rotate = capacity_of(k, cache.page_table), None
     if options.rotary_cos is not None:
-        rotate = _prepare_rotate(gpu, q, capacity_of(k, cache.page_table), added, options)
+        rotate = _prepare_rotate(gpu, q, capacity, options)
     kernels = prepare_kernels(gpu, q, k, v, cache, options._replace(**dict.fromkeys(ROTARY)))
     convert, no_lse = for_kernels(options), q.new_empty((0, 0, 0), dtype=torch.float32)
 
     def attend(out: Tensor, lse: Any, operands: Operands, cache: Cache, fields: Any) -> None:
         tensors: Sequence[Tensor] = operands[:3]
         options: Any = convert and convert(fields)
+        added = 0 if operands.k is None else min(operands.k.shape[1], capacity)
         if pageless:
             tensors, cache = _one_page_of_zeros(operands, cache)
         if repacked:
             tensors = [widened(x, dims[i]) if i in repacked else x for i, x in enumerate(tensors)]
         if rotate:
-            tensors = rotate(tensors[0], cache, options), *tensors[1:]
+            tensors = rotate(tensors[0], cache, added, options), *tensors[1:]
         lse, scale = no_lse if lse is None else lse, default if fields[1] is None else fields[1]
         kernels(*tensors, out, lse, scale, options, cache, added)
 

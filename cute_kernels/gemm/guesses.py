@@ -1,9 +1,13 @@
 """The kernels that a program is likely to need once it has called a linear layer."""
 
+from collections.abc import Iterator
+
 from cute_kernels.gemm.heuristics import search
 from cute_kernels.gemm.heuristics.problem import GemmProblem
+from cute_kernels.gemm.kernels.config import NO_EPILOGUE
 from cute_kernels.runtime import ahead, compiler
 from cute_kernels.runtime.gpu import Gpu
+from cute_kernels.runtime.torch_internals import is_in_function_forward
 
 # A transformer's other layers, over its hidden size: keys and values, the MLP, the vocabulary.
 WIDTHS = (0.25, 0.125, 1, 2.75, 4, 32)
@@ -15,16 +19,30 @@ def order(gpu: Gpu, problem: GemmProblem) -> None:
     is_linear = problem.a_k_major and problem.b_k_major and not (problem.batched or problem.groups)
     if compiler.COLD.plans and is_linear:
         ahead.guess(gpu, problem._replace(m=0, n=0, k=0), _other_layers, problem)
+        if is_in_function_forward():
+            ahead.guess(gpu, (problem._replace(m=0, n=0, k=0), "gradients"), _gradients, problem)
         ahead.guess(gpu, problem._replace(m=0), _other_rows, problem)
 
 
-def _other_layers(gpu: Gpu, problem: GemmProblem) -> None:
+def _layers(problem: GemmProblem) -> Iterator[GemmProblem]:
     hidden = problem.k
     for width in WIDTHS:
         other = max(round(hidden * width / 8), 1) * 8
-        _load(gpu, problem._replace(n=other))
+        yield problem._replace(n=other)
         if 1 < width <= 4:
-            _load(gpu, problem._replace(n=hidden, k=other))
+            yield problem._replace(n=hidden, k=other)
+
+
+def _other_layers(gpu: Gpu, problem: GemmProblem) -> None:
+    for layer in _layers(problem):
+        _load(gpu, layer)
+
+
+def _gradients(gpu: Gpu, problem: GemmProblem) -> None:
+    """The last layer's are needed as soon as its forward has run, too soon to order them then."""
+    for layer in _layers(problem._replace(b_k_major=False, epilogue=NO_EPILOGUE)):
+        _load(gpu, layer._replace(n=layer.k, k=layer.n))
+        _load(gpu, layer._replace(m=layer.k, k=layer.m, a_k_major=False, out_order="cols"))
 
 
 def _other_rows(gpu: Gpu, problem: GemmProblem) -> None:

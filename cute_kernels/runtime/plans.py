@@ -97,6 +97,7 @@ class Planned:
         constant: `(*arguments)` gives each result's value where that takes no kernel, else None.
         likeness: `(*arguments)` gives a coarser key. Valid calls that have the same one, and the
             same last size in their first result, share a launch that is marked as `shared`.
+        out_likeness: `(out)` gives all that such a launch depends on in a caller's `out`.
         mutates: the arguments that it writes.
         in_place: an argument that may be `out` itself.
         returns_one: whether it returns its only result, rather than a tuple.
@@ -110,6 +111,7 @@ class Planned:
     key: Callable[..., Hashable] = key_of
     constant: Callable[..., Sequence[float] | None] | None = None
     likeness: Callable[..., Hashable] | None = None
+    out_likeness: Callable[[Tensor], Hashable] | None = None
     mutates: Sequence[str] = ()
     in_place: str = ""
     returns_one: bool = True
@@ -135,12 +137,9 @@ class Planned:
         assert first is not None
         others = [None] * len(others) if first_only else others
         like = self.likeness and self.likeness(*arguments)
-        key = self, _override(), _dry_run(), first.shape[-1:], first_only, like
-        launch: Any = PLANS.get(key) if like else None
-        if launch is None:
-            launch = self._launch([x and x.stand_in() for x in (first, *others)], arguments)
-            if like and is_shared(launch):
-                _remember(key, launch)
+        launch = self._like_launch(
+            like and (first.shape[-1:], first_only, like), first, others, arguments
+        )
         is_single = first_only or self.returns_one
         if not (is_single and first.dtype == arguments[0].dtype):
             makers = [x and x.maker for x in (first, *others)]
@@ -162,7 +161,10 @@ class Planned:
         check_destination(out, arguments[0], first.shape, first.dtype)
         check_writable("out", out)
         others = [None] * len(others) if first_only else others
-        launch = self._launch([out, *[x and x.stand_in() for x in others]], arguments)
+        like = None
+        if self.likeness and self.out_likeness:
+            like = first_only, self.likeness(*arguments), self.out_likeness(out), None
+        launch = self._like_launch(like, out, others, arguments)
         overlaps, is_single = self._overlap_test(out, arguments), first_only or self.returns_one
 
         def plan(out: Tensor, *arguments: Any) -> Any:
@@ -177,6 +179,18 @@ class Planned:
             return out if is_single else (out, *rest)
 
         return plan
+
+    def _like_launch(
+        self, like: Hashable, first: Result | Tensor, others: list[Any], arguments: tuple[Any, ...]
+    ) -> Launch:
+        key = self, _override(), _dry_run(), like, "like"
+        launch: Any = PLANS.get(key) if like else None
+        if launch is None:
+            out = first.stand_in() if isinstance(first, Result) else first
+            launch = self._launch([out, *[x and x.stand_in() for x in others]], arguments)
+            if like and is_shared(launch):
+                _remember(key, launch)
+        return launch
 
     def _overlap_test(self, out: Tensor, arguments: tuple[Any, ...]) -> Callable[..., bool]:
         """Gives whether writing such an `out` could change what is still to be read."""
@@ -215,7 +229,7 @@ class Planned:
             check_size(name, tensor)
         launch = ahead.prepare(self, gpu, results, arguments)
         places = [len(results) + self.names.index(name) for name in written]
-        return partial(_mutate, launch, places) if places else launch
+        return shared(partial(_mutate, launch, places), is_shared(launch)) if places else launch
 
     def run_reference(self, count: int, *tensors: Any) -> None:
         """A `Launch` of `count` results."""

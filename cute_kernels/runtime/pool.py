@@ -111,7 +111,8 @@ class _Pool:
         return min(startable, key=_URGENCY, default=None)
 
     def _staff(self) -> None:
-        most = max(map(_room, self.waiting.values()), default=0)
+        """Guesses also start the workers that they leave free, which are then ready when needed."""
+        most = max((job.workers for job in self.waiting.values()), default=0)
         self.grow(min(len(self.running) + len(self.waiting), most))
         self.changed.notify_all()
 
@@ -187,6 +188,9 @@ _pool = _Pool()
 
 def _environment() -> dict[str, str]:
     variables = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    # Each compile names its target. Without this the DSL would still start the driver to look for a
+    # GPU, which can take seconds, and takes them for one process at a time.
+    variables["CUTE_DSL_ARCH"] = "sm_90a"
     if toolchain.is_loaded():  # if not, both processes will choose by the same rule
         variables[toolchain.CUDA_VARIABLE] = str(toolchain.load().CUDA_VERSION.major)
     return os.environ | variables

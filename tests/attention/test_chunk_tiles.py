@@ -58,6 +58,7 @@ def test_splits_fit_the_workspace_and_never_lose(tiles, blocks, ctas):
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("dim", [32, 128])
 @pytest.mark.parametrize(
     "shape, group, names, is_chunk",
     [
@@ -68,9 +69,10 @@ def test_splits_fit_the_workspace_and_never_lose(tiles, blocks, ctas):
         ((1024, 32, 20, 20), 4, "cu_seqlens_q cu_seqlens_k", True),
         ((2, 32, 8192, 8192), 4, "", False),
         ((1, 4, 128, 128), 4, "", False),
+        ((2048, 4, 64, 64), 1, "", False),
     ],
 )
-def test_few_or_small_tiles_take_the_chunk_kernel(target, shape, group, names, is_chunk):
+def test_few_or_small_tiles_take_the_chunk_kernel(target, dim, shape, group, names, is_chunk):
     features = Features.of(names.split())
-    tile = heuristics.choose_tile(TARGETS[target], (128, 128), shape, group, Window(), features)
+    tile = heuristics.choose_tile(TARGETS[target], (dim, dim), shape, group, Window(), features)
     assert isinstance(tile, ChunkTile) == is_chunk

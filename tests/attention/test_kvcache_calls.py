@@ -178,7 +178,7 @@ def test_one_append_then_one_attention_and_no_copy(launches, order):
     for _ in range(2):
         attend(**call)
     assert [type(launch.config) for launch in launches] == [AppendKernel, Attend] * 2
-    assert launches[0].config.vectors and len(plans.PLANS) == 1
+    assert launches[0].config.vectors and len(plans.PLANS) == 2  # and its launch
     shared = {call[name].data_ptr() for name in (*STORED, "cache_seqlens", "page_table")}
     assert shared | {call["k"].data_ptr(), call["v"].data_ptr()} == set(launches[0].pointers)
     assert shared | {call["q"].data_ptr()} < set(launches[1].pointers)

@@ -43,6 +43,7 @@ def rough_shapes(*tensors):
 
 def describe(q, k, v, cache, options):
     assert type(cache) is Cache and type(options) is Options
+    q = q[:, :1].expand(rough_shapes(q)[0])
     return Attend(kinds((q, k, v)), options.window, kinds(cache), kinds(options[len(COMMON) :]))
 
 

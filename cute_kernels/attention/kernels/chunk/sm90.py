@@ -103,8 +103,8 @@ class Buffers:
 class Chunk(Launcher):
     @property
     def loaders(self) -> int:
-        """Warps for K, and for V. 512 threads start with too few registers for a wide P·V."""
-        return 2 if self.config.widens and self.config.v_dim <= 192 else 1
+        """Warps for K, and for V. With a wide V, no registers are left for a second warpgroup."""
+        return 2 if self.config.widens and self.config.v_dim < 192 else 1
 
     def attend(self, params: Params, caches: tuple, sizes: Sizes, most: Index, stream: Any) -> None:
         config, (k, v, cache) = self.config, caches
