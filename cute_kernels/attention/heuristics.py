@@ -226,11 +226,12 @@ def combine_lanes(splits: int, batch: int) -> int:
 
 
 def decoded_queries(
-    gpu: Gpu, group: int, itemsize: int, mean: int, options: tuple[str, ...]
+    gpu: Gpu, group: int, itemsize: int, mean: int, heads: int, options: tuple[str, ...]
 ) -> int:
     """A sequence on a cache takes the decode kernels up to so many queries; they have `mean`.
 
-    In 16 bits Hopper's chunk kernel keeps up with memory too, and so takes a packed step alone.
+    `heads` counts the KV heads of all sequences. In 16 bits Hopper's chunk kernel keeps up with
+    memory too, and so takes a packed step alone.
     """
     is_packed = "cu_seqlens_q" in options
     if not SUPPORTS.issuperset(options[is_packed:]) or (
@@ -239,6 +240,8 @@ def decoded_queries(
         return 0
     # Each warp widens all keys for itself, which on Hopper loses to the chunk kernel's producers.
     has_drafts = 16 < mean * group <= 64 and (gpu.arch == 80 or itemsize == 2)
+    if is_packed and heads > 8 * gpu.sm_count:  # each would get a partial of 64 rows
+        has_drafts = False
     return max((64 if has_drafts else 16) // group, 1)
 
 

@@ -11,7 +11,7 @@ from cute_kernels.attention import chunk, decode, heuristics
 from cute_kernels.attention.kernels.config import AppendKernel, RotateKernel, threads_for
 from cute_kernels.attention.kernels.decode.config import Cache
 from cute_kernels.attention.kernels.params import ROTARY, Features, Options
-from cute_kernels.attention.kvcache_checks import Operands, written_factors
+from cute_kernels.attention.kvcache_checks import Operands, batch_of, written_factors
 from cute_kernels.attention.options import default_scale, with_rank
 from cute_kernels.attention.repack import for_kernels, staged, widened
 from cute_kernels.gemm.blocks.quantize.config import PIECE
@@ -31,8 +31,9 @@ def prepare_kernels(
 ) -> Callable[..., None]:
     """As `chunk.prepare_kernels`. Sequences with few queries may go to the decode kernels."""
     group, q_len, offsets = q.shape[2] // k.shape[2], q.shape[1], options.cu_seqlens_q
-    mean = q_len if offsets is None else q_len // (len(offsets) - 1)
-    most = heuristics.decoded_queries(gpu, group, k.itemsize, mean, options.names)
+    batch = batch_of(q, offsets)
+    sizes = len(q) * q_len // batch, batch * k.shape[2]
+    most = heuristics.decoded_queries(gpu, group, k.itemsize, *sizes, options.names)
     if offsets is None:
         return (decode if q_len <= most else chunk).prepare_kernels(gpu, q, k, v, cache, options)
     long = chunk.prepare_kernels(gpu, q, k, v, cache, options, skipped=most)
