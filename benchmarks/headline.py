@@ -57,6 +57,8 @@ PLOTTED = [
 LINES = [
     *PLOTTED,
     Line("large GEMM, against cuBLAS alone", "gemm_large", "cublas"),
+    Line("latent attention (MLA), decoding", "attention_latent"),
+    Line("attention at head dim 512", "attention_wide"),
     Line("unaligned GEMM", "gemm_unaligned"),
     Line("attention forward, Ampere kernels", "attention_forward", "fa2", "ours sm_80"),
     Line("large GEMM, Ampere kernels", "gemm_large", "cublas", "ours sm_80"),

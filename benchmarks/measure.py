@@ -59,6 +59,7 @@ def measure(group: str, row: Row) -> Result:
 def _check_and_time(row: Row, failures: dict[str, str]) -> dict[str, float]:
     torch.manual_seed(0)
     sets = [row.make_inputs()] if row.eager else timing.input_sets(row.make_inputs)
+    sets += [row.make_inputs() for _ in range(len(sets), row.least_sets)]
     expected = row.expected(*sets[0])
     right, recordings = {}, {}
     for name, call in (row.ours | row.peers).items():

@@ -34,6 +34,7 @@ class Row:
     bits: int = 16  # Of what the tensor cores multiply.
     tolerance: float = TOLERANCE
     eager: Timer | None = None  # Times the contenders, in place of CUDA graphs.
+    least_sets: int = 1  # Of inputs. Where a contender reads only some, L2 needs more sets.
     held_sms: int = 0  # By another stream, while the graphs are timed.
     needs: str | None = None  # A package, without which the row is left out.
     routes_sdpa: bool = False

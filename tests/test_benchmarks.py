@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend
 from torch.nn.attention.flex_attention import flex_attention
 from typer.testing import CliRunner
 
@@ -16,7 +17,7 @@ import benchmarks.row
 import cute_kernels as ck
 from benchmarks import eager, headline, holder, pages, plots
 from benchmarks.__main__ import app
-from benchmarks.attention import Shape, forward_row
+from benchmarks.attention import Shape, forward_row, sdpa
 from benchmarks.decode import LONG, Step, decode_row
 from benchmarks.gemm import gemm_row, random_shapes
 from benchmarks.groups import (
@@ -24,12 +25,14 @@ from benchmarks.groups import (
     attention_decode,
     attention_everyday,
     attention_forward,
+    attention_latent,
     attention_masked,
     attention_options,
     attention_random,
     attention_serving,
     attention_short,
     attention_train,
+    attention_wide,
     crowded,
     eager_calls,
     eager_models,
@@ -543,6 +546,30 @@ def test_short_rows_agree_with_torch_and_need_their_mask(gpu):
     result = measure("attention_short", masked)
     assert set(result.microseconds) == {"ours", "torch"}
     assert result.failures["no mask"].startswith("WrongResultError")
+
+
+@pytest.mark.parametrize("queries", [1, 3])
+def test_latent_rows_accept_only_their_own_lengths_and_pages(gpu, queries):
+    row = attention_latent.latent_row(2, queries, 128, 4)
+    ours, caches = row.ours["ours"], set()
+    row.ours["ours"] = lambda q, kv, *rest: caches.add(kv.data_ptr()) or ours(q, kv, *rest)
+    row.peers["shorter"] = lambda q, kv, lengths, *rest: ours(q, kv, lengths - 1, *rest)
+    row.peers["rolled"] = lambda q, kv, lengths, table, _: ours(q, kv, lengths, table.roll(1, 0))
+    result = measure("attention_latent", row)
+    assert set(result.microseconds) == {"ours", "cublas"} and len(caches) == 2
+    assert all(failure.startswith("WrongResultError") for failure in result.failures.values())
+
+
+@pytest.mark.parametrize("kv_heads", [2, 4])
+def test_wide_rows_give_their_peer_ungrouped_heads(gpu, monkeypatch, kv_heads):
+    def on_the_cpu(q, k, v, *, causal, backend):
+        assert backend == SDPBackend.EFFICIENT_ATTENTION and q.shape == k.shape == v.shape
+        return sdpa(q, k, v, causal=causal, backend=SDPBackend.MATH)
+
+    monkeypatch.setattr(attention_wide, "sdpa", on_the_cpu)
+    shape = Shape(1, 20, 4, kv_heads, 512, causal=kv_heads == 2)
+    for row in attention_wide.wide_row(shape), attention_wide.wide_train_row(shape):
+        assert set(measure("attention_wide", row).microseconds) == {"ours", "efficient"}
 
 
 def test_everyday_rows_take_fp16_and_keys_of_their_own(gpu):
