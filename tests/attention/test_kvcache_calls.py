@@ -223,7 +223,7 @@ ERRORS = [
     (PLAIN, "v_cache", torch._neg_view, ValueError, "v_cache is lazily negated"),
     (PLAIN, "v_cache", lambda x: x.to(E4M3), TypeError, "v_cache is torch.float8_e4m3fn"),
     (PLAIN, "v_cache", sliced(slice(2)), ValueError, "differ only in their head dim"),
-    (PLAIN, "v_cache", lambda x: x.repeat(1, 1, 1, 5), ValueError, "at most 256"),
+    (PLAIN, "v_cache", lambda x: x.repeat(1, 1, 1, 9), ValueError, "at most 512"),
     (PLAIN, "cache_seqlens", lambda x: 3.0, TypeError, "cache_seqlens is 3.0"),
     (PLAIN, "cache_seqlens", lambda x: None, TypeError, "cache_seqlens is None"),
     (PLAIN, "cache_seqlens", torch.Tensor.float, TypeError, "cache_seqlens is torch.float32"),

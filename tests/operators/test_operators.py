@@ -62,7 +62,7 @@ def test_equal_problems_have_equal_configs():
         (ATTENTION, "heads", 0),
         (ATTENTION, "heads", 4.0),
         (ATTENTION, "kv_heads", 3),
-        (ATTENTION, "dim", 264),
+        (ATTENTION, "dim", 520),
         (ATTENTION, "layout", "sbhd"),
         (ATTENTION, "causal", "bottom"),
         (ATTENTION, "scale", float("nan")),

@@ -44,6 +44,7 @@ class Case:
 
     dim: int = 128
     v_dim: int | None = None
+    latent: bool = False  # the values are the keys' leading columns, and `k` is appended alone
     dtype: torch.dtype = torch.bfloat16
     cache_dtype: torch.dtype | None = None
     scales: str = ""  # per "token", "head" or "tensor", or per head and "expanded"
@@ -113,11 +114,13 @@ class Case:
             width = math.ceil(shape[1] / self.page_size)
             shape = batch * width + 2, self.page_size, self.kv_heads
             call["page_table"] = self._table(batch, width, shape[0])
-        for side, dim in zip("kv", dims, strict=True):
+        for side, dim in zip("k" if self.latent else "kv", dims, strict=False):
             stored = self._stored(values, (*shape, dim))
             call |= {f"{side}_{name}": x for name, x in stored.items()}
             if self.added:
                 call[side] = self._tokens(values, self.added, self.kv_heads, dim)
+        if self.latent:
+            call |= values_in_keys(call, dims[1])
         fill_unused(call, -1)
         call |= self._options() | self._tree(call) | self._rotary(values, capacity)
         if self.unseen_nan:
@@ -202,6 +205,8 @@ class Case:
             return x
 
         placed = {name: move(name, x) for name, x in call.items()}
+        if self.latent:
+            placed |= values_in_keys(placed, call["v_cache"].shape[3])
         if self.halves:
             caches = [bits(call[name]) for name in STORED[:2]]
             joined = move("", torch.cat(caches, 3)).view(call["k_cache"].dtype)
@@ -219,6 +224,16 @@ def _order(name, tensor):
     """Packed tokens have no batch."""
     order = _ORDERS[name]
     return order if tensor.ndim == 4 else [dim - 1 for dim in order if dim]
+
+
+def values_in_keys(call, v_dim):
+    """The arguments that make a cache latent."""
+    factors = {f"v_{name}": call[f"k_{name}"] for name in ("scale", "zero") if f"k_{name}" in call}
+    return factors | {"v_cache": call["k_cache"][..., :v_dim]}
+
+
+def _appended_sides(call):
+    return [side for side in "kv" if side in call]
 
 
 def spans_of(call):
@@ -268,7 +283,7 @@ def fill_unseen(call):
         for name in STORED:
             if name in call and call[name].ndim == 4:
                 bits(call[name])[page, slot] = -1
-        for side in "kv" * copies:
+        for side in _appended_sides(call) * copies:
             bits(call[side][span])[: end - starts[i]][unseen[starts[i] :]] = -1
         if "page_table" in call:
             whole = starts[i] // page_size
@@ -302,7 +317,9 @@ def appended(call):
     after["k"] = call["k"].clone()
     for span, start in zip(spans, starts, strict=True):
         after["k"][span] = turned(call, call["k"][span], start)
-    for side in "kv":
+    if "v" not in call:
+        after |= values_in_keys(after, call["v_cache"].shape[3])
+    for side in _appended_sides(call):
         new, values = after.pop(side), after[f"{side}_cache"]
         scale, zero = after.get(f"{side}_scale"), after.get(f"{side}_zero")
         if scale is not None and scale.ndim == 4:
@@ -402,7 +419,9 @@ def check_bands(placed):
     """Nothing has been written beside the caches, their scales and `out`."""
     written = {name: bits(placed[name]) for name in (*STORED, "out") if name in placed}
     k, v = written["k_cache"], written["v_cache"]
-    if k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr():
+    if k.data_ptr() == v.data_ptr():
+        del written["v_cache"]
+    elif k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr():
         written["k_cache"] = k.as_strided((*k.shape[:3], k.shape[3] + v.shape[3]), k.stride())
         del written["v_cache"]
     for tensor in written.values():

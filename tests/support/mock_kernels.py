@@ -229,7 +229,7 @@ def _check_attention(config, q, k, v, scale, options, *others):
     assert type(scale) is float and math.isfinite(scale)
     assert mock_kvcache.rough_shapes(q, k, v) == config.shapes and _kinds(options) == config.options
     for tensor in q, k, v, *others:
-        assert tensor.ndim == 4 and tensor.shape[3] % 8 == 0 and tensor.shape[3] <= 256
+        assert tensor.ndim == 4 and tensor.shape[3] % 8 == 0 and tensor.shape[3] <= 512
         _check_addressable(tensor, plans.dtype_name(config.dtype), -1)
     mock_attention.check_options(q, k, config.window, options)
 

@@ -135,6 +135,8 @@ def append(config, k, v, caches, fields, group_threads, aux):
     caches = [raw.view(getattr(torch, dtype)) for raw in caches]
     spans, capacity = _spans(k, options.cu_seqlens_q), _capacity(caches[0], cache)
     _check_cache(k, *caches, cache, len(spans))
+    is_latent = caches[0].data_ptr() == caches[1].data_ptr()
+    assert config.sides == ("k" if is_latent else "kv")
 
     for i, span in enumerate(spans):
         first = _length(cache.lengths, i, capacity)
@@ -144,7 +146,7 @@ def append(config, k, v, caches, fields, group_threads, aux):
             (_rotated(k[span], first, options), v[span]),
         )
         (page, slot), exists = _locate(caches[0], cache, i, positions)
-        for side, x, values in zip("kv", new, caches, strict=True):
+        for side, x, values in zip(config.sides, new, caches, strict=False):
             scale, zero = getattr(cache, f"{side}_scale"), getattr(cache, f"{side}_zero")
             assert zero is None or len({f"{side}_scale", f"{side}_zero"} - set(config.written)) != 1
             tensors, tokens = (values, scale, zero), x[: len(positions)][exists]
@@ -165,7 +167,7 @@ def _placing_options(features, aux):
 
 
 def _check_threads(group_threads, *tensors):
-    assert type(group_threads) is int and group_threads in (1, 2, 4, 8, 16, 32)
+    assert type(group_threads) is int and group_threads in (1, 2, 4, 8, 16, 32, 64, 96)
     assert all(x.shape[3] <= 8 * group_threads for x in tensors)
 
 
@@ -192,7 +194,7 @@ def _has_aligned_rows(tensor):
 def _check_cache(q, k, v, cache, batch):
     assert q.dtype in (torch.float16, torch.bfloat16) and k.dtype == v.dtype in (q.dtype, *LARGEST)
     assert q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3]
-    assert max(k.shape[3], v.shape[3]) <= 256 and _capacity(k, cache) <= 2**29
+    assert k.shape[3] <= 576 and v.shape[3] <= 512 and _capacity(k, cache) <= 2**29
     assert all(x is None or (x.numel() and not x.is_neg()) for x in cache)
     lengths, table = cache[:2]
     assert lengths is None or (lengths.dtype == torch.int32 and lengths.shape == (batch,))

@@ -114,7 +114,7 @@ def pattern(style, shape):
 class Case:
     """A call with the options of its kit. Fields about any other option are ignored."""
 
-    kit: str
+    kit: str | Kit  # a name in `KITS`, or one that only its own tests compile
     q_len: int = 333
     k_len: int | None = None  # as `q_len`, which segments need
     batch: int = 2
@@ -136,15 +136,19 @@ class Case:
     order: str = "bshd"
     guard: int = GUARD
 
+    @property
+    def compiled(self):
+        return KITS[self.kit] if isinstance(self.kit, str) else self.kit
+
     def __str__(self):
-        kit = KITS[self.kit]
+        kit = self.compiled
         changed = [f.name for f in fields(self) if getattr(self, f.name) != f.default]
         settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in changed)
         return f"[{kit.options or 'no options'}; d{kit.dim} {kit.dtype}] Case({settings})"
 
     def draw(self, device, seed=0):
         torch.manual_seed(seed)
-        kit, options = KITS[self.kit], {"causal": self.causal, "window": self.window}
+        kit, options = self.compiled, {"causal": self.causal, "window": self.window}
         batch, q_len, k_len = self.batch, self.q_len, self.k_len or self.q_len
         sequences = batch
         if "varlen" in kit:
@@ -170,7 +174,7 @@ class Case:
         return Problem(q, k, v, dout, dlse, options | {"scale": self.scale}, str(self))
 
     def _option(self, name, sizes):
-        kit = KITS[self.kit]
+        kit = self.compiled
 
         def drawn(style, dims):
             return pattern(style, [sizes[dim] for dim in dims.rjust(4, "1")]).view(shape(dims))
@@ -484,7 +488,7 @@ def check_cases(device, *cases):
     for case, sharp in product(cases, (False, True) if device == "cuda" else (False,)):
         problem = case.draw(device)
         if sharp:
-            scale = 4 * (KITS[case.kit].dim ** -0.5 if case.scale is None else case.scale)
+            scale = 4 * (case.compiled.dim**-0.5 if case.scale is None else case.scale)
             problem = replace(problem.having(scale=scale), dlse=None)
         try:
             check_problem(problem, guards=case.guard > 0)
