@@ -69,7 +69,7 @@ def test_a_decorator_leaves_after_an_error(served):
 
 
 def test_routing_for_the_whole_process(served):
-    tensors, wide = qkv("cpu"), qkv("cpu", dim=264)
+    tensors, wide = qkv("cpu"), qkv("cpu", dim=520)
     try:
         enable_routing(strict=True)
         with pytest.raises(ValueError, match="head dim"):
@@ -140,7 +140,7 @@ def test_the_math_backend_inside_a_compiled_function(served):
 
 def test_each_reason_for_leaving_a_call_is_logged_once(caplog):
     _log_once.cache_clear()
-    tensors, wide = qkv("cpu"), qkv("cpu", dim=264)
+    tensors, wide = qkv("cpu"), qkv("cpu", dim=520)
     with caplog.at_level(logging.INFO, "cute_kernels"):
         sdpa(*wide)
         assert not caplog.records
@@ -151,7 +151,7 @@ def test_each_reason_for_leaving_a_call_is_logged_once(caplog):
                 with sdpa_kernel(SDPBackend.MATH):
                     sdpa(*tensors)
     head_dim, math = caplog.records
-    assert head_dim.levelname == "WARNING" and "query has a head dim over 256" in head_dim.message
+    assert head_dim.levelname == "WARNING" and "query has a head dim over 512" in head_dim.message
     assert math.levelname == "INFO" and "math backend" in math.message
 
 
@@ -164,8 +164,14 @@ def check_left_to_torch(tensors, cause, served, unwrap=lambda x: x):
         sdpa(*tensors)
 
 
+def test_the_widest_heads_are_routed(served):
+    with route_sdpa(strict=True):
+        sdpa(*qkv("cpu", dim=512))
+    assert served
+
+
 def test_wide_heads_and_wrapped_tensors_are_left_to_torch(served):
-    check_left_to_torch(qkv("cpu", dim=264), "query has a head dim over 256", served)
+    check_left_to_torch(qkv("cpu", dim=520), "query has a head dim over 512", served)
     pairs = list(map(TwoTensor, qkv("cpu"), qkv("cpu")))
     check_left_to_torch(pairs, "subclass", served, lambda x: (x.a, x.b))
     nested = torch.nested.nested_tensor([torch.randn(2, n, 16) for n in (3, 5)])

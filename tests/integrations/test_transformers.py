@@ -39,6 +39,14 @@ CONFIGS = {
     "gemma2": partial(
         hf.Gemma2Config, **SLIDING, attn_logit_softcapping=2.0, query_pre_attn_scalar=9
     ),
+    "gemma4": partial(
+        hf.Gemma4TextConfig,
+        **SLIDING | {"num_hidden_layers": 4},
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        **{"global_head_dim": 512, "num_global_key_value_heads": 1, "attention_k_eq_v": True},
+        **{"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8},
+        num_kv_shared_layers=2,
+    ),
     # Every token takes both experts, so that rounding cannot change its route.
     "gpt_oss": partial(hf.GptOssConfig, **SLIDING, num_local_experts=2, num_experts_per_tok=2),
     "mistral": partial(hf.MistralConfig, **SLIDING),
@@ -76,6 +84,8 @@ def build(name, device, **changes):
     for parameter_name, parameter in model.named_parameters():
         if parameter_name.endswith("sinks"):
             parameter.data.normal_(mean=2)
+        if name == "gemma4" and parameter_name.endswith("q_norm.weight"):
+            parameter.data.fill_(len(parameter) ** -0.5)  # its scores have no other scale
     return model.bfloat16().float().to(device)
 
 
@@ -185,6 +195,16 @@ def test_decoders_train_on_padded_batches(device, compare, calls, name, side):
     compare(build(name, device), train_padded(device, side))
     assert all(call - {"window", "sinks"} == {"q_valid", "kv_valid"} for call in calls)
     assert sum("window" in call for call in calls) == (name != "llama")
+
+
+@everywhere
+@pytest.mark.slow
+@pytest.mark.full_except(device="mock")
+def test_gemma4_trains_with_heads_of_512(device, compare, calls):
+    model = build("gemma4", device)
+    assert [layer.self_attn.head_dim for layer in model.model.layers] == [16, 512] * 2
+    compare(model, train_padded(device, "left"))
+    assert calls == [{"q_valid", "kv_valid", "window"}, {"q_valid", "kv_valid"}] * 2
 
 
 @also_on_ampere
@@ -299,6 +319,26 @@ def test_several_packed_rows(device, compare, calls):
     assert calls == [{"segment_ids", "window"}, {"segment_ids"}]
 
 
+@on_cpu
+@pytest.mark.parametrize("kept", [1, 25])
+@pytest.mark.parametrize("kind", ["padded", "rows", "positions", "offsets", "overlaid"])
+@pytest.mark.full_except(kept=25)
+def test_layers_that_reuse_keys_may_attend_for_the_last_tokens_alone(device, kind, kept):
+    model = with_ours(build("gemma4", device, global_head_dim=32))
+    inputs = {"input_ids": tokens(device), "attention_mask": padding(device, "left")}
+    if kind == "rows":
+        inputs = packed_rows(device)
+    elif kind in ("positions", "offsets"):
+        inputs, _ = flattened(device, return_flash_attn_kwargs=kind == "offsets")
+    elif kind == "overlaid":
+        arguments = model.config, torch.empty(3, LENGTH, 0), inputs["attention_mask"], None
+        mask = masking_utils.create_causal_mask(*arguments, **OVERLAYS["or"])
+        inputs["attention_mask"] = dict.fromkeys(model.config.layer_types, mask)
+    expected = train(copy.deepcopy(model), inputs, (slice(None), slice(-kept, None)))
+    actual = train(model, inputs | {"logits_to_keep": kept})
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
 # Masks that need a tensor.
 
 
@@ -359,6 +399,14 @@ def test_a_users_square_mask(device, compare, kind):
 @pytest.mark.full_except(device="mock", name=["llama", "gemma2"])
 def test_generate_with_left_padding(device, compare, calls, name, cache):
     compare(build(name, device), generate_forced(device, cache_implementation=cache))
+    assert not any("attn_mask" in call for call in calls)
+
+
+@everywhere
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.full_except(device="mock", cache="dynamic")
+def test_gemma4_generates_with_heads_of_512(device, compare, calls, cache):
+    compare(build("gemma4", device), generate_forced(device, cache_implementation=cache))
     assert not any("attn_mask" in call for call in calls)
 
 
@@ -430,6 +478,7 @@ def compiled(function, masks):
     [
         ("qwen3", "padded"),
         ("qwen3", "packed"),
+        ("gemma4", "padded"),
         ("modernbert", "padded"),
         ("llama4", "padded"),
         ("llama", "overlaid"),
@@ -479,7 +528,7 @@ def test_compiled_decoding_from_a_static_cache(device):
     torch.testing.assert_close(run(with_ours(model)), expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["gemma2", "bert", "llama4"])
+@pytest.mark.parametrize("name", ["gemma2", "gemma4", "bert", "llama4"])
 def test_no_value_is_read_on_the_host(name):
     model = with_ours(build(name, "meta")).bfloat16()
     logits = model(tokens("meta"), attention_mask=padding("meta", "left")).logits
@@ -503,6 +552,15 @@ def test_a_model_with_its_own_attention_raises():
     model = hf.AutoModel.from_config(config, attn_implementation=NAME)
     with pytest.raises(TypeError, match="computes on its attention mask"):
         model(tokens("cpu"))
+
+
+def test_a_mask_gives_no_slice_but_its_last_queries():
+    mask, every = Mask((1, 1, 4, 5)), slice(None)
+    assert mask[:, :, -9:, :] is mask and mask[:, :, -3:, :][:, :, -1:, :].skipped == 3
+    others = (0, every), (slice(2), every), (slice(1, None), every), (every, slice(3)), (every,)
+    for index in others:
+        with pytest.raises(TypeError, match="computes on its attention mask"):
+            mask[(every, every, *index)]
 
 
 @pytest.mark.parametrize(

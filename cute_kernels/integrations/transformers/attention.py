@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from cute_kernels.attention import heads_first
 from cute_kernels.attention.api import flash_attention, flash_attention_varlen
@@ -52,6 +53,14 @@ def attend(
     if not has_offsets and query.shape[0] != key.shape[0]:  # offsets run across the rows
         query, key, value = _broadcast(query, key, value)
     mask, bias = _mask_and_bias(module, query, key, attention_mask, is_causal, position_bias)
+    skipped = mask.skipped
+    if skipped:
+        may_be_packed = has_offsets or _may_be_flattened(module, mask, others)
+        if mask.causal is True and mask.segment_ids is None and not may_be_packed:
+            q_valid = None if mask.q_valid is None else mask.q_valid[:, skipped:]
+            mask, skipped = replace(mask, q_valid=q_valid), 0
+        else:  # the other masks tell a query by its index
+            query = pad(query, (0, 0, skipped, 0))
     options: dict[str, Any] = {
         "causal": mask.causal,
         "window": mask.window,
@@ -61,27 +70,41 @@ def attend(
         "dropout_p": dropout,
         "deterministic": deterministic,
     }
-    plain_scores = s_aux is None and sinks is None and bias is None
-    if has_offsets:
-        offsets: Any = cu_seq_lens_q, cu_seq_lens_k
+    offsets = (cu_seq_lens_q, cu_seq_lens_k) if has_offsets else None
+    if not has_offsets and mask.causal is True and _may_be_flattened(module, mask, others):
+        mask = replace(mask, segment_ids=_segments_from_positions(others["position_ids"]))
+    out = _masked((query, key, value), mask, offsets, bias, sinks, options)
+    return (out[:, skipped:] if skipped else out).contiguous(), None
+
+
+def _masked(
+    qkv: tuple[Tensor, Tensor, Tensor],
+    mask: Mask,
+    offsets: tuple[Any, Any] | None,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+    options: dict[str, Any],
+) -> Tensor:
+    """Gives (batch, seq, heads, dim), at any strides."""
+    query, key, value = qkv
+    plain_scores = options["sinks"] is None and sinks is None and bias is None
+    if offsets is not None:
         q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         if mask.kv_valid is None and mask.attn_mask is None and bias is None:
             tokens = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
             options["return_lse"] = sinks is not None
             out = flash_attention_varlen(*tokens, offsets[0], offsets[1], **options)
             if sinks is None:
-                return out.unflatten(0, q.shape[:2]).contiguous(), None
+                return out.unflatten(0, q.shape[:2])
             lse = out[1].unflatten(1, q.shape[:2]).transpose(0, 1)
-            return _with_sinks(out[0].unflatten(0, q.shape[:2]), lse, sinks), None
+            return _with_sinks(out[0].unflatten(0, q.shape[:2]), lse, sinks)
         mask = replace(mask, segment_ids=_segments_from_offsets(q, k, *offsets))
-    elif mask.causal is True and _may_be_flattened(module, mask, others):
-        mask = replace(mask, segment_ids=_segments_from_positions(others["position_ids"]))
     elif query.shape[2] == 1 and _only_pads_keys(mask) and plain_scores:
         # One token's heads become the rows of a tile, so that each key is read once.
         batch, heads, _, dim = query.shape
         rows = query.reshape(batch, key.shape[1], heads // key.shape[1], dim)
         out = heads_first.flash_attention(rows, key, value, kv_valid=mask.kv_valid, **options)
-        return out.reshape(batch, 1, heads, value.shape[3]).contiguous(), None
+        return out.reshape(batch, 1, heads, value.shape[3])
     options |= {
         "q_valid": mask.q_valid,
         "kv_valid": mask.kv_valid,
@@ -91,10 +114,10 @@ def attend(
     }
     if sinks is None:
         out = heads_first.flash_attention(query, key, value, **options)
-        return out.transpose(1, 2).contiguous(), None
+        return out.transpose(1, 2)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     out, lse = flash_attention(q, k, v, return_lse=True, **options)
-    return _with_sinks(out, lse, sinks), None
+    return _with_sinks(out, lse, sinks)
 
 
 def _refuse_in_a_step(module: nn.Module, **arguments: Any) -> None:
@@ -127,7 +150,7 @@ def _sinks_of_queries(module: nn.Module, query: Tensor, sinks: Any) -> Tensor | 
 def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
     """A sink adds exp(sink) to a row's denominator, exp(lse), which only scales that row."""
     share = torch.sigmoid(lse - sinks).transpose(1, 2).unsqueeze(3)
-    return (out * share).to(out.dtype).contiguous()
+    return (out * share).to(out.dtype)
 
 
 def _mask_and_bias(

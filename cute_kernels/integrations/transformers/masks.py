@@ -30,6 +30,7 @@ class Mask:
     segment_ids: Tensor | None = None
     attn_mask: BlockMask | None = None
     step: Step | None = None  # in continuous batching, where the keys are
+    skipped: int = 0  # leading queries that the other fields cover, and the layer does not pass
 
     ndim = 4  # transformers passes such a mask on as finished
 
@@ -64,10 +65,25 @@ class Mask:
             segment_ids=expand(self.segment_ids),
         )
 
+    def __getitem__(self, index: Any) -> "Mask":
+        """Only `[:, :, -n:, :]`: layers that reuse keys need only the queries that give logits."""
+        every = slice(None)
+        if not isinstance(index, tuple) or [type(x) for x in index] != [slice] * 4:
+            self._refuse(index)
+        start = index[2].start or 0
+        if start > 0 or index != (every, every, slice(index[2].start, None), every):
+            self._refuse(index)
+        queries = self.shape[2]
+        if start == 0 or -start >= queries - self.skipped:
+            return self
+        if self.step is not None:
+            self._refuse(index)
+        return replace(self, skipped=queries + start)
+
     def _refuse(self, other: Any) -> NoReturn:
         raise TypeError(_NOT_A_TENSOR)
 
-    __getitem__ = __add__ = __radd__ = __and__ = __rand__ = _refuse
+    __add__ = __radd__ = __and__ = __rand__ = _refuse
 
 
 def make_mask(*, mask_function: MaskFunction, **call: Any) -> Mask | None:
