@@ -99,7 +99,7 @@ def flash_attention(
 
     Args:
         q, k, v: (batch, seq, heads, dim), fp16 or bf16, at any strides. `k` and `v` may have any
-            divisor of `q`'s heads, and `v` its own dim. Dims are at most 256. CPU tensors run
+            divisor of `q`'s heads, and `v` its own dim. Dims are at most 512. CPU tensors run
             `reference.flash_attention`, and may also be fp32 or fp64.
         causal: True aligns the last query with the last key; "top_left" the first with the first.
         scale: any finite number; by default `dim ** -0.5`.

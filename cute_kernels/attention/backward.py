@@ -1,7 +1,7 @@
 """The op `flash_attention_backward`: its kernels, in order, and the memory that they pass on."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from cute_kernels.attention.block_mask import lists
 from cute_kernels.attention.block_mask.api import transposed_bits
 from cute_kernels.attention.kernels.config import (
     STATISTICS_OVERRUN,
+    WIDE,
     BackwardKernel,
     PrePostKernel,
     padded_dim,
@@ -108,7 +109,8 @@ def kernels(
     wants_dbias: bool = False,
     long_work: bool = False,
 ) -> tuple[BackwardKernel, ...]:
-    dim, v_dim = (padded_dim(d) if gpu.arch == 90 else round_up(d, 64) for d in (dim, v_dim))
+    step = 128 if max(dim, v_dim) > WIDE else 64
+    dim, v_dim = (padded_dim(d) if gpu.arch == 90 else round_up(d, step) for d in (dim, v_dim))
     features = features.without("sinks")  # the LSE holds them
     passes = heuristics.backward_passes(
         gpu, dim, v_dim, separate_dq, features, wants_dbias, long_work
@@ -196,6 +198,8 @@ def prepare_kernels(
     """As `forward.prepare_kernels`."""
     window, deterministic = options.window, options.deterministic
     (batch, q_len, heads, dim), (_, k_len, kv_heads, v_dim) = q.shape, v.shape
+    if max(dim, v_dim) > WIDE:  # only the `mma.sync` kernel splits a gradient's columns among warps
+        gpu = replace(gpu, arch=80)
     dtype, features = dtype_name(q.dtype), lists.features_of(options)
     q_len, k_len = typical(q_len), typical(k_len)
     sequences = None if options.cu_seqlens_q is None else len(options.cu_seqlens_q) - 1

@@ -17,9 +17,9 @@ from cute_kernels.attention.kernels.chunk.config import (
     ChunkTile,
     Sizes,
 )
-from cute_kernels.attention.kernels.config import padded_dim
 from cute_kernels.attention.kernels.decode.config import STATE, Cache
 from cute_kernels.attention.kernels.params import OPEN, Features, Options
+from cute_kernels.attention.kvcache_checks import is_latent
 from cute_kernels.gemm.blocks.sizes import ceil_div, round_up, typical
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import Gpu
@@ -47,27 +47,32 @@ def prepare_kernels(
     """Gives `launch(q, k, v, out, lse, scale, options, cache, added)` for tensors like these.
 
     They are as `decode.prepare_kernels` has them, but the rows of `out` are aligned like `q`'s, and
-    any option but dropout works. Packed sequences of up to `skipped` queries are left unwritten.
+    any option works. Packed sequences of up to `skipped` queries are left unwritten.
     """
     (batch, q_len, heads, dim), (_, page_size, kv_heads, v_dim) = q.shape, v.shape
-    dims, offsets = (padded_dim(dim), padded_dim(v_dim)), options.cu_seqlens_q
+    dims, offsets = heuristics.chunk_dims(dim, v_dim), options.cu_seqlens_q
     features = Features(
         options.names, "" if options.bias is None else dtype_name(options.bias.dtype)
     )
-    rows, piece = typical(q_len) * heads // kv_heads, piece_of(k, cache)
+    if options.seed is not None:  # dropout draws its bits for the queries of one head
+        kv_heads = heads
+    q_len, piece = typical(q_len), piece_of(k, cache)
+    keys = typical(page_size * (1 if cache.page_table is None else cache.page_table.shape[1]))
+    if options.indices is not None:  # each token counts as a sequence, with scattered keys
+        batch, q_len, keys, offsets, piece = batch * q_len, 1, options.indices.shape[2], None, 1
+    rows, sequences = q_len * heads // kv_heads, batch if offsets is None else len(offsets) - 1
     by_tma = gpu.arch == 90 and k.itemsize == 2 and piece >= SMALLEST_PIECE
-    sequences = batch if offsets is None else len(offsets) - 1
     if tile is None:
-        tiles = heuristics.all_chunk_tiles(gpu, *dims, features, by_tma)
+        latent = k.itemsize == 2 and dims[1] <= dims[0] and is_latent(k, v)
+        tiles = heuristics.all_chunk_tiles(gpu, *dims, features, by_tma, latent)
         tile = heuristics.choose_chunk_tile(gpu, *dims, tiles, rows * batch // sequences)
     types = dtype_name(q.dtype), dtype_name(k.dtype)
     config = ChunkKernel(*types, *dims, tile, by_tma, cache.names, features, gpu.fp8_cores)
     kernel, pick = compiler.load(config, gpu.target), features.picker
 
-    keys = typical(page_size * (1 if cache.page_table is None else cache.page_table.shape[1]))
     if options.window.left < OPEN:
         keys = min(keys, options.window.left + options.window.right + tile.queries)
-    blocks, ctas = ceil_div(keys, tile.keys), heuristics.chunk_ctas(gpu, *dims, tile)
+    blocks, ctas = ceil_div(keys, tile.keys * tile.grain), heuristics.chunk_ctas(gpu, *dims, tile)
     if config.is_planned:
         # The tokens before the first offset and after the last have tiles too.
         records = batch * ceil_div(rows, tile.queries) + (0 if offsets is None else sequences + 2)

@@ -14,7 +14,7 @@ from torch import Tensor
 from cute_kernels.attention import backward, chunk, decode, guesses, heuristics, to_reference
 from cute_kernels.attention.block_mask import lists
 from cute_kernels.attention.kernels.chunk.config import ChunkTile
-from cute_kernels.attention.kernels.config import MAX_DIM, ForwardKernel, padded_dim
+from cute_kernels.attention.kernels.config import MAX_DIM, WIDE, ForwardKernel, padded_dim
 from cute_kernels.attention.kernels.decode.config import Cache
 from cute_kernels.attention.kernels.params import COMMON, Options
 from cute_kernels.attention.options import SCHEMA, check_scale, default_scale, key_of, likeness_of
@@ -131,7 +131,9 @@ def prepare_kernels(
     They serve all lengths that have the same `typical` one.
     """
     (batch, q_len, heads, dim), (_, k_len, _, v_dim) = q.shape, v.shape
-    if heuristics.decodes(q_len, k_len, heads // k.shape[2], options.names):
+    if max(dim, v_dim) <= WIDE and heuristics.decodes(
+        q_len, k_len, heads // k.shape[2], options.names
+    ):
         return decode.prepare_kernels(gpu, q, k, v, Cache(), options, heads_first)
     dim, v_dim, features = padded_dim(dim), padded_dim(v_dim), lists.features_of(options)
     lengths = q_len, k_len = typical(q_len), typical(k_len)

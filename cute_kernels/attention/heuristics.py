@@ -5,8 +5,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import astuple
 from functools import cache
 
-from cute_kernels.attention.kernels.chunk.config import MIN_BLOCKS, ROUNDS, SPLIT_COST, ChunkTile
-from cute_kernels.attention.kernels.config import BackwardTile, ForwardTile
+from cute_kernels.attention.kernels.chunk.config import (
+    MIN_BLOCKS,
+    ROUNDS,
+    SPLIT_COST,
+    ChunkTile,
+    WideTile,
+)
+from cute_kernels.attention.kernels.config import WIDE, BackwardTile, ForwardTile, padded_dim
 from cute_kernels.attention.kernels.decode.config import SUPPORTS, DecodeKernel
 from cute_kernels.attention.kernels.params import OPEN, PLAIN, Features, Window
 from cute_kernels.gemm.blocks.sizes import ceil_div, round_up
@@ -42,6 +48,8 @@ PLAN_COST = 3  # in blocks: the launches before and after a chunk kernel that th
 def all_forward_tiles(
     gpu: Gpu, dim: int, v_dim: int, features: Features = PLAIN
 ) -> tuple[ForwardTile, ...]:
+    if max(dim, v_dim) > WIDE:
+        return ()
     if narrow := _narrow_tiles(gpu, dim, v_dim):
         hungry = features.has_any(*HUNGRY, "alibi_slopes", "segment_ids")
         warps = 8 if hungry else 12 if "block_lists" in features else 16  # registers run short
@@ -177,6 +185,9 @@ def _backward_sm90(
 def _backward_sm80(
     dim: int, v_dim: int, gradients: str, features: Features
 ) -> Iterator[BackwardTile]:
+    if max(dim, v_dim) > WIDE:
+        for held, passing, warps in (32, 64, 8), (32, 32, 8), (16, 32, 4):
+            yield BackwardTile(80, held, passing, warps, 1)
     registers = 160 if features.has_any(*HUNGRY) else 192  # for the gradients, the scores and dP
     for held, passing, warps in (
         (128, 128, 8),
@@ -247,8 +258,11 @@ def decoded_queries(
 
 @cache
 def all_chunk_tiles(
-    gpu: Gpu, dim: int, v_dim: int, features: Features, by_tma: bool = True
+    gpu: Gpu, dim: int, v_dim: int, features: Features, by_tma: bool = True, latent: bool = False
 ) -> tuple[ChunkTile, ...]:
+    if max(dim, v_dim) > WIDE:
+        dims, wide = chunk_dims(dim, v_dim), _wide(gpu.arch, latent)
+        return (next(tile for tile in wide if tile.smem_bytes(*dims) <= gpu.smem_limit),)
     if "seed" in features:  # dropout draws its bits for the queries of one head
         return ()
     candidates = _chunk_sm90(v_dim) if gpu.arch == 90 else _chunk_sm80(v_dim)
@@ -256,6 +270,22 @@ def all_chunk_tiles(
     is_light = features == features.only("cu_seqlens_q", "cu_seqlens_k", "sinks", "softcap")
     narrow = _narrow_tiles(gpu, dim, v_dim) if by_tma and is_light else {}
     return usual, *[ChunkTile(*astuple(tile)[:-1]) for tile in narrow if tile.warps == 12]
+
+
+def chunk_dims(dim: int, v_dim: int) -> tuple[int, int]:
+    """Padded. Each half of a wide output starts with a panel of V."""
+    if max(dim, v_dim) > WIDE:
+        return round_up(dim, 64), round_up(v_dim, 128)
+    return padded_dim(dim), padded_dim(v_dim)
+
+
+def _wide(arch: int, latent: bool) -> Iterator[WideTile]:
+    """A latent block is held through both products, so only short ones leave some in flight."""
+    if arch == 90:
+        yield from (WideTile(90, 64, 32, 8, stages, latent=latent) for stages in (4, 3, 2))
+    else:
+        for rows, keys in (64, 32), (64, 16), (32, 16), (16, 16):
+            yield WideTile(80, rows, keys, rows // 8, 2, latent=latent)
 
 
 def _chunk_sm90(v_dim: int) -> Iterator[ChunkTile]:
@@ -314,8 +344,11 @@ def choose_tile(
     Packed sequences give their mean lengths.
     """
     (batch, heads, q_len, k_len), is_packed = shape, "cu_seqlens_q" in features
+    tiles = all_chunk_tiles(gpu, *dims, features)
+    if max(dims) > WIDE:
+        return tiles[0]
     usual = choose_forward_tile(gpu, *dims, q_len, k_len, batch * heads, window, features)
-    if not (tiles := all_chunk_tiles(gpu, *dims, features)):
+    if not tiles:
         return usual
     shared = choose_chunk_tile(gpu, *dims, tiles, q_len * group)
     keys = max(math.ceil(_mean_keys(q_len, k_len, window)), 1)

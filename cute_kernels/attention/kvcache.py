@@ -9,6 +9,7 @@ from typing import Any, Literal, SupportsFloat, SupportsIndex, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
 from cute_kernels import reference
@@ -21,14 +22,16 @@ from cute_kernels.attention.kvcache_checks import (
     FACTORS,
     Operands,
     batch_of,
+    check_indices,
     check_packed,
     check_rotary,
     check_shapes,
     check_tree,
+    is_latent,
     validate,
     written_factors,
 )
-from cute_kernels.attention.kvcache_launch import MAX_INDEX
+from cute_kernels.attention.kvcache_launch import MAX_INDEX, as_int32
 from cute_kernels.attention.options import (
     SCHEMA,
     check_scale,
@@ -47,8 +50,9 @@ from cute_kernels.runtime.op import Op, define_op
 from cute_kernels.runtime.plans import Launch, Result, shared, signature
 from cute_kernels.runtime.staging import has_aligned_rows
 
-_OTHERS = "alibi_slopes", "sinks", "cu_seqlens_q", "tree_mask", "rotary_cos", "rotary_sin", "out"
+_OTHERS = "alibi_slopes", "sinks", "cu_seqlens_q", "tree_mask", "indices", *ROTARY[:2], "out"
 _NAMES = (*Operands._fields, "cache_seqlens", *Cache._fields[1:], *_OTHERS)
+_PER_TOKEN = "tree_mask", "indices"
 _OFFSETS = Options._fields.index("cu_seqlens_q")
 
 Call = tuple[Operands, Cache, Sequence[Any]]  # the last are the first fields of `Options`
@@ -65,6 +69,7 @@ class CacheOptions(ScoreOptions, total=False):
     cu_seqlens_q: Tensor | None
     max_seqlen_q: SupportsIndex | None
     tree_mask: Tensor | None
+    indices: Tensor | None
     rotary_cos: Tensor | None
     rotary_sin: Tensor | None
     rotary_interleaved: bool
@@ -129,6 +134,7 @@ def flash_attention_kvcache(
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: SupportsIndex | None = None,
     tree_mask: Tensor | None = None,
+    indices: Tensor | None = None,
     rotary_cos: Tensor | None = None,
     rotary_sin: Tensor | None = None,
     rotary_interleaved: bool = False,
@@ -144,7 +150,8 @@ def flash_attention_kvcache(
         q: (batch, q_len, heads, dim), fp16 or bf16.
         k_cache, v_cache: (batch, capacity, kv_heads, dim), or with `page_table`
             (pages, page_size, kv_heads, dim). Both are in `q`'s dtype, int8 or fp8, and `v_cache`
-            may have its own dim. What lies past a length may be NaN.
+            may have its own dim. What lies past a length may be NaN. For latent attention (MLA),
+            `v_cache` is `k_cache[..., :n]`; then `k` comes alone, and the scales are shared.
         cache_seqlens: (batch,) int32 on `q`'s device, or one integer for all: the tokens that are
             cached before the call. It is clamped to the capacity, and not modified.
         k, v: (batch, new tokens, kv_heads, dim) in `q`'s dtype. A token is dropped if it lies past
@@ -163,6 +170,9 @@ def flash_attention_kvcache(
         tree_mask: bool or 0/1, (batch, q_len, q_len), or for packed tokens (tokens, columns). A row
             says which of its sequence's last `q_len` keys that query sees, besides all earlier
             ones. It replaces `causal`. A sequence with more queries than columns is causal.
+        indices: int32, (batch, q_len, n), or for packed tokens (tokens, n): the positions in its
+            own sequence that each query attends to. Others, such as -1, stand for no key. They
+            replace `causal`, and only those keys are read.
         rotary_cos, rotary_sin: (positions, pairs). They turn the first `2 * pairs` elements of
             each head of `q` and `k`, by the token's position in the cache.
         rotary_interleaved: whether a pair is two neighbours, or has one element in each half.
@@ -178,7 +188,7 @@ def flash_attention_kvcache(
     operands = Operands(q, k_cache, v_cache, k, v)
     lengths = cache_seqlens if isinstance(cache_seqlens, Tensor) else None
     cache = Cache(lengths, page_table, k_scale, v_scale, k_zero, v_zero)
-    others = alibi_slopes, sinks, cu_seqlens_q, tree_mask, rotary_cos, rotary_sin, out
+    others = alibi_slopes, sinks, cu_seqlens_q, tree_mask, indices, rotary_cos, rotary_sin, out
     arguments = *operands, *cache, *others
     plain = is_plain(*[x for x in arguments if x is not None])  # not if one of them is no tensor
     if not plain:
@@ -186,6 +196,9 @@ def flash_attention_kvcache(
         check_tensors(**named)
         refuse_gradients("flash_attention_kvcache", **named)
         operands = _autocast(operands)
+    if k is not None and v is None and _may_be_latent(k_cache, v_cache):
+        v = operands.k[..., : v_cache.shape[-1]]  # type: ignore[index]
+        operands = operands._replace(v=v)
     if max_seqlen_q is not None:
         check_bound("max_seqlen_q", max_seqlen_q)
     if cu_seqlens_q is not None:
@@ -200,9 +213,10 @@ def flash_attention_kvcache(
         fields = checked(operands.q, k_cache, Options(*fields, cu_seqlens_q=cu_seqlens_q, **scores))
     elif cu_seqlens_q is not None:
         fields = *fields, *[None] * (_OFFSETS - len(fields)), cu_seqlens_q.int()
-    if not (tree_mask is None and rotary_cos is None and rotary_sin is None):
+    if not (tree_mask is None and indices is None and rotary_cos is None and rotary_sin is None):
         check_shapes(q, k_cache, v_cache)
         fields = _with_tree(arguments[0], Options(*fields), tree_mask)
+        fields = _with_indices(arguments[0], fields, indices)
         fields = _with_rotary(q, fields, rotary_cos, rotary_sin, rotary_interleaved)[:OP_FIELDS]
     if k is None and v is None:
         op, inputs = read, (*operands[:3], *cache, *fields)
@@ -227,6 +241,13 @@ def flash_attention_kvcache(
     return (out, results[1].squeeze(0)) if return_lse else out
 
 
+def _may_be_latent(k_cache: Tensor, v_cache: Tensor) -> bool:
+    """Dynamo cannot tell whether two tensors share memory."""
+    if is_dynamo_compiling():
+        return v_cache.shape[-1] < k_cache.shape[-1]
+    return is_latent(k_cache, v_cache)
+
+
 def _with_tree(q: Tensor, options: Options, tree_mask: Tensor | None) -> Options:
     if tree_mask is None:
         return options
@@ -234,6 +255,15 @@ def _with_tree(q: Tensor, options: Options, tree_mask: Tensor | None) -> Options
     if tree_mask.shape[-1] == 0:
         return options._replace(causal="bottom_right")
     return options._replace(causal="none", tree_mask=with_rank(tree_mask.bool(), 3))
+
+
+def _with_indices(q: Tensor, options: Options, indices: Tensor | None) -> Options:
+    if indices is None:
+        return options
+    check_indices(indices, q, options)
+    if indices.shape[-1] == 0:
+        indices = indices.new_full((*indices.shape[:-1], 1), -1)
+    return options._replace(causal="none", indices=with_rank(as_int32(indices), 3))
 
 
 def _with_rotary(q: Tensor, options: Options, cos: Any, sin: Any, interleaved: bool) -> Options:
@@ -299,7 +329,8 @@ def _define(name: str, tensors: str, to_call: Callable[[Sequence[Any]], Call]) -
     rest = tensors[tensors.index("Tensor lengths") :].count("Tensor")
 
     def key(*inputs: Any) -> Hashable:
-        return *[x if x is None else signature(x) for x in inputs[:count]], key_of(*inputs[count:])
+        tensors = [x if x is None else signature(x) for x in inputs[:count]]
+        return *tensors, inputs[1].data_ptr() == inputs[2].data_ptr(), key_of(*inputs[count:])
 
     def likeness(*inputs: Any) -> Hashable:
         (q, k_cache, v_cache, k, v), _, fields = to_call(inputs)
@@ -307,7 +338,9 @@ def _define(name: str, tensors: str, to_call: Callable[[Sequence[Any]], Call]) -
         exact = k_cache, v_cache, *inputs[count - rest : count]
         others = [x if x is None else signature(x) for x in exact]
         negated = any(x is not None and x.is_neg() for x in (k, v))
-        return *tokens, *others, negated, likeness_of(*fields)
+        indices = Options(*fields).indices
+        kinds = negated, is_latent(k_cache, v_cache), indices is not None and indices.shape[2]
+        return *tokens, *others, kinds, likeness_of(*fields)
 
     def prepare(gpu: Gpu, out: Tensor, lse: Any, *inputs: Any) -> Launch:
         launch = kvcache_launch.prepare(gpu, out, *to_call(inputs))
@@ -336,10 +369,10 @@ def _check(operands: Operands, cache: Cache, fields: Sequence[Any]) -> list[Resu
 def _reference(operands: Operands, cache: Cache, fields: Sequence[Any]) -> Any:
     options = Options(*fields)
     named = operands._asdict() | cache._asdict() | to_reference.keywords(options)
-    named |= {name: getattr(options, name) for name in ("cu_seqlens_q", "tree_mask", *ROTARY)}
+    named |= {name: getattr(options, name) for name in ("cu_seqlens_q", *_PER_TOKEN, *ROTARY)}
     is_packed = options.cu_seqlens_q is not None
     if is_packed:
-        named |= {x: named[x][0] for x in ("q", "k", "v", "tree_mask") if named[x] is not None}
+        named |= {x: named[x][0] for x in ("q", "k", "v", *_PER_TOKEN) if named[x] is not None}
     results = reference.flash_attention_kvcache(
         cache_seqlens=named.pop("lengths"), **named, return_lse=True
     )

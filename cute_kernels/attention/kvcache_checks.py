@@ -5,13 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cute_kernels.attention.kernels.config import MAX_DIM, MAX_ROWS
+from cute_kernels.attention.kernels.config import MAX_DIM, MAX_LATENT_DIM, MAX_ROWS
 from cute_kernels.attention.kernels.decode.config import Cache
 from cute_kernels.attention.kernels.params import OPEN, Options
 from cute_kernels.attention.options import KINDS, check_broadcast, check_kind
 from cute_kernels.reference.kvcache import capacity_of, is_per_token
 from cute_kernels.reference.quantize import LARGEST
 from cute_kernels.runtime.checks import check_operands
+from cute_kernels.runtime.staging import layout_of
 
 FACTORS = Cache._fields[2:]  # the scales and zero points
 _INDICES = (torch.int32, torch.int64)
@@ -33,7 +34,7 @@ def validate(operands: Operands, cache: Cache, options: Options) -> None:
     check_kind("k_cache", k_cache, q, (q.dtype, *LARGEST))
     check_kind("v_cache", v_cache, q, (k_cache.dtype,))
     check_shapes(q, k_cache, v_cache)
-    _check_indices(q, k_cache, cache, batch_of(q, options.cu_seqlens_q))
+    _check_places(q, k_cache, cache, batch_of(q, options.cu_seqlens_q))
     _check_factors("k", q, k_cache, cache.k_scale, cache.k_zero)
     _check_factors("v", q, v_cache, cache.v_scale, cache.v_zero)
     if k is None or v is None:
@@ -45,6 +46,16 @@ def validate(operands: Operands, cache: Cache, options: Options) -> None:
 
 def batch_of(q: Tensor, cu_seqlens_q: Tensor | None) -> int:
     return q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
+
+
+def is_latent(k_cache: Tensor, v_cache: Tensor) -> bool:
+    """Whether the values are the keys' leading columns, in the same memory."""
+    if k_cache.ndim != 4 or k_cache.untyped_storage() is not v_cache.untyped_storage():
+        return False
+    leading = layout_of(k_cache[..., : v_cache.shape[-1]])
+    return k_cache.storage_offset() == v_cache.storage_offset() and leading.same_as(
+        layout_of(v_cache)
+    )
 
 
 def check_packed(operands: Operands, cu_seqlens_q: Tensor, out: Tensor | None) -> None:
@@ -73,6 +84,26 @@ def check_tree(tree_mask: Tensor, q: Tensor) -> None:
     else:
         return
     raise ValueError(f"tree_mask has shape {shape}; it must be {wanted}")
+
+
+def check_indices(indices: Tensor, q: Tensor, options: Options) -> None:
+    """`q` is as the caller gave it, packed or not."""
+    check_kind("indices", indices, q, _INDICES)
+    if indices.shape[:-1] != q.shape[:-2]:
+        meaning = "(tokens, n)" if q.ndim == 3 else "(batch, q_len, n)"
+        raise ValueError(
+            f"indices has shape {tuple(indices.shape)}; it must be {meaning}, "
+            f"starting with {tuple(q.shape[:-2])}"
+        )
+    window = options.right if options.left is None else options.left
+    others = {
+        "window": window,
+        "tree_mask": options.tree_mask,
+        "alibi_slopes": options.alibi_slopes,
+    }
+    for name, value in others.items():
+        if value is not None:
+            raise ValueError(f"{name} is given with indices; it must be None then")
 
 
 def check_rotary(cos: Tensor | None, sin: Tensor | None, q: Tensor) -> None:
@@ -109,12 +140,12 @@ def _shape_problem(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> str | None:
         return f"the {kv_heads} heads of the caches must divide the {heads} heads of q"
     if q.shape[3] != k_cache.shape[3]:
         return "q and k_cache must have the same head dim"
-    if q.shape[3] > MAX_DIM or v_cache.shape[3] > MAX_DIM:
-        return f"a head dim must be at most {MAX_DIM}"
+    if q.shape[3] > MAX_LATENT_DIM or v_cache.shape[3] > MAX_DIM:
+        return f"a head dim must be at most {MAX_DIM}, or for the keys {MAX_LATENT_DIM}"
     return None
 
 
-def _check_indices(q: Tensor, k_cache: Tensor, cache: Cache, batch: int) -> None:
+def _check_places(q: Tensor, k_cache: Tensor, cache: Cache, batch: int) -> None:
     lengths, table = cache.lengths, cache.page_table
     check_kind("cache_seqlens", lengths, q, _INDICES)
     if lengths.shape != (batch,):

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from cute_kernels.attention import chunk, decode, heuristics
-from cute_kernels.attention.kernels.config import AppendKernel, RotateKernel, threads_for
+from cute_kernels.attention.kernels.config import WIDE, AppendKernel, RotateKernel, threads_for
 from cute_kernels.attention.kernels.decode.config import Cache
 from cute_kernels.attention.kernels.params import ROTARY, Features, Options
-from cute_kernels.attention.kvcache_checks import Operands, batch_of, written_factors
+from cute_kernels.attention.kvcache_checks import Operands, batch_of, is_latent, written_factors
 from cute_kernels.attention.options import default_scale, with_rank
 from cute_kernels.attention.repack import for_kernels, staged, widened
 from cute_kernels.gemm.blocks.quantize.config import PIECE
@@ -34,6 +34,7 @@ def prepare_kernels(
     batch = batch_of(q, offsets)
     sizes = len(q) * q_len // batch, batch * k.shape[2]
     most = heuristics.decoded_queries(gpu, group, k.itemsize, *sizes, options.names)
+    most *= max(k.shape[3], v.shape[3]) <= WIDE
     if offsets is None:
         return (decode if q_len <= most else chunk).prepare_kernels(gpu, q, k, v, cache, options)
     long = chunk.prepare_kernels(gpu, q, k, v, cache, options, skipped=most)
@@ -74,11 +75,11 @@ def prepare(gpu: Gpu, out: Tensor, operands: Operands, given: Cache, fields: Any
 
 
 def _converted(cache: Cache) -> Cache:
-    indices = [x if x is None else _as_int32(x.resolve_neg()) for x in cache[:2]]
+    indices = [x if x is None else as_int32(x.resolve_neg()) for x in cache[:2]]
     return Cache(*indices, *[x if x is None else with_rank(x.resolve_neg(), 4) for x in cache[2:]])
 
 
-def _as_int32(indices: Tensor) -> Tensor:
+def as_int32(indices: Tensor) -> Tensor:
     """An index that is out of range stays so."""
     return indices if indices.dtype == torch.int32 else indices.clamp(-1, MAX_INDEX).int()
 
@@ -97,6 +98,7 @@ def _prepare_append(
         vectors=all(has_aligned_rows(x) and x.shape[3] % PIECE == 0 for x in tensors),
         fp8_instructions=gpu.fp8_cores and k_cache.dtype not in (q.dtype, torch.int8),
         features=_placing_features(options),
+        sides="k" if is_latent(k_cache, v_cache) else "kv",
     )
     kernel, quantizes = compiler.load(config, gpu.target), config.quantizes
     group_threads = threads_for(max(k_cache.shape[3], v_cache.shape[3]))
@@ -152,6 +154,8 @@ def _prepare_attend(
         i for i, x in enumerate(tensors) if x.shape[3] != dims[i] or not has_aligned_rows(x)
     ]
     q = q.new_empty(()).expand(len(q), typical(q.shape[1]), *q.shape[2:])
+    if not repacked and is_latent(*tensors[1:]):
+        v = k[..., : dims[2]]
     capacity, rotate = capacity_of(k, cache.page_table), None
     if options.rotary_cos is not None:
         rotate = _prepare_rotate(gpu, q, capacity, options)

@@ -32,7 +32,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention`, for fp16 or bf16 and dims up to 256.
+    """`torch.nn.functional.scaled_dot_product_attention`, for fp16 or bf16 and dims up to 512.
 
     Args:
         query, key, value: (..., heads, seq, dim), or (seq, dim). Leading dimensions broadcast.

@@ -7,6 +7,7 @@ from typing import NamedTuple, SupportsFloat, SupportsIndex
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from cute_kernels.reference.attention import Causal, Rule, Sides, attend, seen_keys
 from cute_kernels.reference.quantize import LARGEST, quantize
@@ -37,6 +38,7 @@ def flash_attention_kvcache(
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: SupportsIndex | None = None,
     tree_mask: Tensor | None = None,
+    indices: Tensor | None = None,
     rotary_cos: Tensor | None = None,
     rotary_sin: Tensor | None = None,
     rotary_interleaved: bool = False,
@@ -66,11 +68,12 @@ def flash_attention_kvcache(
         positions = first + torch.arange(len(x), device=q.device)
         return rotate(x, rotary_cos, rotary_sin, positions, bool(rotary_interleaved))
 
-    if k is not None and v is not None:
+    if k is not None:
+        v = k[..., : v_cache.shape[3]] if v is None else v
         for i, (span, start) in enumerate(zip(spans, starts, strict=True)):
             rows, found = locate(i, start)
-            for side, new in zip(sides, (rotated(k[span], start), v[span]), strict=True):
-                side.write(rows, new[found])
+            sides[1].write(rows, v[span][found])
+            sides[0].write(rows, rotated(k[span], start)[found])  # which may overwrite the values
 
     result = q.new_zeros((*q.shape[:-1], v_cache.shape[3]))
     lse = q.new_full((*q.shape[:-3], heads, q.shape[-3]), -torch.inf, dtype=wide)
@@ -82,8 +85,14 @@ def flash_attention_kvcache(
         rule = Rule(causal, scale, window, alibi_slopes=slopes, softcap=softcap, sinks=sinks)
         if tree_mask is not None:
             rule = _under_tree(rule, tree_mask.expand(*q.shape[:-2], -1)[span], end)
-        rule = replace(rule, kv_valid=seen_keys(q_len, end, rule, q.device))  # others may be NaN
-        own, own_lse = attend(rotated(q[span], end - q_len)[None], keys, values, rule)
+        queries = rotated(q[span], end - q_len)[None]
+        if indices is None:
+            rule = replace(
+                rule, kv_valid=seen_keys(q_len, end, rule, q.device)
+            )  # others may be NaN
+            own, own_lse = attend(queries, keys, values, rule)
+        else:
+            own, own_lse = _sparse(queries, keys, values, indices[span].long(), rule)
         result[span], lse.mT[span] = own[0], own_lse[0].mT
     result = result if out is None else out.copy_(result)
     return (result, lse) if return_lse else result
@@ -94,6 +103,14 @@ def _spans(q: Tensor, offsets: Tensor | None) -> Sequence[int | slice]:
     if offsets is None:
         return range(len(q))
     return [slice(*x) for x in pairwise(offsets.clamp(0, len(q)).cummax(0).values.tolist())]
+
+
+def _sparse(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
+    """On a batch of one. Each query becomes a sequence with the keys that it names."""
+    valid = (indices >= 0) & (indices < k.shape[1])
+    k, v = (pad(x[0], (0, 0, 0, 0, 0, 1))[indices.where(valid, -1)] for x in (k, v))
+    out, lse = attend(q.transpose(0, 1), k, v, replace(rule, causal=False, kv_valid=valid))
+    return out.transpose(0, 1), lse.transpose(0, 2)
 
 
 def _under_tree(rule: Rule, tree: Tensor, k_len: int) -> Rule:

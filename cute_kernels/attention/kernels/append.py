@@ -1,6 +1,6 @@
 """Writing new keys and values into a cache, on every architecture.
 
-A thread group within a warp takes one token's key and value in one head, and each thread a piece of
+A thread group takes one token's key and value in one head, and each thread a piece of
 both. Loading a row and choosing its scale are `quantize`'s own steps, so the two give the same
 bits.
 """
@@ -74,7 +74,8 @@ class Append:
             ((k, v), caches, (fields, aux), groups, Divisor.of(caches[0].shape[1])),
             self.config.name,
             ctas=groups.blocks,
-            threads=SHARED_BLOCK,
+            threads=groups.threads,
+            max_number_threads=(SHARED_BLOCK, 1, 1),
             stream=stream,
             smem=self.config.smem_bytes,
             use_pdl=self.config.arch == 90,
@@ -101,14 +102,16 @@ class Append:
     ) -> None:
         config, options = self.config, self.config.features.restore(given[1])
         cache = Cache.restore(config.cache, given[0])
-        pieces = [self.quantizer(None).load(x, source.footprint(x))[0] for x in new]
+        pieces = [
+            self.quantizer(None).load(x, source.footprint(x))[0] for x in new[: len(config.sides)]
+        ]
         capacity = page_size.value * (1 if cache.page_table is None else cache.page_table.shape[1])
         sequences = Sequences.of(new[0].shape, capacity, cache.lengths, 0, options)
         place, position = _destination(source, sequences, cache, caches[0].shape[0], page_size)
         if rotary := Rotary.of(options):
             pieces[0] = rotary.turn(pieces[0], new[0], source.footprint(new[0]).first, position)
         smem = SharedMemory(config.smem_bytes)
-        for side, piece, values in zip("kv", pieces, caches, strict=True):
+        for side, piece, values in zip(config.sides, pieces, caches, strict=False):
             footprint = place.footprint(values)
             scale, zero = getattr(cache, f"{side}_scale"), getattr(cache, f"{side}_zero")
             quantizer = self.quantizer(zero)

@@ -10,7 +10,8 @@ from cute_kernels.attention.kernels.params import PLAIN, Features
 from cute_kernels.gemm.blocks.quantize.config import PIECE, REDUCE_BYTES, thread_group_size
 from cute_kernels.gemm.blocks.sizes import BARRIER_BYTES, SHORT_NAMES, STORE_SLOT_BYTES, round_up
 
-MAX_DIM = 256
+MAX_DIM, MAX_LATENT_DIM = 512, 576  # the second for the keys of a cache
+WIDE = 256  # beyond this head dim, one warp has no registers for 16 rows of the output
 # The forward and backward kernels take every option, but with packed sequences only these.
 PACKED_SUPPORTS = frozenset(
     {"cu_seqlens_q", "cu_seqlens_k", "alibi_slopes", "sinks", "seed", "dropout_p", "softcap"}
@@ -294,7 +295,7 @@ class MoveKernel:
 
 
 def threads_for(dim: int) -> int:
-    """The threads that share a row. They are at most a warp."""
+    """The threads that share a row."""
     return thread_group_size(max(-(-dim // PIECE), 1))
 
 
@@ -314,6 +315,7 @@ class AppendKernel:
     vectors: bool  # every piece of all four tensors is whole, contiguous and aligned
     fp8_instructions: bool
     features: Features = PLAIN  # offsets and rotary tables
+    sides: str = "kv"  # or "k", where the values are the keys' leading columns
 
     program = "cute_kernels.attention.kernels.append:Append"
 

@@ -5,6 +5,7 @@ A kernel's score tile has rows and columns: queries and keys, or the reverse whe
 Every kernel has a `Band`, which is arithmetic. The others read tensors, and follow `Mask`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from operator import and_, or_
@@ -150,26 +151,27 @@ class Padding:
     def visible(self, coords: Coords) -> Bits:
         bits = dict.fromkeys(words_of(coords.warp_tile), Int32(-1))
         if self.cols is not None:
-            first = coords.warp_col
-            words = [
-                self._word(coords.batch, first + col)
-                for col in range(0, coords.warp_tile.cols, 128)
-            ]
-            bits = {(r, word): words[word] for r, word in bits}
+            bits = column_bits(coords, lambda col: gmem.read(self.cols, (coords.batch, col)) != 0)
         if self.rows is not None and self.hides_rows:
             for r, word in bits:
                 valid = gmem.read(self.rows, (coords.batch, coords.row(r)))
                 bits[r, word] = select(valid != 0, bits[r, word], 0)
         return bits
 
-    def _word(self, batch: Index, first: Index) -> Int32:
+
+def column_bits(coords: Coords, is_visible: Callable[[Index], Flag]) -> Bits:
+    """Of a mask that is the same in all rows."""
+
+    def word_from(first: Index) -> Int32:
         """For each place in a quad, lane `c` reads that place's `c`-th column, and all vote."""
         lane, word = ptx.lane(), Int32(0)
         col = first + 8 * (lane >> 1) + (lane & 1)
-        flags = [gmem.read(self.cols, (batch, col + 2 * place)) != 0 for place in range(4)]
-        for place, flag in enumerate(flags):
+        for place, flag in enumerate([is_visible(col + 2 * place) for place in range(4)]):
             word = select((lane & 3) == place, Int32(cute.arch.vote_ballot_sync(flag)), word)
         return word
+
+    words = [word_from(coords.warp_col + col) for col in range(0, coords.warp_tile.cols, 128)]
+    return {(r, word): words[word] for r, word in words_of(coords.warp_tile)}
 
 
 @dataclass(frozen=True)

@@ -67,11 +67,12 @@ OP_OPTIONS = (
     Option("seed", "int64", ("one",), named=False),
     Option("dropout_p", takes="probability"),
     Option("softcap", takes="positive"),
-    # Only a call on a cache takes these four, and `kvcache_checks` checks them.
+    # Only a call on a cache takes these five, and `kvcache_checks` checks them.
     Option("tree_mask", "uint8", ("batch", "q_len", "columns")),
     Option("rotary_cos", "any", ("positions", "pairs")),
     Option("rotary_sin", "any", ("positions", "pairs"), named=False),
     Option("rotary_interleaved"),
+    Option("indices", "int32", ("batch", "q_len", "keys")),
 )
 _OTHERS = (
     Option("attn_mask", "uint8", _SCORES, "mask", shapes="broadcast"),  # becomes bits and cells

@@ -86,7 +86,8 @@ class RotateQueries:
             (q, rotated, sequences, Rotary.of(options), groups),
             self.config.name,
             ctas=groups.blocks,
-            threads=SHARED_BLOCK,
+            threads=groups.threads,
+            max_number_threads=(SHARED_BLOCK, 1, 1),
             stream=stream,
             use_pdl=self.config.arch == 90,
         )

@@ -93,6 +93,15 @@ class Softmax:
         self._exponentiate(scores, first=False)
         return stale
 
+    def follow(self, row_maxes: list[Float32], row_sums: list[Float32]) -> Boolean:
+        """Takes the state of a softmax that ran elsewhere. Returns as `advance` does."""
+        moved = reduce(or_, [row_maxes[r] != self.row_max[r] for r in self.rows])
+        for r in self.rows:
+            drop = self.row_max[r] - finite(row_maxes[r])
+            self.correction[r] = ptx.exp2(drop * self.scale.exponent)
+            self.row_max[r], self.row_sum[r] = row_maxes[r], row_sums[r]
+        return cute.arch.vote_any_sync(moved)
+
     def correct(self, out: Accumulator) -> None:
         ptx.keep_branch()
         scale_rows(out, self.correction)

@@ -160,7 +160,7 @@ class AsyncOperand:
     def span(self) -> int:
         """The widest panel that also divides the halves and quarters that warps take."""
         size = round_up(self.width * gmem.itemsize(self.matrices), 64)
-        return 128 if size in (128, 256, 512) else 64
+        return 128 if size in (128, 256, 512, 1024) else 64
 
     def allocate(self, smem: SharedMemory, stages: int = 1, pieces: int = 1) -> SmemTile:
         itemsize = gmem.itemsize(self.matrices)

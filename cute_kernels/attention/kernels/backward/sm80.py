@@ -9,7 +9,7 @@ With two stages the next block loads throughout the step. With one it loads duri
 barrier.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
@@ -28,7 +28,7 @@ from cute_kernels.attention.kernels.backward.common import (
     sides,
 )
 from cute_kernels.attention.kernels.block_info import WorkTile
-from cute_kernels.attention.kernels.config import BackwardKernel
+from cute_kernels.attention.kernels.config import WIDE, BackwardKernel, BackwardTile
 from cute_kernels.attention.kernels.params import Numbers
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Index, remainder, select
@@ -49,10 +49,16 @@ class Arguments:
 def products(config: BackwardKernel, warp: Int32) -> Products:
     tile, dtype = config.tile, gmem.DTYPES[config.dtype]
     shapes = [(tile.held, width) for width in (tile.passing, config.dim, config.v_dim)]
-    shapes.append((tile.passing, config.dim))
+    shapes.append((tile.passing, config.dim if max(config.dim, config.v_dim) <= WIDE else 128))
+    warps = _scorers(tile), *[tile.warps] * 3
     return Products(
-        *(WarpMma(dtype, shape, _squarest(shape, tile.warps), warp) for shape in shapes)
+        *(WarpMma(dtype, x, _squarest(x, n), warp) for x, n in zip(shapes, warps, strict=True))
     )
+
+
+def _scorers(tile: BackwardTile) -> int:
+    """The tiles of wide heads may have fewer squares of scores than warps."""
+    return min(tile.warps, tile.held * tile.passing // 256)
 
 
 def _squarest(shape: tuple[int, int], warps: int) -> tuple[int, int]:
@@ -127,7 +133,10 @@ class Backward:
             if const_expr(self.tile.stages > 1):
                 if step + 1 < steps:
                     loop.load_passing(step + 1, *following)
-            loop.compute_scores(step, visit)
+            if const_expr(_scorers(self.tile) == self.tile.warps) or ptx.warp() < _scorers(
+                self.tile
+            ):
+                loop.compute_scores(step, visit)
             cute.arch.sync_threads()
             loop.add_to_held(step)
             if const_expr(self.tile.stages == 1):
@@ -223,9 +232,12 @@ class Loop:
             self.products.dx.issue(self.dx, self.dscores, x, add=True)
 
     def add_to_dq(self, visit: Visit) -> None:
-        dq = self.products.dq.accumulator()
-        self.products.dq.issue(dq, self.dscores.T, self.held.x)
-        self.args.params.sums(visit).add_directly(dq)
+        """A wide head's goes in parts, for want of registers."""
+        mma, width = self.products.dq, self.products.dq.shape[1]
+        for col in range(0, self.held.x.width, width):
+            dq = Accumulator.empty(replace(mma.warp_tile, first_col=mma.warp_tile.first_col + col))
+            mma.issue(dq, self.dscores.T, self.held.x.cols(col, width))
+            self.args.params.sums(visit).add_directly(dq)
 
     def write(self) -> None:
         params = self.args.params

@@ -1,31 +1,24 @@
-"""A chunk call as both architectures' kernels see it."""
+"""A chunk call as its kernels see it."""
 
 import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
-from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
+from cutlass import Constexpr, cute
 
-from cute_kernels.attention.kernels.arguments import fake_aux, fake_window, seq_first
 from cute_kernels.attention.kernels.block_info import diagonal
-from cute_kernels.attention.kernels.chunk.config import ChunkKernel, Sizes
-from cute_kernels.attention.kernels.chunk.join import Join
-from cute_kernels.attention.kernels.chunk.plan import Plan
+from cute_kernels.attention.kernels.chunk.config import ChunkKernel
 from cute_kernels.attention.kernels.chunk.results import Results
-from cute_kernels.attention.kernels.chunk.schedule import Listed, Uniform
 from cute_kernels.attention.kernels.chunk.tiles import Item, Tiles
 from cute_kernels.attention.kernels.coords import Coords
-from cute_kernels.attention.kernels.decode.config import Cache
-from cute_kernels.attention.kernels.mask import Mask, Tree, hide, masks_of
-from cute_kernels.attention.kernels.paged_kv import PagedKV, Token, fake_cache
-from cute_kernels.attention.kernels.params import Window
-from cute_kernels.attention.kernels.score_mod import ScoreMod, score_mods_of
-from cute_kernels.attention.kernels.seqlen import Sequences
+from cute_kernels.attention.kernels.dropout import Dropout
+from cute_kernels.attention.kernels.mask import Bits, Mask, Tree, hide
+from cute_kernels.attention.kernels.paged_kv import PagedKV, Token
+from cute_kernels.attention.kernels.score_mod import ScoreMod
 from cute_kernels.attention.kernels.softmax import INFINITY, Scale
 from cute_kernels.device import gmem, ptx
-from cute_kernels.device.integers import Divisor, Flag, Index, maximum, quotient, remainder, select
+from cute_kernels.device.integers import Divisor, Flag, Index, maximum, remainder, select
 from cute_kernels.device.smem import SmemTile
 from cute_kernels.gemm.blocks.fragments import Accumulator
 
@@ -41,6 +34,8 @@ class Params:
     scale: Scale
     score_mods: tuple[ScoreMod, ...]
     masks: tuple[Mask, ...]  # that read tensors; they are asked of every block
+    dropout: Dropout | None
+    readers: Divisor | None  # with dropout no heads share a tile, and so many read one KV head
     q_valid: Any
     kv_valid: Any
     tree_mask: Any
@@ -96,6 +91,7 @@ class Params:
 
     def token(self, item: Item, key: Index, exists: Flag) -> Token:
         batch, key, head, _ = self.tiles.sides(item)[1].place(key, item.kv_head)
+        head = head if self.readers is None else self.readers.divmod(head)[0]
         return self.paged_kv.token(batch, head, key, exists)
 
     def seen_token(self, item: Item, key: Index) -> Token:
@@ -114,7 +110,9 @@ class Params:
         self._mask(scores, item, coords)
 
     def drop(self, weights: Accumulator, item: Item, block: Index) -> None:
-        """Calls with dropout take the forward kernel."""
+        if self.dropout:
+            coords = Coords(weights.warp_tile, item.batch, item.kv_head, item.first_row, block)
+            hide(weights, self.dropout.kept(coords), 0.0)
 
     @cute.jit
     def _mask(self, scores: Accumulator, item: Item, coords: Coords) -> None:
@@ -123,16 +121,24 @@ class Params:
             self.tiles.tokens(item.first_row, item.q_len),
         )
         covered = band.covers(top, tokens, coords.first_col, self.config.tile.keys)
-        if (covered ^ True) | self._meets_tree(item, coords.first_col) | (len(self.masks) > 0):
+        if (covered ^ True) | self._meets_tree(item, coords.first_col) | self._always_masks:
             ptx.keep_branch()
             self._hide(scores, item, replace(coords, first_row=ptx.here(coords.first_row)))
 
     def _hide(self, scores: Accumulator, item: Item, coords: Coords) -> None:
         visible = self.tiles.band(item.q_len, item.k_len).visible(coords, check_rows=False)
-        masks: list[Any] = [*self.masks, *([] if self.tree_mask is None else [self._tree(item)])]
-        for mask in masks:
-            visible = {at: visible[at] & bits for at, bits in mask.visible(coords).items()}
+        for allowed in self._allowed(item, coords):
+            visible = {at: visible[at] & bits for at, bits in allowed.items()}
         hide(scores, visible, -INFINITY)
+
+    @property
+    def _always_masks(self) -> bool:
+        return len(self.masks) > 0
+
+    def _allowed(self, item: Item, coords: Coords) -> list[Bits]:
+        """By each mask that reads a tensor."""
+        masks: list[Any] = [*self.masks, *([] if self.tree_mask is None else [self._tree(item)])]
+        return [mask.visible(coords) for mask in masks]
 
     def _tree(self, item: Item) -> Tree:
         """For a sequence that is too long for the mask, it starts past every key."""
@@ -141,86 +147,3 @@ class Params:
 
     def _meets_tree(self, item: Item, block: Index) -> Flag:
         return self.tree_mask is not None and block + self.config.tile.keys > self._tree(item).first
-
-
-class Launcher:
-    """Plans, attends and merges. Each architecture supplies `attend`."""
-
-    def __init__(self, config: ChunkKernel) -> None:
-        self.config = config
-        self.tile = config.tile
-
-    def arguments(self) -> tuple[Any, ...]:
-        config = self.config
-        dtypes = config.dtype, config.cache_dtype, config.cache_dtype, config.dtype
-        tensors = [gmem.fake_tensor(dtype, 4) for dtype in dtypes]
-        tensors += [gmem.fake_tensor("float32", 3, 4), gmem.fake_tensor("float32", 1)]
-        numbers = Float32(0.0), Int32(0), (*fake_window(), *(Int32(0) for _ in Sizes._fields))
-        return *tensors, *numbers, fake_cache(config.cache), fake_aux(config.features)
-
-    @cute.jit
-    def __call__(
-        self,
-        q: cute.Tensor,
-        k: cute.Tensor,
-        v: cute.Tensor,
-        out: cute.Tensor,
-        lse: cute.Tensor,
-        workspace: cute.Tensor,
-        scale: Float32,
-        added: Int32,
-        planned: tuple,
-        given: Any,
-        aux: Any,
-        stream: CUstream,
-    ) -> None:
-        config, window, sizes = self.config, Window(*planned[:3]), Sizes(*planned[3:])
-        q, k, v, out = seq_first((q, k, v, out), sizes.heads_first)
-        cache, numbers = Cache.restore(config.cache, given), (scale, added, window, sizes)
-        params = self._params((q, k, out, lse, workspace), numbers, cache, aux)
-        if const_expr(config.is_planned):
-            Plan(config).launch(params.tiles, params.schedule, sizes, stream)
-            most = sizes.records * k.shape[2]
-        else:
-            most = params.count()
-        self.attend(params, (k, v, cache), sizes, most, stream)
-        if sizes.slots > 0:
-            Join(config).launch(params.results, params.schedule, sizes, stream)
-
-    def attend(self, params: Params, caches: tuple, sizes: Sizes, most: Index, stream: Any) -> None:
-        """Launches the kernel, for at `most` so many items. `caches` is K, V and their `Cache`."""
-        raise NotImplementedError
-
-    def _params(self, tensors: tuple, numbers: tuple, cache: Cache, aux: Any) -> Params:
-        (q, k, out, lse, workspace), (scale, added, window, sizes) = tensors, numbers
-        config, options = self.config, self.config.features.restore(aux)
-        (pages, page_size, kv_heads, _), start = k.shape, Int64(workspace.iterator.toint())
-        capacity = page_size * (1 if cache.page_table is None else cache.page_table.shape[1])
-        tiles = Tiles(
-            Sequences.of(q.shape, capacity, cache.lengths, added, options),
-            window,
-            None if options.tree_mask is None else options.tree_mask.shape[2],
-            Divisor.of(quotient(q.shape[2], kv_heads)),
-            Divisor.of(kv_heads),
-            (config.tile.queries, config.tile.keys),
-        )
-        schedule: Any = Listed(start, sizes.records)
-        if not config.is_planned:
-            count = tiles.count(q.shape[1])
-            splits = select(sizes.slots > 0, quotient(sizes.splits, count), 1)
-            each = tiles.extents(0), Divisor.of(count), Divisor.of(splits)
-            schedule = Uniform(start, q.shape[0], kv_heads, *each)
-        partials = start + Int64(sizes.partials) * 4
-        return Params(
-            tiles,
-            schedule,
-            q,
-            PagedKV(cache.page_table, Divisor.of(page_size), pages),
-            *score_mods_of(options, scale),
-            masks_of(options, transposed=False, forward=False),
-            options.q_valid,
-            options.kv_valid,
-            options.tree_mask,
-            Results(tiles, out, lse, options.sinks, partials, config.v_dim),
-            config,
-        )

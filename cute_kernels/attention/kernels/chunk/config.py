@@ -1,7 +1,7 @@
 """What the chunk kernels are compiled for. No length, count or page size is part of it."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from cute_kernels.attention.kernels.config import ForwardTile
 from cute_kernels.attention.kernels.params import PLAIN, Features
@@ -21,10 +21,25 @@ class ChunkTile(ForwardTile):
 
     shares_heads: bool = True  # tells it from a forward tile in a tuning file
 
+    grain: ClassVar[int] = 1  # blocks that the plan counts as one
+
     def smem_bytes(self, dim: int, v_dim: int) -> int:
         """With room for the scales of keys, and for more barriers."""
         extra = 4 * self.stages * self.keys + BARRIER_BYTES * (self.arch == 90)
         return super().smem_bytes(dim, v_dim) + extra
+
+
+@dataclass(frozen=True)
+class WideTile(ChunkTile):
+    """For head dims beyond `WIDE`. Half of the warps hold each half of the output's columns."""
+
+    latent: bool = False  # the values are the keys' leading columns, and are not loaded again
+
+    grain: ClassVar[int] = 4
+
+    def smem_bytes(self, dim: int, v_dim: int) -> int:
+        handover = 128 * (self.keys + 16) * (self.arch == 90)
+        return super().smem_bytes(dim, 0 if self.latent else v_dim) + handover
 
 
 class Sizes(NamedTuple):
@@ -56,7 +71,13 @@ class ChunkKernel:
 
     @property
     def program(self) -> str:
-        return f"cute_kernels.attention.kernels.chunk.sm{self.tile.arch}:Chunk"
+        if isinstance(self.tile, WideTile):
+            return f"cute_kernels.attention.kernels.chunk.wide{self.arch}:Wide"
+        return f"cute_kernels.attention.kernels.chunk.sm{self.arch}:Chunk"
+
+    @property
+    def is_latent(self) -> bool:
+        return isinstance(self.tile, WideTile) and self.tile.latent
 
     @property
     def arch(self) -> int:
@@ -64,8 +85,9 @@ class ChunkKernel:
 
     @property
     def is_planned(self) -> bool:
-        """Whether only the device knows the lengths."""
-        return "lengths" in self.cache or "cu_seqlens_q" in self.features
+        """Whether only the device knows how many blocks each tile has."""
+        is_ragged = "lengths" in self.cache or "cu_seqlens_q" in self.features
+        return is_ragged and "indices" not in self.features
 
     @property
     def widens(self) -> bool:
@@ -81,6 +103,7 @@ class ChunkKernel:
     @property
     def name(self) -> str:
         stored = f"_{SHORT_NAMES[self.cache_dtype]}" * self.widens
-        source = "_paged" * ("page_table" in self.cache) + "_tma" * self.by_tma
+        source = "_paged" * ("page_table" in self.cache) + "_latent" * self.is_latent
+        source += "_tma" * self.by_tma
         problem = f"{stored}_d{self.dim}_v{self.v_dim}{source}{self.features.name}"
         return f"{self.name_of('chunk')}{problem}_{self.tile.queries}x{self.tile.keys}"

@@ -91,6 +91,7 @@ class Join:
 
     def write(self, results: Results, sums: Sums, at: tuple[Index, ...], wanted: Flag) -> None:
         values, lse = sums.normalised(results.sinks, at[2])
+        values = values if results.gain is None else [value * results.gain for value in values]
         words = [ptx.pack(results.out.element_type, *values[i : i + 2]) for i in range(0, COLS, 2)]
         address = gmem.address_of(results.out, (*at[:3], 0)) + Int64(2 * at[3])
         ptx.store(address, words, when=wanted & (at[3] < results.out.shape[3]))

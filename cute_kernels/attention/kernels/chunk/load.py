@@ -100,6 +100,11 @@ class Gather:
             (read(x, self.scale, 1), read(x, self.zero, 0)) for x in tokens * self.config.widens
         ]
 
+    def no_factors(self) -> Factors:
+        """As `start` gives them, for a warp that does not load."""
+        zero = Float32(0.0) if self.zero is None else Int32(0)
+        return [(Float32(0.0), zero)] * len(self._firsts(0)) * self.config.widens
+
     def finish(self, tile: SmemTile, warp: Index, factors: Factors, scales: Any = None) -> None:
         """Waits for this thread's copies, and widens them. The keys' scales go to `scales`."""
         cute.arch.cp_async_commit_group()

@@ -24,7 +24,16 @@ from cute_kernels.attention.kernels.chunk.config import (
 from cute_kernels.attention.kernels.chunk.schedule import Listed
 from cute_kernels.attention.kernels.chunk.tiles import Record, Tiles
 from cute_kernels.device import ptx, search
-from cute_kernels.device.integers import Flag, Index, clamp, maximum, minimum, quotient, select
+from cute_kernels.device.integers import (
+    Flag,
+    Index,
+    ceil_div,
+    clamp,
+    maximum,
+    minimum,
+    quotient,
+    select,
+)
 from cute_kernels.device.launch import launch
 from cute_kernels.device.pipeline import follow_previous_kernel
 from cute_kernels.device.smem import SharedMemory
@@ -85,6 +94,7 @@ class Planner:
     tiles: Tiles
     listed: Listed
     sizes: Sizes
+    grain: Constexpr[int]
     arch: Constexpr[int]  # only Hopper's CTAs claim their items, and so can have two queues
 
     @property
@@ -98,7 +108,7 @@ class Planner:
         _, q_len, _, k_len = extents
         is_skipped = (q_len <= self.sizes.skipped) & self.tiles.sequences.queries.is_real(batch)
         tiles = select(is_skipped | (batch >= self.span[1]), 0, self.tiles.count(q_len))
-        blocks = self.tiles.blocks(tiles >> 1, q_len, k_len)[1]
+        blocks = ceil_div(self.tiles.blocks(tiles >> 1, q_len, k_len)[1], self.grain)
         return Demand(extents, tiles, Float32(blocks + 1), self.tiles.streams(q_len))
 
     def decide(self, demand: Demand, totals: Totals) -> tuple[Index, Index]:
@@ -182,7 +192,7 @@ class Plan:
     def launch(self, tiles: Tiles, listed: Listed, sizes: Sizes, stream: CUstream) -> None:
         launch(
             self.kernel,
-            (Planner(tiles, listed, sizes, self.config.arch),),
+            (Planner(tiles, listed, sizes, self.config.tile.grain, self.config.arch),),
             self.config.name_of("plan"),
             ctas=1,
             threads=THREADS,

@@ -22,6 +22,7 @@ class Results:
     out: cute.Tensor
     lse: cute.Tensor  # may be empty
     sinks: Any
+    gain: Any  # of dropout
     partials: Int64  # (slots, rows of a tile, width + STATE)
     width: Constexpr[int]
 
@@ -75,6 +76,8 @@ class Results:
             if self.sinks is not None:
                 lse[r], left = add_sink(lse[r], gmem.read(self.sinks, [place[2]]))
                 factors[r] *= left
+            if self.gain is not None:
+                factors[r] *= self.gain
             self.write_lse(lse[r], place, exists & (item.slot < 0) & (ptx.lane() & 3 == 0))
         return factors
 
@@ -91,14 +94,14 @@ class Results:
     def _write_partials(self, out: Accumulator, item: Item) -> None:
         for r in out.warp_tile.thread_rows:
             row = ptx.here(out.warp_tile.row(r))
-            address = self.partial(item.slot, row) + Int64(8 * (ptx.lane() & 3))
+            address = self.partial(item.slot, row) + Int64(4 * out.warp_tile.col(0))
             exists = self.place(item, row)[1]
             for c in out.warp_tile.thread_cols[::2]:
                 ptx.store(address + 16 * c, [out[r, c], out[r, c + 1]], when=exists)
 
     def _write_rows(self, out: Accumulator, item: Item, factors: list[Float32]) -> None:
         scale_rows(out, factors)
-        col = 8 * (ptx.lane() & 3)
+        col = out.warp_tile.first_col + 8 * (ptx.lane() & 3)
         for r in out.warp_tile.thread_rows:
             place, exists = self.place(item, ptx.here(out.warp_tile.row(r)))
             address = gmem.address_of(self.out, place) + Int64(2 * col)

@@ -9,8 +9,9 @@ from typing import Any
 import cutlass
 from cutlass import const_expr, cute
 
-from cute_kernels.attention.kernels.chunk.common import Launcher, Params
+from cute_kernels.attention.kernels.chunk.common import Params
 from cute_kernels.attention.kernels.chunk.config import Sizes
+from cute_kernels.attention.kernels.chunk.launcher import Launcher
 from cute_kernels.attention.kernels.chunk.load import Factors, Gather, scale_keys
 from cute_kernels.attention.kernels.chunk.tiles import Item
 from cute_kernels.attention.kernels.softmax import Softmax
@@ -23,9 +24,14 @@ from cute_kernels.gemm.blocks.sizes import round_up
 
 
 class Chunk(Launcher):
+    @property
+    def loaders(self) -> int:
+        """The warps that load K and V, eight tokens or more each."""
+        return min(self.tile.warps, self.tile.keys // 8)
+
     def attend(self, params: Params, caches: tuple, sizes: Sizes, most: Index, stream: Any) -> None:
         config, (k, v, cache) = self.config, caches
-        sides = Gather.both(config, k, v, cache, self.tile.warps)
+        sides = Gather.both(config, k, v, cache, self.loaders)
         launch(
             self.kernel,
             (params, *sides),
@@ -57,21 +63,21 @@ class Chunk(Launcher):
         has_rows = params.results.place(item, qk.warp_tile.first_row)[1]
 
         params.load_queries(q, item, warp, tile.warps)
-        factors = _start(params, keys, k, item, 0)
+        factors = start_block(params, keys, k, item, 0)
         out.clear()
         scores.clear()
         softmax.reset()
         for i in cutlass.range(item.blocks, unroll=1):
             keys.finish(k, warp, factors, scales)
             cute.arch.sync_threads()
-            factors = _start(params, values, v, item, i)
+            factors = start_block(params, values, v, item, i)
             if has_rows:
                 qk.issue(scores, q, k.T)
                 if const_expr(keys.scale is not None):
                     scale_keys(scores, scales)
             values.finish(v, warp, factors)
             cute.arch.sync_threads()
-            factors = _start(params, keys, k, item, i + 1)
+            factors = start_block(params, keys, k, item, i + 1)
             if has_rows:
                 params.apply_mods_and_mask(scores, item, params.block(item, i))
                 if softmax.advance(scores):
@@ -88,7 +94,7 @@ def _allocate(smem: SharedMemory, lines: int, width: int) -> SmemTile:
     return smem.tile(lines, width, span=64 if round_up(width, 32) % 64 else 128)
 
 
-def _start(params: Params, gather: Gather, tile: SmemTile, item: Item, i: Index) -> Factors:
+def start_block(params: Params, gather: Gather, tile: SmemTile, item: Item, i: Index) -> Factors:
     """The item's `i`-th block, or after the last one zeros."""
     block, warp = params.block(item, i), ptx.here(ptx.warp())
 

@@ -19,8 +19,9 @@ from typing import Any
 import cutlass
 from cutlass import Int32, const_expr, cute
 
-from cute_kernels.attention.kernels.chunk.common import Launcher, Params
+from cute_kernels.attention.kernels.chunk.common import Params
 from cute_kernels.attention.kernels.chunk.config import Sizes
+from cute_kernels.attention.kernels.chunk.launcher import Launcher
 from cute_kernels.attention.kernels.chunk.load import Gather, Pieces, scale_keys
 from cute_kernels.attention.kernels.chunk.tiles import Item
 from cute_kernels.attention.kernels.forward.consumer import Consumer, consume
@@ -93,6 +94,10 @@ class Buffers:
     k: Any
     v: Any
 
+    def initialize(self) -> None:
+        for barriers in self.queue.slots.pipeline, self.queue.pace, self.q, self.k, self.v:
+            barriers.initialize()
+
     def finish_keys(self, scores: Accumulator, step: Index) -> None:
         if isinstance(self.k, Stages) and self.k.scales:
             scale_keys(scores, self.k.scales_at(step))
@@ -102,9 +107,19 @@ class Buffers:
 
 class Chunk(Launcher):
     @property
-    def loaders(self) -> int:
+    def loaders(self) -> tuple[int, int]:
         """Warps for K, and for V. With a wide V, no registers are left for a second warpgroup."""
-        return 2 if self.config.widens and self.config.v_dim < 192 else 1
+        return (2, 2) if self.config.widens and self.config.v_dim < 192 else (1, 1)
+
+    @property
+    def sharers(self) -> int:
+        """Of those, how many share the work on one block."""
+        return self.loaders[0]
+
+    @property
+    def producers(self) -> int:
+        """Warpgroups."""
+        return 1 + (sum(self.loaders) > 2)
 
     def attend(self, params: Params, caches: tuple, sizes: Sizes, most: Index, stream: Any) -> None:
         config, (k, v, cache) = self.config, caches
@@ -114,68 +129,71 @@ class Chunk(Launcher):
             piece = sizes.piece, self.tile.keys
             sides = Pieces.of(k, *piece, config.dim), Pieces.of(v, *piece, config.v_dim)
         else:
-            sides = Gather.both(config, k, v, cache, self.loaders)
+            sides = Gather.both(config, k, v, cache, self.sharers)
         launch(
             self.kernel,
             (params, *sides),
             config.name,
             ctas=minimum(most, sizes.ctas),
-            threads=32 * self.tile.warps + WARPGROUP * self.loaders,
+            threads=32 * self.tile.warps + WARPGROUP * self.producers,
             stream=stream,
             smem=config.smem_bytes,
             min_blocks_per_mp=1,
             use_pdl=True,
         )
 
-    def allocate(self, k: Any, v: Any) -> Buffers:
-        config, tile, smem = self.config, self.tile, SharedMemory(self.config.smem_bytes)
-
-        def stages(lines: int, width: int, count: int, writers: int) -> Stages:
-            pipeline = Pipeline.allocate(smem, count, tile.warps, writers=writers)
-            return Stages(smem.tile(lines, width, count), pipeline)
-
-        def side(operand: Any, width: int, zero_fill: bool) -> Any:
-            if config.by_tma:
-                return TmaPipeline.allocate(smem, operand, tile.stages, tile.warps, zero_fill)
-            return stages(tile.keys, width, tile.stages, self.loaders)
-
-        slots = Slots.allocate(smem, 2, readers=tile.warps + 1 + 2 * self.loaders)
+    def allocate(self, smem: SharedMemory, k: Any, v: Any, scorers: int) -> Buffers:
+        """`scorers` are the warps that read Q and K."""
+        config, tile = self.config, self.tile
+        slots = Slots.allocate(smem, 2, readers=tile.warps + 1 + sum(self.loaders))
         queue = Queue(slots, Pipeline.allocate(smem, 1, 1))
-        q = stages(tile.queries, config.dim, tile.q_stages, 1)
-        keys = side(k, config.dim, zero_fill=False)  # the mask overwrites their scores
-        if "k_scale" in config.cache:
-            keys = replace(keys, scales=smem.run(4 * tile.keys, tile.stages))
-        return Buffers(queue, q, keys, side(v, config.v_dim, zero_fill=True))
+        pipeline = Pipeline.allocate(smem, tile.q_stages, scorers)
+        q = Stages(smem.tile(tile.queries, config.dim, tile.q_stages), pipeline)
+        return Buffers(queue, q, *self.allocate_blocks(smem, k, v, scorers))
+
+    def allocate_blocks(self, smem: SharedMemory, k: Any, v: Any, scorers: int) -> tuple[Any, Any]:
+        keys = self.stages(smem, k, self.config.dim, scorers, zero_fill=False)  # they get masked
+        if "k_scale" in self.config.cache:
+            keys = replace(keys, scales=smem.run(4 * self.tile.keys, self.tile.stages))
+        return keys, self.stages(smem, v, self.config.v_dim, self.tile.warps, zero_fill=True)
+
+    def stages(
+        self, smem: SharedMemory, side: Any, width: int, readers: int, zero_fill: bool
+    ) -> Any:
+        if self.config.by_tma:
+            return TmaPipeline.allocate(smem, side, self.tile.stages, readers, zero_fill)
+        pipeline = Pipeline.allocate(smem, self.tile.stages, readers, writers=self.sharers)
+        return Stages(smem.tile(self.tile.keys, width, self.tile.stages), pipeline)
 
     @cute.kernel
     def kernel(self, params: Params, k: Any, v: Any) -> None:
-        warp, buffers, loaders = ptx.warp(), self.allocate(k, v), self.loaders
-        role = warp - self.tile.warps
-        if role == 0:
-            buffers.queue.slots.pipeline.initialize()
-            buffers.queue.pace.initialize()
-            buffers.q.initialize()
-            buffers.k.initialize()
-            buffers.v.initialize()
+        warp, smem = ptx.warp(), SharedMemory(self.config.smem_bytes)
+        buffers = self.allocate(smem, k, v, self.tile.warps)
+        if warp == self.tile.warps:
+            buffers.initialize()
         publish_barriers()
         follow_previous_kernel()
 
-        consumer_registers, producer_registers = REGISTERS[self.tile.warps // 4, loaders]
-        if role < 0:
+        consumer_registers, producer_registers = REGISTERS[self.tile.warps // 4, self.producers]
+        if warp < self.tile.warps:
             cute.arch.setmaxregister_increase(consumer_registers)
             consume(buffers.queue, Consumer.of(self.config, params, params.results, buffers, warp))
         else:
             cute.arch.setmaxregister_decrease(producer_registers)
-            if role == 0:
-                self.produce_queries(params, buffers.queue, buffers.q)
-            elif role == 1:
-                self.claim(params, buffers.queue)
-            elif role < 2 + loaders:
-                self.produce_blocks(params, buffers.queue, (k, buffers.k), role - 2, role == 2)
-            elif role < 2 + 2 * loaders:
-                self.produce_blocks(
-                    params, buffers.queue, (v, buffers.v), role - 2 - loaders, False
-                )
+            self.produce(params, buffers, k, v, warp - self.tile.warps)
+
+    @cute.jit
+    def produce(self, params: Params, buffers: Buffers, k: Any, v: Any, role: Index) -> None:
+        queue, first_of_v = buffers.queue, 2 + self.loaders[0]
+        if role == 0:
+            self.produce_queries(params, queue, buffers.q)
+        elif role == 1:
+            self.claim(params, queue)
+        elif role < first_of_v:
+            self.produce_blocks(params, queue, (k, buffers.k), role - 2, role == 2)
+        elif const_expr(self.loaders[1] > 0):
+            if role < first_of_v + self.loaders[1]:
+                self.produce_blocks(params, queue, (v, buffers.v), role - first_of_v, False)
 
     @cute.jit
     def claim(self, params: Params, queue: Queue) -> None:

@@ -1,0 +1,121 @@
+"""The kernels of a chunk call, in order, and what they all take."""
+
+from typing import Any
+
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Int64, const_expr, cute
+
+from cute_kernels.attention.kernels.arguments import fake_aux, fake_window, seq_first
+from cute_kernels.attention.kernels.chunk.common import Params
+from cute_kernels.attention.kernels.chunk.config import ChunkKernel, Sizes
+from cute_kernels.attention.kernels.chunk.join import Join
+from cute_kernels.attention.kernels.chunk.plan import Plan
+from cute_kernels.attention.kernels.chunk.results import Results
+from cute_kernels.attention.kernels.chunk.schedule import Listed, Uniform
+from cute_kernels.attention.kernels.chunk.sparse import SparseParams, SparseTiles
+from cute_kernels.attention.kernels.chunk.tiles import Tiles
+from cute_kernels.attention.kernels.decode.config import Cache
+from cute_kernels.attention.kernels.dropout import Dropout
+from cute_kernels.attention.kernels.mask import masks_of
+from cute_kernels.attention.kernels.paged_kv import PagedKV, fake_cache
+from cute_kernels.attention.kernels.params import Window
+from cute_kernels.attention.kernels.score_mod import score_mods_of
+from cute_kernels.attention.kernels.seqlen import Sequences
+from cute_kernels.device import gmem
+from cute_kernels.device.integers import Divisor, Index, quotient, select
+
+
+class Launcher:
+    """Plans, attends and merges. Each architecture supplies `attend`."""
+
+    def __init__(self, config: ChunkKernel) -> None:
+        self.config = config
+        self.tile = config.tile
+
+    def arguments(self) -> tuple[Any, ...]:
+        config = self.config
+        dtypes = config.dtype, config.cache_dtype, config.cache_dtype, config.dtype
+        tensors = [gmem.fake_tensor(dtype, 4) for dtype in dtypes]
+        tensors += [gmem.fake_tensor("float32", 3, 4), gmem.fake_tensor("float32", 1)]
+        numbers = Float32(0.0), Int32(0), (*fake_window(), *(Int32(0) for _ in Sizes._fields))
+        return *tensors, *numbers, fake_cache(config.cache), fake_aux(config.features)
+
+    @cute.jit
+    def __call__(
+        self,
+        q: cute.Tensor,
+        k: cute.Tensor,
+        v: cute.Tensor,
+        out: cute.Tensor,
+        lse: cute.Tensor,
+        workspace: cute.Tensor,
+        scale: Float32,
+        added: Int32,
+        planned: tuple,
+        given: Any,
+        aux: Any,
+        stream: CUstream,
+    ) -> None:
+        config, window, sizes = self.config, Window(*planned[:3]), Sizes(*planned[3:])
+        q, k, v, out = seq_first((q, k, v, out), sizes.heads_first)
+        cache, numbers = Cache.restore(config.cache, given), (scale, added, window, sizes)
+        params = self._params((q, k, out, lse, workspace), numbers, cache, aux)
+        if const_expr(config.is_planned):
+            Plan(config).launch(params.tiles, params.schedule, sizes, stream)
+            most = sizes.records * params.tiles.kv_heads.value
+        else:
+            most = params.count()
+        self.attend(params, (k, v, cache), sizes, most, stream)
+        if sizes.slots > 0:
+            Join(config).launch(params.results, params.schedule, sizes, stream)
+
+    def attend(self, params: Params, caches: tuple, sizes: Sizes, most: Index, stream: Any) -> None:
+        """Launches the kernel, for at `most` so many items. `caches` is K, V and their `Cache`."""
+        raise NotImplementedError
+
+    def _params(self, tensors: tuple, numbers: tuple, cache: Cache, aux: Any) -> Params:
+        (q, k, out, lse, workspace), (scale, added, window, sizes) = tensors, numbers
+        config, options = self.config, self.config.features.restore(aux)
+        (pages, page_size, kv_heads, _), start = k.shape, Int64(workspace.iterator.toint())
+        capacity = page_size * (1 if cache.page_table is None else cache.page_table.shape[1])
+        dropout, readers = Dropout.of(options), None
+        if dropout:
+            kv_heads, readers = q.shape[2], Divisor.of(quotient(q.shape[2], kv_heads))
+        is_sparse = options.indices is not None
+        tiles = (SparseTiles if is_sparse else Tiles)(
+            Sequences.of(q.shape, capacity, cache.lengths, added, options),
+            window,
+            None if options.tree_mask is None else options.tree_mask.shape[2],
+            Divisor.of(quotient(q.shape[2], kv_heads)),
+            Divisor.of(kv_heads),
+            (config.tile.queries, config.tile.keys),
+        )
+        schedule: Any = Listed(start, sizes.records)
+        if not config.is_planned:
+            batch, extents = q.shape[0], (0, q.shape[1], 0, capacity)
+            if is_sparse:
+                batch, extents = batch * q.shape[1], (0, 1, 0, options.indices.shape[2])
+            count = tiles.count(extents[1])
+            splits = select(sizes.slots > 0, quotient(sizes.splits, count), 1)
+            schedule = Uniform(
+                start, batch, kv_heads, extents, Divisor.of(count), Divisor.of(splits)
+            )
+        partials = start + Int64(sizes.partials) * 4
+        fields: tuple[Any, ...] = (
+            tiles,
+            schedule,
+            q,
+            PagedKV(cache.page_table, Divisor.of(page_size), pages),
+            *score_mods_of(options, scale),
+            masks_of(options, transposed=False, forward=False),
+            dropout,
+            readers,
+            options.q_valid,
+            options.kv_valid,
+            options.tree_mask,
+            Results(
+                tiles, out, lse, options.sinks, dropout and dropout.gain, partials, config.v_dim
+            ),
+            config,
+        )
+        return SparseParams(*(*fields, options.indices)) if is_sparse else Params(*fields)
