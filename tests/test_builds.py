@@ -16,7 +16,7 @@ from dataclasses import replace
 import pytest
 
 from cute_kernels.attention.backward import kernels
-from cute_kernels.attention.heuristics import all_chunk_tiles, all_forward_tiles
+from cute_kernels.attention.heuristics import all_chunk_tiles, all_forward_tiles, chunk_dims
 from cute_kernels.attention.kernels.chunk.config import ChunkKernel
 from cute_kernels.attention.kernels.config import ForwardKernel, PrePostKernel, padded_dim
 from cute_kernels.attention.kernels.decode.config import DecodeKernel
@@ -179,11 +179,13 @@ def decode_sample(gpu, turn):
         yield config.fitted(gpu.smem_limit)
 
 
-def chunk_kernels(gpu, cache_dtype, dims, by_tma, cache=(), names=""):
+def chunk_kernels(gpu, cache_dtype, dims, by_tma, cache=(), names="", latent=False):
     features = Features(tuple(names.split()), "bfloat16" if "bias" in names else "")
     by_tma = by_tma and gpu.arch == 90
-    for tile in all_chunk_tiles(gpu, *dims, features, by_tma):
-        yield ChunkKernel(BF16, cache_dtype, *dims, tile, by_tma, cache, features, gpu.fp8_cores)
+    for tile in all_chunk_tiles(gpu, *dims, features, by_tma, latent):
+        yield ChunkKernel(
+            BF16, cache_dtype, *chunk_dims(*dims), tile, by_tma, cache, features, gpu.fp8_cores
+        )
 
 
 def chunk_sample(gpu, turn):
@@ -202,10 +204,34 @@ def chunk_sample(gpu, turn):
         yield from chunk_kernels(gpu, BF16, (dim, dim), True, names=masks)
 
 
+def wide_sample(gpu, turn):
+    paged, sparse = ("lengths", "page_table"), "cu_seqlens_q indices"
+    options = "q_valid kv_valid segment_ids mask_bits mask_cells bias alibi_slopes seed dropout_p"
+    for dims in (512, 512), (320, 320), (512, 64), (64, 512):
+        yield from chunk_kernels(gpu, BF16, dims, True)
+    yield from chunk_kernels(gpu, BF16, (512, 512), True, names=options)
+    yield from chunk_kernels(
+        gpu, BF16, (512, 512), True, names="kv_valid mask_bits mask_cells softcap"
+    )
+    yield from chunk_kernels(gpu, BF16, (576, 512), True, paged, "cu_seqlens_q sinks", latent=True)
+    yield from chunk_kernels(gpu, BF16, (576, 512), False, paged, sparse, latent=True)
+    yield from chunk_kernels(gpu, E4M3, (576, 512), False, (*paged, "k_scale", "v_scale"))
+
+
+def wide_backward_cases():
+    """Hopper takes the `mma.sync` kernel too."""
+    options = Features.of(["kv_valid", "bias", "seed", "dropout_p"], "bfloat16")
+    for gpu in (replace(TARGETS[name], arch=80) for name in ("sm_86", "sm_80", "sm_90")):
+        for dim, features in (512, PLAIN), (320, PLAIN), (512, options):
+            for config in kernels(gpu, BF16, dim, dim, False, features, "bias" in features):
+                yield gpu, config
+
+
 def cases():
+    yield from wide_backward_cases()
     for turn, gpu in enumerate(TARGETS.values()):
         samples = gemm_sample, attention_sample, backward_sample, option_sample
-        for sample in (*samples, decode_sample, chunk_sample):
+        for sample in (*samples, decode_sample, chunk_sample, wide_sample):
             for config in sample(gpu, turn):
                 yield gpu, config
     for turn, gpu in enumerate(NEWER_GPUS):
@@ -225,6 +251,8 @@ def variant(config):
         return config.program, config.method, config.tile.ping_pong, *options
     if isinstance(config, DecodeKernel):
         return config.program, config.cache_dtype, config.cache
+    if isinstance(config, ChunkKernel) and config.program.endswith("Wide"):
+        return config.program
     if isinstance(config, ChunkKernel):
         return config.by_tma, config.arch if config.widens else None
     gradients = getattr(config, "gradients", None)
@@ -312,6 +340,11 @@ def test_every_combination_fits_shared_memory(gpu):
         configs += kernels(gpu, "float16", dim, v_dim, False) + kernels(
             gpu, "float16", dim, v_dim, True
         )
+    for dims in itertools.product(range(64, 577, 64), range(64, 513, 64)):
+        for latent in (False, True) if max(dims) > 256 else ():
+            configs += chunk_kernels(gpu, BF16, dims, True, latent=latent)
+        if 256 < max(dims) <= 512:
+            configs += kernels(replace(gpu, arch=80), BF16, *dims, False, wants_dbias=True)
     for cache_dtype, dim, warps in itertools.product([FP16, INT8], range(32, 257, 32), [1, 4]):
         decode = DecodeKernel(FP16, cache_dtype, dim, dim, warps, gpu.arch)
         configs.append(decode.fitted(gpu.smem_limit))

@@ -141,7 +141,8 @@ def backward_passes(
     long_work: bool = False,
 ) -> tuple[tuple[str, BackwardTile], ...]:
     """The gradients that each pass computes, and its tile. One that holds keys comes first."""
-    if not separate_dq and (gpu.arch == 80 or max(dim, v_dim) <= 128):
+    # For a wide head, the atomic sums of dQ cost more than two more products.
+    if not separate_dq and max(dim, v_dim) <= (WIDE if gpu.arch == 80 else 128):
         names = ["qkv"]
     elif gpu.arch == 80 or dim + v_dim <= 320:
         names = ["kv", "q"]
@@ -186,6 +187,7 @@ def _backward_sm80(
     dim: int, v_dim: int, gradients: str, features: Features
 ) -> Iterator[BackwardTile]:
     if max(dim, v_dim) > WIDE:
+        yield from [BackwardTile(80, 64, 32, 8, 1)] * (gradients != "kv")
         for held, passing, warps in (32, 64, 8), (32, 32, 8), (16, 32, 4):
             yield BackwardTile(80, held, passing, warps, 1)
     registers = 160 if features.has_any(*HUNGRY) else 192  # for the gradients, the scores and dP
@@ -261,7 +263,7 @@ def all_chunk_tiles(
     gpu: Gpu, dim: int, v_dim: int, features: Features, by_tma: bool = True, latent: bool = False
 ) -> tuple[ChunkTile, ...]:
     if max(dim, v_dim) > WIDE:
-        dims, wide = chunk_dims(dim, v_dim), _wide(gpu.arch, latent)
+        dims, wide = chunk_dims(dim, v_dim), _wide(gpu.arch, features, latent)
         return (next(tile for tile in wide if tile.smem_bytes(*dims) <= gpu.smem_limit),)
     if "seed" in features:  # dropout draws its bits for the queries of one head
         return ()
@@ -279,10 +281,13 @@ def chunk_dims(dim: int, v_dim: int) -> tuple[int, int]:
     return padded_dim(dim), padded_dim(v_dim)
 
 
-def _wide(arch: int, latent: bool) -> Iterator[WideTile]:
+def _wide(arch: int, features: Features, latent: bool) -> Iterator[WideTile]:
     """A latent block is held through both products, so only short ones leave some in flight."""
     if arch == 90:
-        yield from (WideTile(90, 64, 32, 8, stages, latent=latent) for stages in (4, 3, 2))
+        held = 64 if features.has_any(*HUNGRY, "alibi_slopes", "segment_ids") else 256
+        yield from (
+            WideTile(90, 64, 32, 8, stages, latent=latent, held=held) for stages in (4, 3, 2)
+        )
     else:
         for rows, keys in (64, 32), (64, 16), (32, 16), (16, 16):
             yield WideTile(80, rows, keys, rows // 8, 2, latent=latent)

@@ -67,6 +67,8 @@ def test_lengths(device, causal):
     if device == "cuda":
         lengths += (1, 1), (15, 17), (64, 64), (63, 97), (300, 7), (257, 385)
     cases = [AttentionCase(q_len, k_len, 512, causal=causal, batch=1) for q_len, k_len in lengths]
+    if device == "cuda":  # the largest error among 32 queries that see two keys is still luck
+        cases[0] = replace(cases[0], batch=256)
     check_both_ways(device, *(case.with_enough_values() for case in cases))
 
 

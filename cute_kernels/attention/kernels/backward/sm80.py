@@ -9,7 +9,7 @@ With two stages the next block loads throughout the step. With one it loads duri
 barrier.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import cutlass
@@ -28,7 +28,7 @@ from cute_kernels.attention.kernels.backward.common import (
     sides,
 )
 from cute_kernels.attention.kernels.block_info import WorkTile
-from cute_kernels.attention.kernels.config import WIDE, BackwardKernel, BackwardTile
+from cute_kernels.attention.kernels.config import BackwardKernel, BackwardTile
 from cute_kernels.attention.kernels.params import Numbers
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Index, remainder, select
@@ -49,7 +49,7 @@ class Arguments:
 def products(config: BackwardKernel, warp: Int32) -> Products:
     tile, dtype = config.tile, gmem.DTYPES[config.dtype]
     shapes = [(tile.held, width) for width in (tile.passing, config.dim, config.v_dim)]
-    shapes.append((tile.passing, config.dim if max(config.dim, config.v_dim) <= WIDE else 128))
+    shapes.append((tile.passing, config.dim))
     warps = _scorers(tile), *[tile.warps] * 3
     return Products(
         *(WarpMma(dtype, x, _squarest(x, n), warp) for x, n in zip(shapes, warps, strict=True))
@@ -232,12 +232,9 @@ class Loop:
             self.products.dx.issue(self.dx, self.dscores, x, add=True)
 
     def add_to_dq(self, visit: Visit) -> None:
-        """A wide head's goes in parts, for want of registers."""
-        mma, width = self.products.dq, self.products.dq.shape[1]
-        for col in range(0, self.held.x.width, width):
-            dq = Accumulator.empty(replace(mma.warp_tile, first_col=mma.warp_tile.first_col + col))
-            mma.issue(dq, self.dscores.T, self.held.x.cols(col, width))
-            self.args.params.sums(visit).add_directly(dq)
+        dq = self.products.dq.accumulator()
+        self.products.dq.issue(dq, self.dscores.T, self.held.x)
+        self.args.params.sums(visit).add_directly(dq)
 
     def write(self) -> None:
         params = self.args.params

@@ -121,7 +121,7 @@ class Params:
             self.tiles.tokens(item.first_row, item.q_len),
         )
         covered = band.covers(top, tokens, coords.first_col, self.config.tile.keys)
-        if (covered ^ True) | self._meets_tree(item, coords.first_col) | self._always_masks:
+        if (covered ^ True) | self._is_partial(item, coords.first_col):
             ptx.keep_branch()
             self._hide(scores, item, replace(coords, first_row=ptx.here(coords.first_row)))
 
@@ -131,9 +131,9 @@ class Params:
             visible = {at: visible[at] & bits for at, bits in allowed.items()}
         hide(scores, visible, -INFINITY)
 
-    @property
-    def _always_masks(self) -> bool:
-        return len(self.masks) > 0
+    def _is_partial(self, item: Item, block: Index) -> Flag:
+        """Whether a mask that reads a tensor may hide some of it."""
+        return len(self.masks) > 0 or self._meets_tree(item, block)
 
     def _allowed(self, item: Item, coords: Coords) -> list[Bits]:
         """By each mask that reads a tensor."""

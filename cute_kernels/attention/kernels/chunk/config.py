@@ -34,6 +34,7 @@ class WideTile(ChunkTile):
     """For head dims beyond `WIDE`. Half of the warps hold each half of the output's columns."""
 
     latent: bool = False  # the values are the keys' leading columns, and are not loaded again
+    held: int = 0  # SM90: the columns of Q that stay in registers
 
     grain: ClassVar[int] = 4
 

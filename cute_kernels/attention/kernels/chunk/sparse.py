@@ -4,6 +4,8 @@ So a tile holds one token's heads, all tiles have as many blocks, and the keys a
 """
 
 from dataclasses import dataclass
+from functools import reduce
+from operator import and_
 from typing import Any
 
 from cutlass import cute
@@ -62,9 +64,9 @@ class SparseParams(Params):
         ptx.prefetch(gmem.nearest_address(self.indices, self._place(item, maximum(key - AHEAD, 0))))
         return self.paged_kv.token(item.batch, item.kv_head, maximum(position, 0), exists)
 
-    @property
-    def _always_masks(self) -> bool:
-        return True
+    def _is_partial(self, item: Item, block: Index) -> Flag:
+        keys = [block + first + ptx.lane() for first in range(0, self.config.tile.keys, 32)]
+        return cute.arch.vote_all_sync(reduce(and_, [self.is_seen(item, x) for x in keys])) ^ True
 
     def _allowed(self, item: Item, coords: Coords) -> list[Bits]:
         return [column_bits(coords, lambda key: self.is_seen(item, key))]

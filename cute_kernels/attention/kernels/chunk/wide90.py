@@ -14,13 +14,14 @@ Barriers
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
 from cute_kernels.attention.kernels.chunk.common import Params
-from cute_kernels.attention.kernels.chunk.sm90 import REGISTERS, Buffers, Chunk, Queue
+from cute_kernels.attention.kernels.chunk.config import WideTile
+from cute_kernels.attention.kernels.chunk.sm90 import Buffers, Chunk, Queue
 from cute_kernels.attention.kernels.chunk.tiles import Item
 from cute_kernels.attention.kernels.forward.consumer import Consumer, consume
 from cute_kernels.attention.kernels.softmax import Softmax
@@ -37,6 +38,7 @@ from cute_kernels.device.smem import SharedMemory, SmemTile
 from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment
 from cute_kernels.gemm.blocks.mma import Wgmma
 
+LEADER_REGISTERS, FOLLOWER_REGISTERS, PRODUCER_REGISTERS = 256, 192, 56
 VECTORS = 16 * WARPGROUP  # bytes, with four words for each thread
 
 
@@ -97,7 +99,27 @@ class LatentBuffers(Buffers):
 
 @dataclass(frozen=True)
 class Leader(Consumer):
+    """With so few keys, reading Q bounds Q·Kᵀ. So it keeps Q's first columns in registers."""
+
     handover: Handover
+    held: Fragment
+
+    def open(self, work: Item) -> None:
+        self._hold(0)
+        super().open(work)
+
+    def cross(self, work: Item, following: Item, number: Int32, step: Int32) -> None:
+        self._hold(number)
+        super().cross(work, following, number, step)
+
+    def _hold(self, number: Index) -> None:
+        self.held.load(self.buffers.q.wait(number))
+
+    def _start_scores(self, q: SmemTile, step: Index) -> None:
+        k, held = self.buffers.k.wait(step).T, self.held.warp_tile.cols
+        self.qk.issue(self.scores, self.held, k.rows(0, held))
+        if rest := q.width - held:
+            self.qk.issue(self.scores, q.cols(held, rest), k.rows(held, rest), add=True)
 
     def _start_output(self, step: Index, add: Boolean) -> None:
         self.handover.give(step, self.weights, self.softmax)
@@ -157,15 +179,14 @@ class Wide(Chunk):
         publish_barriers()
         follow_previous_kernel()
 
-        consumer_registers, producer_registers = REGISTERS[2, 1]
         if warp < 4:
-            cute.arch.setmaxregister_increase(consumer_registers)
+            cute.arch.setmaxregister_increase(LEADER_REGISTERS)
             consume(buffers.queue, self.leader(params, buffers, handover, warp & 3))
         elif warp < 8:
-            cute.arch.setmaxregister_increase(consumer_registers)
+            cute.arch.setmaxregister_increase(FOLLOWER_REGISTERS)
             self.follow(params, buffers.queue, self.follower(params, buffers, handover, warp & 3))
         else:
-            cute.arch.setmaxregister_decrease(producer_registers)
+            cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
             self.produce(params, buffers, k, v, warp - 8)
 
     def leader(self, params: Params, buffers: Buffers, handover: Handover, warp: Index) -> Leader:
@@ -174,8 +195,10 @@ class Wide(Chunk):
             buffers = LatentBuffers(buffers.queue, buffers.q, buffers.k, buffers.v)
         registers = qk.accumulator(), pv.fragment(self.tile.keys), pv.accumulator()
         softmax = Softmax.empty(params.scale, qk.warp_tile)
-        alone = PingPong(0, 1)
-        return Leader(params, params.results, buffers, alone, qk, pv, *registers, softmax, handover)
+        own = handover, qk.fragment(min(self.config.dim, cast(WideTile, self.tile).held))
+        return Leader(
+            params, params.results, buffers, PingPong(0, 1), qk, pv, *registers, softmax, *own
+        )
 
     def follower(
         self, params: Params, buffers: Buffers, handover: Handover, warp: Index
