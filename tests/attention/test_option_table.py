@@ -40,7 +40,7 @@ def test_type_checkers_see_every_keyword(function, typed):
 def test_each_function_takes_what_its_kernels_support():
     assert GIVEN - arguments(ck.flash_attention) == {"cu_seqlens_q", "cu_seqlens_k"}
     assert GIVEN & arguments(ck.flash_attention_varlen) == GIVEN & PACKED_SUPPORTS
-    assert set(OPTIONS) & arguments(ck.flash_attention_kvcache) == {*SUPPORTS, *ROTARY}
+    assert set(OPTIONS) & arguments(ck.flash_attention_kvcache) == {*SUPPORTS, *ROTARY, "indices"}
 
 
 def test_the_reference_has_every_option():
