@@ -18,7 +18,7 @@ from cute_kernels.attention.kernels.paged_kv import PagedKV, Token
 from cute_kernels.attention.kernels.score_mod import ScoreMod
 from cute_kernels.attention.kernels.softmax import INFINITY, Scale
 from cute_kernels.device import gmem, ptx
-from cute_kernels.device.integers import Divisor, Flag, Index, maximum, remainder, select
+from cute_kernels.device.integers import Divisor, Flag, Index, remainder, select
 from cute_kernels.device.smem import SmemTile
 from cute_kernels.gemm.blocks.fragments import Accumulator
 
@@ -102,7 +102,7 @@ class Params:
     def apply_mods_and_mask(self, scores: Accumulator, item: Item, block: Index) -> None:
         """From Q·Kᵀ to what the softmax takes."""
         group, shift = self.tiles.group, diagonal(self.tiles.window, item.q_len, item.k_len)
-        place = maximum(item.batch, 0), item.kv_head * group.value, item.first_row, block
+        place = item.batch, item.kv_head * group.value, item.first_row, block
         coords = Coords(scores.warp_tile, *place, shift, group=group)
         self.scale.apply_ahead(scores)
         for score_mod in self.score_mods:

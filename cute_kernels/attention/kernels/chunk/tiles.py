@@ -14,7 +14,16 @@ from cute_kernels.attention.kernels.block_info import band_of
 from cute_kernels.attention.kernels.mask import Band
 from cute_kernels.attention.kernels.params import Window
 from cute_kernels.attention.kernels.seqlen import Sequence, Sequences
-from cute_kernels.device.integers import Divisor, Flag, Index, ceil_div, minimum, quotient, select
+from cute_kernels.device.integers import (
+    Divisor,
+    Flag,
+    Index,
+    ceil_div,
+    maximum,
+    minimum,
+    quotient,
+    select,
+)
 
 
 class Record(NamedTuple):
@@ -82,7 +91,8 @@ class Tiles:
         first, count = self.blocks(record.tile, *record.extents[1::2])
         start, blocks = part_of(count, record.split, record.splits)
         slot = select(record.slot < 0, -1, record.slot * self.kv_heads.value + kv_head)
-        place = record.batch, kv_head, record.tile * self.shape[0]
+        # The tokens before the first offset are sequence -1, which no table has a row for.
+        place = maximum(record.batch, 0), kv_head, record.tile * self.shape[0]
         return Item(*place, first + start + blocks - 1, blocks, slot, *record.extents)
 
     def streams(self, q_len: Index) -> Flag:
