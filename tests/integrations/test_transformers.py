@@ -11,7 +11,7 @@ import torch
 import transformers as hf
 from transformers import masking_utils
 
-from cute_kernels.integrations.transformers import NAME, attention, register, rules
+from cute_kernels.integrations.transformers import NAME, attention, register, rules, selection
 from cute_kernels.integrations.transformers.masks import Mask
 from tests.support import harness
 
@@ -33,6 +33,11 @@ SIZES = {
 DECODER = SIZES | {"num_key_value_heads": 2}
 ENCODER = SIZES | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 SLIDING = DECODER | {"sliding_window": WINDOW}
+INDEXED = SIZES | {
+    **{"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "v_head_dim": 16},
+    **{"qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "mlp_layer_types": ["dense"] * 2},
+    **{"index_topk": 10, "index_head_dim": 16, "index_n_heads": 8},
+}
 CONFIGS = {
     "llama": partial(hf.LlamaConfig, **DECODER),
     "qwen3": partial(hf.Qwen3Config, **SLIDING, use_sliding_window=True, max_window_layers=1),
@@ -46,6 +51,18 @@ CONFIGS = {
         **{"global_head_dim": 512, "num_global_key_value_heads": 1, "attention_k_eq_v": True},
         **{"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8},
         num_kv_shared_layers=2,
+    ),
+    "deepseek_v32": partial(hf.DeepseekV32Config, **INDEXED),
+    "glm_moe_dsa": partial(hf.GlmMoeDsaConfig, **INDEXED, indexer_types=["full", "shared"]),
+    "hy_v4": partial(hf.AutoConfig.for_model, "hy_v4", **INDEXED),
+    "deepseek_v4": partial(
+        hf.DeepseekV4Config,
+        **SLIDING | {"num_key_value_heads": 1, "head_dim": 32},
+        layer_types=["compressed_sparse_attention", "heavily_compressed_attention"],
+        compress_rates={"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
+        **{"q_lora_rank": 16, "o_lora_rank": 16, "o_groups": 2, "moe_intermediate_size": 16},
+        **{"n_routed_experts": 2, "num_experts_per_tok": 2},
+        **{"index_topk": 4, "index_head_dim": 32, "index_n_heads": 8},
     ),
     # Every token takes both experts, so that rounding cannot change its route.
     "gpt_oss": partial(hf.GptOssConfig, **SLIDING, num_local_experts=2, num_experts_per_tok=2),
@@ -77,7 +94,7 @@ on_cpu = harness.on("cpu")
 
 def build(name, device, **changes):
     """An eager fp32 model whose weights bf16 holds exactly."""
-    options = {"experts_implementation": "eager"} if name == "gpt_oss" else {}
+    options = {"experts_implementation": "eager"} if name in ("gpt_oss", "deepseek_v4") else {}
     model = HEADS.get(name, hf.AutoModelForCausalLM).from_config(
         CONFIGS[name](**changes), attn_implementation="eager", **options
     )
@@ -131,6 +148,7 @@ def calls(monkeypatch):
     record(attention, attention.flash_attention)
     record(attention.heads_first, attention.heads_first.flash_attention)
     record(attention, attention.flash_attention_varlen, "varlen")
+    record(selection, selection.flash_attention_kvcache)
     return seen
 
 
@@ -567,7 +585,10 @@ def test_a_mask_gives_no_slice_but_its_last_queries():
     ("cause", "mask", "options"),
     [
         ("output_attentions", None, {"output_attentions": True}),
-        ("selects keys by indices", None, {"indices": torch.zeros(1)}),
+        ("selects keys by block_indices", None, {"block_indices": torch.zeros(1)}),
+        ("indices that are no int32", None, {"indices": torch.zeros(1, 4, 2)}),
+        (r"starting with \(1, 4\)", None, {"indices": torch.zeros(1, 2, 4, 2).int()}),
+        ("indices with a mask that", Mask((1, 1, 4, 6)), {"indices": torch.zeros(1, 4, 2).int()}),
         ("made for 5 keys", Mask((1, 1, 4, 5)), {}),
         (
             "as many queries as keys",

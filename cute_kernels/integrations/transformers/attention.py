@@ -12,7 +12,7 @@ from cute_kernels.attention import heads_first
 from cute_kernels.attention.api import flash_attention, flash_attention_varlen
 from cute_kernels.attention.block_mask.api import prepare_mask
 from cute_kernels.attention.options import check_offsets
-from cute_kernels.integrations.transformers import keywords
+from cute_kernels.integrations.transformers import keywords, selection
 from cute_kernels.integrations.transformers.masks import Mask
 
 
@@ -30,6 +30,7 @@ def attend(
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     deterministic: bool | None = None,
@@ -37,14 +38,15 @@ def attend(
 ) -> tuple[Tensor, None]:
     """From (batch, heads, seq, dim) to a contiguous (batch, seq, heads, dim), and no weights.
 
-    `s_aux` has a sink for each head, and `sinks` one for each head and query. `others` has all
-    that the model's caller passed.
+    `s_aux` has a sink for each head, and `sinks` one for each head and query. `indices` has
+    the keys of each query. `others` has all that the model's caller passed.
     """
     keywords.check(type(module), others)
     if sinks is not None:
         sinks = _sinks_of_queries(module, query, sinks)
     if isinstance(attention_mask, Mask) and (step := attention_mask.step) is not None:
         _refuse_in_a_step(module, position_bias=position_bias, sinks=sinks, dropout=dropout or None)
+        _refuse_in_a_step(module, indices=indices)
         tokens = tuple(x[0].transpose(0, 1) for x in (query, key, value))
         scores = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
         out = step.attend(module.layer_idx, *tokens, window=attention_mask.window, **scores)
@@ -52,6 +54,14 @@ def attend(
     has_offsets = cu_seq_lens_q is not None or cu_seq_lens_k is not None
     if not has_offsets and query.shape[0] != key.shape[0]:  # offsets run across the rows
         query, key, value = _broadcast(query, key, value)
+    if indices is not None:
+        given = selection.checked_mask(module, query, key, attention_mask, indices)
+        qkv = query, key, value
+        is_plain = position_bias is None and sinks is None and not (dropout or has_offsets)
+        if is_plain and selection.is_worth_gathering(qkv, given, indices, s_aux):
+            scores = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+            return selection.gathered(qkv, given, indices, **scores).contiguous(), None
+        attention_mask = selection.as_mask(given, indices, key.shape[2])
     mask, bias = _mask_and_bias(module, query, key, attention_mask, is_causal, position_bias)
     skipped = mask.skipped
     if skipped:

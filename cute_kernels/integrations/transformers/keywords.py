@@ -28,16 +28,14 @@ HARMLESS = {
     "return_dict": "it chooses the type of the model's result",
 }
 
-_SELECTS_KEYS = (
-    'this model selects keys by {}, which "cute_kernels" cannot follow; '
-    'use attn_implementation="sdpa" or "eager" for it'
-)
 REFUSED = {
     "output_attentions": (
         'output_attentions needs attn_implementation="eager"; "cute_kernels" stores no weights'
     ),
-    "indices": _SELECTS_KEYS.format("indices"),
-    "block_indices": _SELECTS_KEYS.format("block_indices"),
+    "block_indices": (
+        'this model selects keys by block_indices, which "cute_kernels" cannot follow; '
+        'use attn_implementation="sdpa" or "eager" for it'
+    ),
 }
 
 

@@ -16,6 +16,8 @@ _NOT_A_TENSOR = (
     'this model computes on its attention mask, which is no tensor with "cute_kernels"; '
     'use attn_implementation="sdpa" or "eager" for it'
 )
+_NEVER_SKIPPED = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+_COMPRESSED = "compressed_sparse_attention", "heavily_compressed_attention"  # DeepSeek-V4's layers
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,13 +88,18 @@ class Mask:
     __add__ = __radd__ = __and__ = __rand__ = _refuse
 
 
-def make_mask(*, mask_function: MaskFunction, **call: Any) -> Mask | None:
+def make_mask(*, mask_function: MaskFunction, **call: Any) -> Mask | Tensor | None:
     """Takes the arguments of `transformers.masking_utils.sdpa_mask`."""
     padding, q_len, k_len = call["attention_mask"], call["q_length"], call["kv_length"]
     if isinstance(padding, Mask) and padding.step is not None:
         return _within_requests(padding, recognise(mask_function, call))
     if isinstance(padding, Mask):  # `generate`, or an outer model, has made it already
         return padding
+    layer_types = getattr(call.get("config"), "layer_types", None) or ()
+    if "deepseek_sparse_attention" in layer_types:  # its indexer ranks the keys under the mask
+        return masking_utils.sdpa_mask(mask_function=mask_function, **call | _NEVER_SKIPPED)
+    if any(name in layer_types for name in _COMPRESSED):  # they append columns of 0 and -inf
+        return masking_utils.eager_mask(mask_function=mask_function, **call | _NEVER_SKIPPED)
     rule, shape = recognise(mask_function, call), (call["batch_size"], 1, q_len, k_len)
     if rule is None or (padding is not None and padding.ndim != 2):
         return _evaluated(shape, mask_function, call)
@@ -140,8 +147,7 @@ def _valid(padding: Tensor | None, offset: int, length: int) -> Tensor | None:
 
 
 def _evaluated(shape: tuple[int, ...], function: MaskFunction, call: dict[str, Any]) -> Mask:
-    always = {**call, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    visible: Any = masking_utils.sdpa_mask(mask_function=function, **always)
+    visible: Any = masking_utils.sdpa_mask(mask_function=function, **call | _NEVER_SKIPPED)
     if shape[2] == 1:
         return Mask(shape, kv_valid=visible[:, 0, 0])
     return Mask(shape, attn_mask=prepare_mask(visible))
