@@ -1,7 +1,7 @@
 """The op `flash_attention_backward`: its kernels, in order, and the memory that they pass on."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -17,7 +17,6 @@ from cute_kernels.attention.kernels.config import (
     WIDE,
     BackwardKernel,
     PrePostKernel,
-    padded_dim,
 )
 from cute_kernels.attention.kernels.params import PLAIN, Features, Options
 from cute_kernels.attention.options import SCHEMA, default_scale, key_of, likeness_of
@@ -109,8 +108,8 @@ def kernels(
     wants_dbias: bool = False,
     long_work: bool = False,
 ) -> tuple[BackwardKernel, ...]:
-    step = 128 if max(dim, v_dim) > WIDE else 64
-    dim, v_dim = (padded_dim(d) if gpu.arch == 90 else round_up(d, step) for d in (dim, v_dim))
+    step = 128 if max(dim, v_dim) > WIDE else 16 if gpu.arch == 90 else 64
+    dim, v_dim = round_up(dim, step), round_up(v_dim, step)
     features = features.without("sinks")  # the LSE holds them
     passes = heuristics.backward_passes(
         gpu, dim, v_dim, separate_dq, features, wants_dbias, long_work
@@ -198,8 +197,6 @@ def prepare_kernels(
     """As `forward.prepare_kernels`."""
     window, deterministic = options.window, options.deterministic
     (batch, q_len, heads, dim), (_, k_len, kv_heads, v_dim) = q.shape, v.shape
-    if max(dim, v_dim) > WIDE:  # only the `mma.sync` kernel splits a gradient's columns among warps
-        gpu = replace(gpu, arch=80)
     dtype, features = dtype_name(q.dtype), lists.features_of(options)
     q_len, k_len = typical(q_len), typical(k_len)
     sequences = None if options.cu_seqlens_q is None else len(options.cu_seqlens_q) - 1

@@ -12,7 +12,13 @@ from cute_kernels.attention.kernels.chunk.config import (
     ChunkTile,
     WideTile,
 )
-from cute_kernels.attention.kernels.config import WIDE, BackwardTile, ForwardTile, padded_dim
+from cute_kernels.attention.kernels.config import (
+    WIDE,
+    BackwardTile,
+    ForwardTile,
+    WideBackwardTile,
+    padded_dim,
+)
 from cute_kernels.attention.kernels.decode.config import SUPPORTS, DecodeKernel
 from cute_kernels.attention.kernels.params import OPEN, PLAIN, Features, Window
 from cute_kernels.gemm.blocks.sizes import ceil_div, round_up
@@ -167,15 +173,26 @@ def _backward_sm90(
     dim: int, v_dim: int, gradients: str, features: Features, long_work: bool
 ) -> Iterator[BackwardTile]:
     hungry = features.has_any(*HUNGRY)
-    if gradients == "qkv":
+    if max(dim, v_dim) > WIDE:
+        kept = 64 if hungry else 128 if features.names else 192
+        for y_stages in 2, 1:
+            yield WideBackwardTile(90, 64, 32, 8, 2, y_stages=y_stages, kept=kept)
+    elif gradients == "qkv":
         if long_work and min(dim, v_dim) > 64:
             yield WIDE_STEPS_SM90
         # dQ comes in parts of 64 x 64 at most, and needs the last work tile's K. A warpgroup of its
         # own would leave the others too few registers, and atomic adds from registers are slower.
         yield BackwardTile(90, 128, 128 if max(dim, v_dim) <= 64 and not hungry else 64, 8, 2, 2, 2)
-        return
+    else:
+        yield from _apart_sm90(dim, v_dim, gradients, features, long_work)
+
+
+def _apart_sm90(
+    dim: int, v_dim: int, gradients: str, features: Features, long_work: bool
+) -> Iterator[BackwardTile]:
+    """For the passes that leave dQ to one of its own, and for that one."""
     held = (dim * (gradients != "v") + v_dim * ("v" in gradients)) // 2
-    registers = 176 if hungry else 192 if features.names else 208
+    registers = 176 if features.has_any(*HUNGRY) else 192 if features.names else 208
     wide = [80] * (long_work and gradients == "kv")  # it pads common lengths
     for passing in (128, 96, *wide, 64, 48, 32, 16):
         if held + (passing * 3 // 4 if gradients == "v" else passing) <= registers:
@@ -267,7 +284,7 @@ def all_chunk_tiles(
         return (next(tile for tile in wide if tile.smem_bytes(*dims) <= gpu.smem_limit),)
     if "seed" in features:  # dropout draws its bits for the queries of one head
         return ()
-    candidates = _chunk_sm90(v_dim) if gpu.arch == 90 else _chunk_sm80(v_dim)
+    candidates = _chunk_sm90(v_dim, features) if gpu.arch == 90 else _chunk_sm80(v_dim)
     usual = next(tile for tile in candidates if tile.smem_bytes(dim, v_dim) <= gpu.smem_limit)
     is_light = features == features.only("cu_seqlens_q", "cu_seqlens_k", "sinks", "softcap")
     narrow = _narrow_tiles(gpu, dim, v_dim) if by_tma and is_light else {}
@@ -284,7 +301,8 @@ def chunk_dims(dim: int, v_dim: int) -> tuple[int, int]:
 def _wide(arch: int, features: Features, latent: bool) -> Iterator[WideTile]:
     """A latent block is held through both products, so only short ones leave some in flight."""
     if arch == 90:
-        held = 64 if features.has_any(*HUNGRY, "alibi_slopes", "segment_ids") else 256
+        hungry = features.has_any(*HUNGRY, "alibi_slopes", "segment_ids")
+        held = 64 if hungry else 192 if "max_logits" in features else 256
         yield from (
             WideTile(90, 64, 32, 8, stages, latent=latent, held=held) for stages in (4, 3, 2)
         )
@@ -293,8 +311,8 @@ def _wide(arch: int, features: Features, latent: bool) -> Iterator[WideTile]:
             yield WideTile(80, rows, keys, rows // 8, 2, latent=latent)
 
 
-def _chunk_sm90(v_dim: int) -> Iterator[ChunkTile]:
-    for keys in (128, 96, 64):
+def _chunk_sm90(v_dim: int, features: Features) -> Iterator[ChunkTile]:
+    for keys in (64,) if "max_logits" in features else (128, 96, 64):
         if 3 * keys // 4 + v_dim // 2 <= 176:  # the producers keep more registers here
             for stages, q_stages in ((4, 2), (3, 2), (2, 2), (2, 1)):
                 yield ChunkTile(90, 128, keys, 8, stages, q_stages)

@@ -11,6 +11,8 @@ from cute_kernels.gemm.blocks.quantize.config import PIECE, REDUCE_BYTES, thread
 from cute_kernels.gemm.blocks.sizes import BARRIER_BYTES, SHORT_NAMES, STORE_SLOT_BYTES, round_up
 
 MAX_DIM, MAX_LATENT_DIM = 512, 576  # the second for the keys of a cache
+# A token of a cache of records: e4m3 codes, a float for each 128 of them, then 16-bit elements.
+RECORD_CODES, RECORD_TAIL, RECORD_BYTES = 512, 528, 656
 WIDE = 256  # beyond this head dim, one warp has no registers for 16 rows of the output
 # The forward and backward kernels take every option, but with packed sequences only these.
 PACKED_SUPPORTS = frozenset(
@@ -116,6 +118,19 @@ class BackwardTile:
 
 
 @dataclass(frozen=True)
+class WideBackwardTile(BackwardTile):
+    """SM90, for head dims beyond `WIDE`. `stages` are those of the passing `x`."""
+
+    y_stages: int = 1
+    kept: int = 64  # columns of each held tensor that stay in registers
+
+    def smem_bytes(self, dim: int, v_dim: int, gradients: str) -> int:
+        held = self.held * (dim + v_dim * (gradients != "v"))
+        passing = self.passing * (self.stages * (dim + 4) + self.y_stages * v_dim)
+        return 2 * (held + passing) + BARRIER_BYTES
+
+
+@dataclass(frozen=True)
 class BackwardKernel:
     """One pass of the backward; `attention.backward` shows the call.
 
@@ -143,7 +158,8 @@ class BackwardKernel:
 
     @property
     def program(self) -> str:
-        return f"cute_kernels.attention.kernels.backward.sm{self.tile.arch}:Backward"
+        kernel = "wide90" if isinstance(self.tile, WideBackwardTile) else f"sm{self.tile.arch}"
+        return f"cute_kernels.attention.kernels.backward.{kernel}:Backward"
 
     @property
     def smem_bytes(self) -> int:
@@ -333,6 +349,19 @@ class AppendKernel:
         paged = "paged_" * ("page_table" in self.cache)
         access = "vectors" if self.vectors else "scalars"
         return f"kvcache_append_sm{self.arch}_{types}_{paged}{access}{self.features.name}"
+
+
+@dataclass(frozen=True)
+class BlockAppendKernel(AppendKernel):
+    """For a latent cache with a scale for each 128 channels."""
+
+    records: bool = False  # which hold their scales, so `cache` names none
+
+    program = "cute_kernels.attention.kernels.append:BlockAppend"
+
+    @property
+    def name(self) -> str:
+        return super().name + ("_records" if self.records else "_blocks")
 
 
 @dataclass(frozen=True)

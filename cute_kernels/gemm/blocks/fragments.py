@@ -87,6 +87,14 @@ class Accumulator:
     def row(self, r: int) -> list[Float32]:
         return [self[r, c] for c in self.warp_tile.thread_cols]
 
+    def all(self) -> list[Float32]:
+        return [x for r in self.warp_tile.thread_rows for x in self.row(r)]
+
+    def set_all(self, values: list[Float32]) -> None:
+        places = product(self.warp_tile.thread_rows, self.warp_tile.thread_cols)
+        for at, value in zip(places, values, strict=True):
+            self[at] = value
+
     def update(self, function: Callable[[Float32, int, int], Float32]) -> None:
         """Sets every element to `function(element, r, c)`."""
         for r in self.warp_tile.thread_rows:
@@ -136,6 +144,13 @@ class Fragment:
     def set_square(self, strip: int, col: int, words: list[Int32]) -> None:
         for i, word in enumerate(words):
             self.words[i, col // 16, strip] = word
+
+    def all(self) -> list[Int32]:
+        return [word for square in self.warp_tile.squares() for word in self.square(*square)]
+
+    def set_all(self, words: list[Int32]) -> None:
+        for i, square in enumerate(self.warp_tile.squares()):
+            self.set_square(*square, words[4 * i : 4 * i + 4])
 
     def convert(self, source: Accumulator) -> None:
         """Makes one product's result the next one's operand. No value changes lanes."""

@@ -158,14 +158,19 @@ class Backward:
             self.consume(args.params, buffers.queue, Consumer.of(self.config, args, buffers, warp))
         else:
             cute.arch.setmaxregister_decrease(producer_registers)
-            if warp == warps:
-                self.produce_held(args.params, buffers)
-            elif warp == warps + 1:
-                self.produce_passing(args.params, buffers, buffers.passing.x, True)
-            elif warp == warps + 2:
-                self.produce_passing(args.params, buffers, buffers.passing.y, False)
-            else:
-                buffers.queue.produce(args.params.write_empty)
+            self.produce(args.params, buffers, warp)
+
+    @cute.jit
+    def produce(self, params: Params, buffers: Buffers, warp: Int32) -> None:
+        warps = self.tile.warps
+        if warp == warps:
+            self.produce_held(params, buffers)
+        elif warp == warps + 1:
+            self.produce_passing(params, buffers, buffers.passing.x, True)
+        elif warp == warps + 2:
+            self.produce_passing(params, buffers, buffers.passing.y, False)
+        else:
+            buffers.queue.produce(params.write_empty)
 
     def allocate(self, args: Arguments, warp: Int32) -> Buffers:
         config, tile, smem = self.config, self.tile, SharedMemory(self.config.smem_bytes)
