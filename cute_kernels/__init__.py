@@ -1,6 +1,7 @@
 """GEMM and fused attention for PyTorch, written in CuTe DSL."""
 
 from cute_kernels import moved, nn, reference
+from cute_kernels.attention import max_logits as _max_logits  # noqa: F401  # registers its op
 from cute_kernels.attention.api import flash_attention, flash_attention_varlen
 from cute_kernels.attention.block_mask.api import BlockMask, prepare_mask
 from cute_kernels.attention.kvcache import flash_attention_kvcache

@@ -179,13 +179,14 @@ def decode_sample(gpu, turn):
         yield config.fitted(gpu.smem_limit)
 
 
-def chunk_kernels(gpu, cache_dtype, dims, by_tma, cache=(), names="", latent=False):
+def chunk_kernels(gpu, cache_dtype, dims, by_tma, cache=(), names="", latent=False, scaling=""):
     features = Features(tuple(names.split()), "bfloat16" if "bias" in names else "")
+    if max(dims) > 256:
+        features = Features.of(features.names, features.bias_dtype)
     by_tma = by_tma and gpu.arch == 90
     for tile in all_chunk_tiles(gpu, *dims, features, by_tma, latent):
-        yield ChunkKernel(
-            BF16, cache_dtype, *chunk_dims(*dims), tile, by_tma, cache, features, gpu.fp8_cores
-        )
+        problem = BF16, cache_dtype, *chunk_dims(*dims)
+        yield ChunkKernel(*problem, tile, by_tma, cache, features, gpu.fp8_cores, scaling)
 
 
 def chunk_sample(gpu, turn):
@@ -215,23 +216,29 @@ def wide_sample(gpu, turn):
     )
     yield from chunk_kernels(gpu, BF16, (576, 512), True, paged, "cu_seqlens_q sinks", latent=True)
     yield from chunk_kernels(gpu, BF16, (576, 512), False, paged, sparse, latent=True)
-    yield from chunk_kernels(gpu, E4M3, (576, 512), False, (*paged, "k_scale", "v_scale"))
+    yield from chunk_kernels(gpu, BF16, (576, 512), False, paged, "indices max_logits", latent=True)
+    scaled = (*paged, "k_scale", "v_scale")
+    for cache, names, latent, scaling in (
+        (scaled, "", False, ""),
+        (scaled, "cu_seqlens_q", True, ""),
+        (scaled, "", True, "blocks"),
+        (paged, sparse, True, "records"),
+    ):
+        yield from chunk_kernels(gpu, E4M3, (576, 512), False, cache, names, latent, scaling)
 
 
-def wide_backward_cases():
-    """Hopper takes the `mma.sync` kernel too."""
+def wide_backward_sample(gpu, turn):
     options = Features.of(["kv_valid", "bias", "seed", "dropout_p"], "bfloat16")
-    for gpu in (replace(TARGETS[name], arch=80) for name in ("sm_86", "sm_80", "sm_90")):
-        for dim, features in (512, PLAIN), (320, PLAIN), (512, options):
-            for config in kernels(gpu, BF16, dim, dim, False, features, "bias" in features):
-                yield gpu, config
+    masks = Features.of(["q_valid", "kv_valid", "segment_ids", "mask_bits", "mask_cells"])
+    problems = [(512, PLAIN), (320, PLAIN), (512, options)] + [(512, masks)] * (gpu.arch == 90)
+    for dim, features in problems if gpu.target != "sm_89" else ():
+        yield from kernels(gpu, BF16, dim, dim, False, features, "bias" in features)
 
 
 def cases():
-    yield from wide_backward_cases()
     for turn, gpu in enumerate(TARGETS.values()):
         samples = gemm_sample, attention_sample, backward_sample, option_sample
-        for sample in (*samples, decode_sample, chunk_sample, wide_sample):
+        for sample in (*samples, decode_sample, chunk_sample, wide_sample, wide_backward_sample):
             for config in sample(gpu, turn):
                 yield gpu, config
     for turn, gpu in enumerate(NEWER_GPUS):
@@ -251,7 +258,7 @@ def variant(config):
         return config.program, config.method, config.tile.ping_pong, *options
     if isinstance(config, DecodeKernel):
         return config.program, config.cache_dtype, config.cache
-    if isinstance(config, ChunkKernel) and config.program.endswith("Wide"):
+    if ".wide" in config.program:
         return config.program
     if isinstance(config, ChunkKernel):
         return config.by_tma, config.arch if config.widens else None
@@ -344,7 +351,7 @@ def test_every_combination_fits_shared_memory(gpu):
         for latent in (False, True) if max(dims) > 256 else ():
             configs += chunk_kernels(gpu, BF16, dims, True, latent=latent)
         if 256 < max(dims) <= 512:
-            configs += kernels(replace(gpu, arch=80), BF16, *dims, False, wants_dbias=True)
+            configs += kernels(gpu, BF16, *dims, False, wants_dbias=True)
     for cache_dtype, dim, warps in itertools.product([FP16, INT8], range(32, 257, 32), [1, 4]):
         decode = DecodeKernel(FP16, cache_dtype, dim, dim, warps, gpu.arch)
         configs.append(decode.fitted(gpu.smem_limit))

@@ -42,7 +42,7 @@ def inputs(fn, device, length=40):
 
 
 PLAIN = {"plain_matmul": ck.matmul, "plain_flash_attention": ck.flash_attention}
-MOCKED = [name for name in TABLE if name not in ("quantize", "int4_linear")]
+MOCKED = [name for name in TABLE if name not in ("quantize", "int4_linear", "max_logits")]
 ROWS = [param("mock" if name in MOCKED else "cpu", name) for name in TABLE]
 PLAIN_CALLS = [param(device, name) for device in ("cpu", "mock", "native") for name in PLAIN]
 every_row = pytest.mark.parametrize(("device", "name"), ROWS, indirect=["device"])

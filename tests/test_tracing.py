@@ -72,7 +72,7 @@ def test_one_graph_serves_every_size(name):
 
 MODELS = {
     "products": ["matmul", "linear"],
-    "experts": ["grouped_matmul", "matmul_with_a_vector"],
+    "experts": ["grouped_matmul", "matmul_with_a_vector", "max_logits"],
     "quantized": ["scaled_matmul", "quantize", "int4_linear", "flash_attention_kvcache"],
     "attention": ["flash_attention", "scaled_dot_product_attention"],
     "options": ["flash_attention_with_options", "merge_attention"],

@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cute_kernels.attention import heuristics
+from cute_kernels.attention.block_mask import lists
 from cute_kernels.attention.kernels.chunk.config import (
     HEADER,
     MIN_BLOCKS,
@@ -17,15 +19,21 @@ from cute_kernels.attention.kernels.chunk.config import (
     ChunkTile,
     Sizes,
 )
+from cute_kernels.attention.kernels.config import WIDE
 from cute_kernels.attention.kernels.decode.config import STATE, Cache
-from cute_kernels.attention.kernels.params import OPEN, Features, Options
-from cute_kernels.attention.kvcache_checks import is_latent
+from cute_kernels.attention.kernels.params import OPEN, Options
+from cute_kernels.attention.kvcache_checks import are_shared, is_latent, scaling_of
 from cute_kernels.gemm.blocks.sizes import ceil_div, round_up, typical
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.plans import dtype_name
 
 LARGEST_PIECE = 128
+
+
+def stored_type(k: Tensor) -> str:
+    """That of a record's codes, for a cache of those."""
+    return "float8_e4m3fn" if k.dtype == torch.uint8 else dtype_name(k.dtype)
 
 
 def piece_of(k: Tensor, cache: Cache) -> int:
@@ -51,10 +59,11 @@ def prepare_kernels(
     """
     (batch, q_len, heads, dim), (_, page_size, kv_heads, v_dim) = q.shape, v.shape
     dims, offsets = heuristics.chunk_dims(dim, v_dim), options.cu_seqlens_q
-    features = Features(
-        options.names, "" if options.bias is None else dtype_name(options.bias.dtype)
-    )
-    if options.seed is not None:  # dropout draws its bits for the queries of one head
+    features = lists.features_of(options)
+    if max(dims) <= WIDE:  # those come here only with few queries, where lists would not pay
+        features = features.without("block_lists")
+    # Dropout draws its bits for the queries of one head, and a list is for one head's mask.
+    if options.seed is not None or ("block_lists" in features and lists.mask_heads(options) > 1):
         kv_heads = heads
     q_len, piece = typical(q_len), piece_of(k, cache)
     keys = typical(page_size * (1 if cache.page_table is None else cache.page_table.shape[1]))
@@ -62,13 +71,15 @@ def prepare_kernels(
         batch, q_len, keys, offsets, piece = batch * q_len, 1, options.indices.shape[2], None, 1
     rows, sequences = q_len * heads // kv_heads, batch if offsets is None else len(offsets) - 1
     by_tma = gpu.arch == 90 and k.itemsize == 2 and piece >= SMALLEST_PIECE
+    latent = max(dims) > WIDE and is_latent(k, v) and are_shared(cache.k_zero, cache.v_zero)
+    dims, scaling = (max(dims), dims[1]) if latent else dims, scaling_of(k, cache)
     if tile is None:
-        latent = k.itemsize == 2 and dims[1] <= dims[0] and is_latent(k, v)
         tiles = heuristics.all_chunk_tiles(gpu, *dims, features, by_tma, latent)
         tile = heuristics.choose_chunk_tile(gpu, *dims, tiles, rows * batch // sequences)
-    types = dtype_name(q.dtype), dtype_name(k.dtype)
-    config = ChunkKernel(*types, *dims, tile, by_tma, cache.names, features, gpu.fp8_cores)
-    kernel, pick = compiler.load(config, gpu.target), features.picker
+    types = dtype_name(q.dtype), stored_type(k)
+    config = ChunkKernel(*types, *dims, tile, by_tma, cache.names, features, gpu.fp8_cores, scaling)
+    kernel = compiler.load(config, gpu.target)
+    pick = lists.prepare(gpu, (q_len, keys), options, features, (tile.queries, tile.keys))
 
     if options.window.left < OPEN:
         keys = min(keys, options.window.left + options.window.right + tile.queries)
@@ -101,9 +112,7 @@ def prepare_kernels(
         added: int = 0,
     ) -> None:
         given = cache and (tuple([x for x in cache if x is not None]) or None)
-        workspace = lse.new_empty(size)
-        kernel(
-            q, k, v, out, lse, workspace, scale, added, planned, given, options and pick(options)
-        )
+        aux = options and pick(options, q.shape[1 + heads_first], k.shape[1 + heads_first])
+        kernel(q, k, v, out, lse, lse.new_empty(size), scale, added, planned, given, aux)
 
     return launch

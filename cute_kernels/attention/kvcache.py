@@ -152,6 +152,7 @@ def flash_attention_kvcache(
             (pages, page_size, kv_heads, dim). Both are in `q`'s dtype, int8 or fp8, and `v_cache`
             may have its own dim. What lies past a length may be NaN. For latent attention (MLA),
             `v_cache` is `k_cache[..., :n]`; then `k` comes alone, and the scales are shared.
+            A uint8 cache of 656 columns holds DeepSeek's records, with their scales inside.
         cache_seqlens: (batch,) int32 on `q`'s device, or one integer for all: the tokens that are
             cached before the call. It is clamped to the capacity, and not modified.
         k, v: (batch, new tokens, kv_heads, dim) in `q`'s dtype. A token is dropped if it lies past
@@ -159,7 +160,8 @@ def flash_attention_kvcache(
         page_table: (batch, max_pages) int32. A page whose index is out of range reads as zeros.
         k_scale, v_scale: fp32, broadcastable to the cache's shape with a dim of 1. An 8-bit cache
             stands for `scale * (values - zero)`; only fp8 may go without. A scale of exactly that
-            shape, not expanded, is computed for each new token. Any other is only read.
+            shape, not expanded, is computed for each new token. Any other is only read. A latent
+            cache may have a scale for each 128 channels, in the last dimension.
         k_zero, v_zero: int8, likewise, for an int8 cache. They are computed if their scale is.
         causal, scale, window, alibi_slopes, softcap, sinks, return_lse: as `flash_attention` has
             them, for each sequence with its own length after the append.
@@ -324,22 +326,30 @@ def _append_call(inputs: Sequence[Any]) -> Call:
     return Operands(*inputs[:5]), Cache(*inputs[5:7], *factors), inputs[15:]
 
 
+def _sharing(cache: Cache) -> Hashable:
+    """Whether the scales start at one address, and the zero points."""
+    k_scale, v_scale, k_zero, v_zero = [x if x is None else x.data_ptr() for x in cache[2:]]
+    return k_scale == v_scale, k_zero == v_zero
+
+
 def _define(name: str, tensors: str, to_call: Callable[[Sequence[Any]], Call]) -> Op:
     count = tensors.count("Tensor")
     rest = tensors[tensors.index("Tensor lengths") :].count("Tensor")
 
     def key(*inputs: Any) -> Hashable:
         tensors = [x if x is None else signature(x) for x in inputs[:count]]
-        return *tensors, inputs[1].data_ptr() == inputs[2].data_ptr(), key_of(*inputs[count:])
+        sharing = inputs[1].data_ptr() == inputs[2].data_ptr() and _sharing(to_call(inputs)[1])
+        return *tensors, sharing, key_of(*inputs[count:])
 
     def likeness(*inputs: Any) -> Hashable:
-        (q, k_cache, v_cache, k, v), _, fields = to_call(inputs)
+        (q, k_cache, v_cache, k, v), cache, fields = to_call(inputs)
         tokens = [x if x is None else roughly(x, False) for x in (q, k, v)]
         exact = k_cache, v_cache, *inputs[count - rest : count]
         others = [x if x is None else signature(x) for x in exact]
         negated = any(x is not None and x.is_neg() for x in (k, v))
         indices = Options(*fields).indices
-        kinds = negated, is_latent(k_cache, v_cache), indices is not None and indices.shape[2]
+        sharing = is_latent(k_cache, v_cache) and _sharing(cache)
+        kinds = negated, sharing, indices is not None and indices.shape[2]
         return *tokens, *others, kinds, likeness_of(*fields)
 
     def prepare(gpu: Gpu, out: Tensor, lse: Any, *inputs: Any) -> Launch:

@@ -1,20 +1,29 @@
 """The checks of a `flash_attention_kvcache` call. They also run on fake tensors."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from cute_kernels.attention.kernels.config import MAX_DIM, MAX_LATENT_DIM, MAX_ROWS
+from cute_kernels.attention.kernels.config import (
+    MAX_DIM,
+    MAX_LATENT_DIM,
+    MAX_ROWS,
+    RECORD_BYTES,
+    RECORD_CODES,
+    WIDE,
+)
 from cute_kernels.attention.kernels.decode.config import Cache
 from cute_kernels.attention.kernels.params import OPEN, Options
-from cute_kernels.attention.options import KINDS, check_broadcast, check_kind
+from cute_kernels.attention.options import KINDS, check_broadcast, check_kind, with_rank
 from cute_kernels.reference.kvcache import capacity_of, is_per_token
-from cute_kernels.reference.quantize import LARGEST
+from cute_kernels.reference.quantize import BLOCK, LARGEST
 from cute_kernels.runtime.checks import check_operands
 from cute_kernels.runtime.staging import layout_of
+from cute_kernels.runtime.torch_internals import is_fake
 
 FACTORS = Cache._fields[2:]  # the scales and zero points
+_RECORD_DIMS = MAX_LATENT_DIM, RECORD_BYTES
 _INDICES = (torch.int32, torch.int64)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -31,12 +40,17 @@ def validate(operands: Operands, cache: Cache, options: Options) -> None:
     """Packed tokens come as a batch of one."""
     q, k_cache, v_cache, k, v = operands
     check_operands(q=q)
-    check_kind("k_cache", k_cache, q, (q.dtype, *LARGEST))
+    check_kind("k_cache", k_cache, q, (q.dtype, *LARGEST, torch.uint8))
     check_kind("v_cache", v_cache, q, (k_cache.dtype,))
     check_shapes(q, k_cache, v_cache)
     _check_places(q, k_cache, cache, batch_of(q, options.cu_seqlens_q))
-    _check_factors("k", q, k_cache, cache.k_scale, cache.k_zero)
-    _check_factors("v", q, v_cache, cache.v_scale, cache.v_zero)
+    if k_cache.dtype == torch.uint8:
+        _check_records(k_cache, v_cache, cache)
+    elif scaling_of(k_cache, cache):
+        _check_blocks(operands, cache)
+    else:
+        _check_factors("k", q, k_cache, cache.k_scale, cache.k_zero)
+        _check_factors("v", q, v_cache, cache.v_scale, cache.v_zero)
     if k is None or v is None:
         return
     check_operands(q=q, k=k, v=v)
@@ -56,6 +70,25 @@ def is_latent(k_cache: Tensor, v_cache: Tensor) -> bool:
     return k_cache.storage_offset() == v_cache.storage_offset() and leading.same_as(
         layout_of(v_cache)
     )
+
+
+def are_shared(of_keys: Tensor | None, of_values: Tensor | None) -> bool:
+    """Likewise for two scales or zero points."""
+    if of_keys is None or of_values is None:
+        return of_keys is of_values
+    return is_latent(with_rank(of_keys, 4), with_rank(of_values, 4))
+
+
+def scaling_of(k_cache: Tensor, cache: Cache) -> str:
+    """As `ChunkKernel` has it."""
+    if k_cache.dtype == torch.uint8:
+        return "records"
+    scale = cache.k_scale
+    return "blocks" if scale is not None and scale.ndim and scale.shape[-1] > 1 else ""
+
+
+def key_dim(k_cache: Tensor) -> int:
+    return MAX_LATENT_DIM if k_cache.dtype == torch.uint8 else k_cache.shape[3]
 
 
 def check_packed(operands: Operands, cu_seqlens_q: Tensor, out: Tensor | None) -> None:
@@ -138,7 +171,9 @@ def _shape_problem(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> str | None:
     heads, kv_heads = q.shape[2], k_cache.shape[2]
     if heads != 0 and (kv_heads == 0 or heads % kv_heads != 0):
         return f"the {kv_heads} heads of the caches must divide the {heads} heads of q"
-    if q.shape[3] != k_cache.shape[3]:
+    if k_cache.dtype == torch.uint8 and (q.shape[3], k_cache.shape[3]) != _RECORD_DIMS:
+        return "a uint8 cache must hold records, which have 656 bytes for a head dim of 576"
+    if q.shape[3] != key_dim(k_cache):
         return "q and k_cache must have the same head dim"
     if q.shape[3] > MAX_LATENT_DIM or v_cache.shape[3] > MAX_DIM:
         return f"a head dim must be at most {MAX_DIM}, or for the keys {MAX_LATENT_DIM}"
@@ -168,8 +203,38 @@ def _check_places(q: Tensor, k_cache: Tensor, cache: Cache, batch: int) -> None:
         raise ValueError(f"k_cache has room for {capacity} tokens a sequence; at most {OPEN} work")
 
 
+def _lie_apart(of_keys: Tensor, of_values: Tensor | None) -> bool:
+    """Inductor's stand-ins share no memory, so there it waits for the real call."""
+    return of_values is None or not (is_fake(of_keys) or are_shared(of_keys, of_values))
+
+
+def _check_records(k_cache: Tensor, v_cache: Tensor, cache: Cache) -> None:
+    if _lie_apart(k_cache, v_cache) or v_cache.shape[3] != RECORD_CODES:
+        raise ValueError(
+            "k_cache is uint8, so it holds records; v_cache must be k_cache[..., :512]"
+        )
+    for name in set(FACTORS).intersection(cache.names):
+        raise ValueError(f"{name} is given, but a uint8 cache holds records with their own scales")
+
+
+def _check_blocks(operands: Operands, cache: Cache) -> None:
+    q, k_cache, v_cache, *_ = operands
+    about = f"k_scale has shape {tuple(cache.k_scale.shape)}"
+    if _lie_apart(k_cache, v_cache) or k_cache.shape[3] <= WIDE:
+        raise ValueError(
+            f"{about}; it must broadcast to (batch or pages, tokens, heads, 1), unless the cache "
+            f"is latent and wider than {WIDE}"
+        )
+    _check_factors("k", q, k_cache, cache.k_scale, None, -(-k_cache.shape[3] // BLOCK))
+    fewest = -(-v_cache.shape[3] // BLOCK)
+    if _lie_apart(cache.k_scale, cache.v_scale) or cache.v_scale.shape[-1:] < (fewest,):
+        raise ValueError(f"{about}; v_scale must be the same tensor, or k_scale[..., :{fewest}]")
+    for name in {"k_zero", "v_zero"}.intersection(cache.names):
+        raise ValueError(f"{about} and {name} is given; zero points need one scale for each token")
+
+
 def _check_factors(
-    side: str, q: Tensor, values: Tensor, scale: Tensor | None, zero: Tensor | None
+    side: str, q: Tensor, values: Tensor, scale: Tensor | None, zero: Tensor | None, count: int = 1
 ) -> None:
     about = f"{side}_cache is {values.dtype}"
     if scale is None and values.dtype == torch.int8:
@@ -181,7 +246,7 @@ def _check_factors(
     for name, factor, dtype in ("scale", scale, torch.float32), ("zero", zero, torch.int8):
         if factor is not None:
             check_kind(f"{side}_{name}", factor, q, (dtype,))
-            meaning, full = "(batch or pages, tokens, heads, 1)", (*values.shape[:3], 1)
+            meaning, full = f"(batch or pages, tokens, heads, {count})", (*values.shape[:3], count)
             check_broadcast(f"{side}_{name}", factor.shape, meaning, full)
 
 
@@ -194,7 +259,9 @@ def _check_new(
     scale: Tensor | None,
     zero: Tensor | None,
 ) -> None:
-    shape = q.shape[0], k.shape[1] if k.ndim == 4 else "tokens", *values.shape[2:]
+    dim = key_dim(values) if side == "k" else values.shape[3]
+    tokens: Any = k.shape[1] if k.ndim == 4 else "tokens"
+    shape = q.shape[0], tokens, values.shape[2], dim
     if new.ndim != 4 or new.shape != shape:
         raise ValueError(
             f"{side} has shape {tuple(new.shape)}; it must be (batch, tokens, heads, dim) = {shape}"

@@ -8,10 +8,25 @@ import torch
 from torch import Tensor
 
 from cute_kernels.attention import chunk, decode, heuristics
-from cute_kernels.attention.kernels.config import WIDE, AppendKernel, RotateKernel, threads_for
+from cute_kernels.attention.kernels.config import (
+    RECORD_BYTES,
+    RECORD_CODES,
+    WIDE,
+    AppendKernel,
+    BlockAppendKernel,
+    RotateKernel,
+    threads_for,
+)
 from cute_kernels.attention.kernels.decode.config import Cache
 from cute_kernels.attention.kernels.params import ROTARY, Features, Options
-from cute_kernels.attention.kvcache_checks import Operands, batch_of, is_latent, written_factors
+from cute_kernels.attention.kvcache_checks import (
+    Operands,
+    batch_of,
+    is_latent,
+    key_dim,
+    scaling_of,
+    written_factors,
+)
 from cute_kernels.attention.options import default_scale, with_rank
 from cute_kernels.attention.repack import for_kernels, staged, widened
 from cute_kernels.gemm.blocks.quantize.config import PIECE
@@ -88,20 +103,24 @@ def _prepare_append(
     gpu: Gpu, operands: Operands, cache: Cache, written: tuple[str, ...], options: Options
 ) -> Callable[[Operands, Cache, Any], None]:
     q, k_cache, v_cache, *_ = operands
-    tensors = [x for x in operands[1:] if x is not None]
+    tensors, scaling = [x for x in operands[1:] if x is not None], scaling_of(k_cache, cache)
+    if scaling == "records" and not has_aligned_rows(k_cache):
+        return _prepare_append_to_a_copy(gpu, operands, cache, options)
     config = AppendKernel(
         dtype_name(q.dtype),
-        dtype_name(k_cache.dtype),
+        chunk.stored_type(k_cache),
         gpu.arch,
         cache.names,
-        written,
+        ("k_scale",) if scaling == "records" else written,
         vectors=all(has_aligned_rows(x) and x.shape[3] % PIECE == 0 for x in tensors),
         fp8_instructions=gpu.fp8_cores and k_cache.dtype not in (q.dtype, torch.int8),
         features=_placing_features(options),
         sides="k" if is_latent(k_cache, v_cache) else "kv",
     )
+    if scaling:
+        config = BlockAppendKernel(**vars(config), records=scaling == "records")
     kernel, quantizes = compiler.load(config, gpu.target), config.quantizes
-    group_threads = threads_for(max(k_cache.shape[3], v_cache.shape[3]))
+    group_threads = threads_for(max(key_dim(k_cache), v_cache.shape[3]))
     negated = any(x.is_neg() for x in tensors)
     convert, pick = for_kernels(options), config.features.picker
 
@@ -113,6 +132,24 @@ def _prepare_append(
         raw = tuple([x.view(torch.uint8) for x in caches]) if quantizes else caches
         given = tuple([x for x in cache if x is not None])
         kernel(*new, raw, given, group_threads, convert and pick(convert(fields)))
+
+    return write
+
+
+def _prepare_append_to_a_copy(
+    gpu: Gpu, operands: Operands, cache: Cache, options: Options
+) -> Callable[[Operands, Cache, Any], None]:
+    """For records whose floats are not aligned."""
+
+    def copied(operands: Operands) -> Operands:
+        records = widened(operands.k_cache, RECORD_BYTES)
+        return operands._replace(k_cache=records, v_cache=records[..., :RECORD_CODES])
+
+    append = _prepare_append(gpu, copied(operands), cache, (), options)
+
+    def write(operands: Operands, cache: Cache, fields: Any) -> None:
+        append(copy := copied(operands), cache, fields)
+        operands.k_cache.copy_(copy.k_cache)
 
     return write
 
@@ -154,8 +191,9 @@ def _prepare_attend(
         i for i, x in enumerate(tensors) if x.shape[3] != dims[i] or not has_aligned_rows(x)
     ]
     q = q.new_empty(()).expand(len(q), typical(q.shape[1]), *q.shape[2:])
-    if not repacked and is_latent(*tensors[1:]):
-        v = k[..., : dims[2]]
+    recuts = is_latent(*tensors[1:]) and {1, 2}.intersection(repacked)
+    if is_latent(*tensors[1:]):  # and it stays so; columns that V gains are dropped with theirs
+        v, repacked = k[..., : dims[2]], [i for i in repacked if i != 2]
     capacity, rotate = capacity_of(k, cache.page_table), None
     if options.rotary_cos is not None:
         rotate = _prepare_rotate(gpu, q, capacity, options)
@@ -170,6 +208,8 @@ def _prepare_attend(
             tensors, cache = _one_page_of_zeros(operands, cache)
         if repacked:
             tensors = [widened(x, dims[i]) if i in repacked else x for i, x in enumerate(tensors)]
+        if recuts:
+            tensors = *tensors[:2], tensors[1][..., : dims[2]]
         if rotate:
             tensors = rotate(tensors[0], cache, added, options), *tensors[1:]
         lse, scale = no_lse if lse is None else lse, default if fields[1] is None else fields[1]
@@ -183,7 +223,8 @@ def _one_page_of_zeros(
 ) -> tuple[tuple[Tensor, Tensor, Tensor], Cache]:
     """Stands in for a cache without pages, where every index is out of range."""
     q = operands.q
-    k, v = (q.new_zeros((1, *x.shape[1:])) for x in operands[1:3])
+    dims = q.shape[3], operands.v_cache.shape[3]
+    k, v = (q.new_zeros((1, *operands.k_cache.shape[1:3], dim)) for dim in dims)
     return (q, k, v), Cache(cache.lengths, cache.page_table)
 
 

@@ -46,6 +46,17 @@ def broadcast(tensor: cute.Tensor) -> cute.Tensor:
     return cute.make_tensor(tensor.iterator, cute.make_layout(tensor.shape, stride=strides))
 
 
+def field_of(records: cute.Tensor, dtype: str, first: int, end: int) -> cute.Tensor:
+    """Views those bytes of the last dimension, which is contiguous, as elements of `dtype`."""
+    kind, (*sizes, _), (*strides, _) = DTYPES[dtype], records.shape, records.stride
+    size, start = kind.width // 8, Int64(records.iterator.toint()) + first
+    pointer = cute.make_ptr(kind, start, cute.AddressSpace.gmem, assumed_align=size)
+    strides = [stride >> size // 2 for stride in strides]
+    return cute.make_tensor(
+        pointer, cute.make_layout((*sizes, (end - first) // size), stride=(*strides, 1))
+    )
+
+
 def itemsize(tensor: cute.Tensor) -> int:
     return tensor.element_type.width // 8
 

@@ -209,13 +209,20 @@ def _space(address: Int32 | Int64) -> str:
     return "global" if isinstance(address, Int64) else "shared"
 
 
-def prefetch(address: Int64, cache: str = "L1") -> None:
-    asm(f"prefetch.global.{cache} [$0];", [address])
+def prefetch(address: Int64, cache: str = "L1", when: Flag = True) -> None:
+    asm(f"prefetch.global.{cache} [$0];", [address], when=when)
 
 
 def add_to(address: Int64, value: Float32, when: Flag = True) -> None:
     """An atomic sum in global memory."""
     asm("red.relaxed.gpu.global.add.f32 [$0], $1;", [address, value], when=when)
+
+
+def raise_to(address: Int64, value: Float32, when: Flag) -> None:
+    """An atomic max. As integers, the negative floats have their order reversed."""
+    bits = value.bitcast(Int32)
+    for operation, applies in ("max.s32", bits >= 0), ("min.u32", bits < 0):
+        asm(f"red.relaxed.gpu.global.{operation} [$0], $1;", [address, bits], when=when & applies)
 
 
 def unpack(dtype: Any, word: Int32) -> list[Float32]:

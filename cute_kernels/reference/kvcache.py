@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import NamedTuple, SupportsFloat, SupportsIndex
+from typing import Any, NamedTuple, SupportsFloat, SupportsIndex
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from cute_kernels.reference.attention import Causal, Rule, Sides, attend, seen_keys
-from cute_kernels.reference.quantize import LARGEST, quantize
+from cute_kernels.reference.quantize import BLOCK, LARGEST, dequantized, quantize
 from cute_kernels.reference.rotary import rotate
 
 Rows = tuple[Tensor, Tensor]  # each token's page, and its slot there
@@ -48,7 +48,11 @@ def flash_attention_kvcache(
     """Writes `k` and `v` after the cached tokens, then runs `flash_attention` on each sequence."""
     spans = _spans(q, cu_seqlens_q)
     batch, heads, (pages, page_size) = len(spans), q.shape[-2], k_cache.shape[:2]
-    sides = _Side(k_cache, k_scale, k_zero), _Side(v_cache, v_scale, v_zero)
+    sides: Sequence[Any] = _Side(k_cache, k_scale, k_zero), _Side(v_cache, v_scale, v_zero)
+    if k_cache.dtype == torch.uint8:
+        sides = (_Records(k_cache, q.dtype),)
+    elif k_scale is not None and k_scale.shape[-1:] > (1,):
+        sides = (_Blocks(k_cache, k_scale, q.dtype),)
     capacity, wide = capacity_of(k_cache, page_table), torch.promote_types(q.dtype, torch.float32)
     table = torch.arange(batch, device=q.device)[:, None] if page_table is None else page_table
     starts = torch.as_tensor(cache_seqlens).long().clamp(0, capacity).expand(batch).tolist()
@@ -72,15 +76,18 @@ def flash_attention_kvcache(
         v = k[..., : v_cache.shape[3]] if v is None else v
         for i, (span, start) in enumerate(zip(spans, starts, strict=True)):
             rows, found = locate(i, start)
-            sides[1].write(rows, v[span][found])
+            for side in sides[1:]:
+                side.write(rows, v[span][found])
             sides[0].write(rows, rotated(k[span], start)[found])  # which may overwrite the values
 
     result = q.new_zeros((*q.shape[:-1], v_cache.shape[3]))
     lse = q.new_full((*q.shape[:-3], heads, q.shape[-3]), -torch.inf, dtype=wide)
     for i, (span, end) in enumerate(zip(spans, ends, strict=True)):
         (rows, found), q_len = locate(i, 0), len(q[span])
-        keys, values = (q.new_zeros((1, end, *x.values.shape[2:]), dtype=wide) for x in sides)
-        keys[0, found], values[0, found] = (side.read(rows, wide) for side in sides)
+        dims = q.shape[-1], v_cache.shape[3]
+        keys, values = (q.new_zeros((1, end, k_cache.shape[2], dim), dtype=wide) for dim in dims)
+        read = [side.read(rows, wide) for side in sides]
+        keys[0, found], values[0, found] = read[0], read[-1][..., : dims[1]]
         slopes = None if alibi_slopes is None else alibi_slopes.expand(batch, heads)[i]
         rule = Rule(causal, scale, window, alibi_slopes=slopes, softcap=softcap, sinks=sinks)
         if tree_mask is not None:
@@ -166,3 +173,46 @@ class _Side(NamedTuple):
             else:
                 new = new.clamp(-LARGEST[dtype], LARGEST[dtype]).masked_fill(new.isnan(), torch.nan)
         self.values[rows] = new.to(dtype)
+
+
+class _Blocks(NamedTuple):
+    """Latent keys with a scale for each 128 channels."""
+
+    values: Tensor
+    scale: Tensor
+    dtype: torch.dtype  # a scale and its products are rounded to it
+
+    def read(self, rows: Rows, dtype: torch.dtype) -> Tensor:
+        mantissa, exponent = self.scale.expand(*self.values.shape[:3], -1)[rows].frexp()
+        scale = mantissa.to(self.dtype).float().ldexp(exponent)
+        return dequantized(self.values[rows], scale, None).to(self.dtype).to(dtype)
+
+    def write(self, rows: Rows, new: Tensor) -> None:
+        parts = zip(self.values.split(BLOCK, -1), self.scale.split(1, -1), strict=True)
+        for (values, scale), tokens in zip(parts, new.split(BLOCK, -1), strict=True):
+            _Side(values, scale, None).write(rows, tokens)
+
+
+class _Records(NamedTuple):
+    """Each token's bytes are 512 of e4m3, their four scales, and 64 elements of 16 bits."""
+
+    values: Tensor
+    dtype: torch.dtype
+
+    @property
+    def kinds(self) -> tuple[torch.dtype, ...]:
+        tail = self.dtype if self.dtype.itemsize == 2 else torch.bfloat16
+        return torch.float8_e4m3fn, torch.float32, tail
+
+    def read(self, rows: Rows, dtype: torch.dtype) -> Tensor:
+        fields = zip(self.values[rows][None].split([512, 16, 128], -1), self.kinds, strict=True)
+        codes, scale, tail = (x.contiguous().view(kind) for x, kind in fields)
+        whole: Any = 0, slice(None)
+        return torch.cat([_Blocks(codes, scale, self.dtype).read(whole, dtype), tail[0]], -1)
+
+    def write(self, rows: Rows, new: Tensor) -> None:
+        codes, scale, _ = quantize(new[..., :512], self.kinds[0], block=(1, BLOCK))
+        fields = codes, scale, new[..., 512:].to(self.kinds[2])
+        self.values[rows] = torch.cat(
+            [x[..., None].view(torch.uint8).flatten(-2) for x in fields], -1
+        )

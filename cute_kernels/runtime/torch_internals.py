@@ -43,6 +43,11 @@ def is_zero_tensor(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
+def is_fake(tensor: Tensor) -> bool:
+    """Whether it is a tracer's stand-in."""
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
 def wraps_tensors(tensor: Tensor) -> bool:
     return hasattr(type(tensor), "__tensor_flatten__")
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
+from cute_kernels.attention.max_logits import sparse_with_max_logits
 from tests.support.harness import check_equal, check_error, on
 
 LATENT = 576
@@ -140,3 +141,20 @@ def test_refusals(options, error, words):
         ck.flash_attention_kvcache(
             q, cache, cache, 4, **{"indices": torch.zeros(2, 1, 4).int(), **options}
         )
+
+
+@pytest.mark.memcheck
+@on("cpu", "native", "sm_86")
+@pytest.mark.parametrize("dim, scale", [(LATENT, 0.05), (LATENT, -0.05), (LATENT, 0), (128, 0.1)])
+@pytest.mark.full_except(scale=-0.05)
+def test_the_largest_score_of_each_row(device, dim, scale):
+    """Rows with no key, with one whose score has either sign, and with splits."""
+    q, kv = torch.randn(1, 3, 70, dim).bfloat16(), torch.randn(1, 90, 1, dim).bfloat16()
+    indices = torch.randint(-5, 95, (1, 3, 700), dtype=torch.int32)
+    indices[0, 0], indices[0, 1], indices[0, 1, 333] = -1, 90, 7
+    named = (indices[0, :, :, None] == torch.arange(90)).any(1)
+    scores = torch.einsum("qhd,kd->hqk", q[0].double(), kv[0, :, 0].double()) * scale
+    q, kv, indices = (x.to(device) for x in (q, kv, indices))
+    *_, largest = sparse_with_max_logits(q, kv, kv[..., :512], indices, scale)
+    expected = scores.masked_fill(~named, -math.inf).amax(2)
+    torch.testing.assert_close(largest[0].cpu(), expected.float(), rtol=1e-5, atol=1e-5)

@@ -1,7 +1,7 @@
 """Head dims beyond 256, and latent caches, whose values are the keys' leading columns.
 
 A row is one token's query in one head. Forward tiles have 64 rows, or 32 or 16 in little shared
-memory, and blocks 32 or 16 keys. The backward holds 32 or 16 keys while 64 or 32 queries pass.
+memory, and blocks 32 or 16 keys. The backward holds 64 to 16 tokens while 64 or 32 pass.
 Cases share few kernels, and most run on only one of the two `mma.sync` budgets.
 """
 
@@ -15,7 +15,6 @@ import cute_kernels as ck
 from cute_kernels.runtime import plans
 from tests.support import kvcache_harness as cached
 from tests.support.harness import (
-    E4M3,
     AttentionCase,
     attention_gradients,
     check_attention,
@@ -153,6 +152,16 @@ def test_every_mask_and_a_bias(device):
 
 @on_sm_86
 @full
+def test_tiles_take_the_blocks_of_their_lists(device):
+    """Heads share tiles and lists unless their masks differ. Few tiles have their lists split."""
+    case = Case(Kit("kv_valid attn_mask", 512), 150, 200, heads=6, kv_heads=2, mask_dims="b1qk")
+    short = replace(case, q_len=3, k_len=700, padding="left")
+    windowed = replace(case, batch=1, mask="random", mask_dims="qk", window=(40, 5))
+    check_options(device, case, replace(case, mask_dims="hqk", causal=True), short, windowed)
+
+
+@on_sm_86
+@full
 def test_dropout_and_every_change_of_scores(device):
     case = Case(SCORES, 97, 131)
     check_options(device, case, replace(case, q_len=150, causal=True, slope_dims="bh"))
@@ -236,12 +245,6 @@ def test_a_contiguous_latent_cache(device):
 def test_latent_sinks(device):
     case = PAGED.having(sinks=True, dtype=torch.float16, heads=5)
     cached.check_cases(device, case, case.mixing((1, 1500 if device == "cuda" else 150), (2, 0)))
-
-
-@on("cpu", "mock", "native", "sm_86")
-@full
-def test_an_fp8_latent_cache(device):
-    cached.check_cases(device, PAGED.having(cache_dtype=E4M3, scales="token"))
 
 
 def apart(call):

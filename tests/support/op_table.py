@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import cute_kernels as ck
+from cute_kernels.attention.max_logits import sparse_with_max_logits
 
 BF16, FP32, INT8 = torch.bfloat16, torch.float32, torch.int8
 B, S = "batch", "seq"  # the dynamic sizes
@@ -165,6 +166,11 @@ def flash_attention_kvcache_append(qkv, k_cache, v_cache, k_scale, v_scale, leng
     q, k, v = qkv.chunk(3, dim=2)
     options = {"k": k, "v": v, "k_scale": k_scale, "v_scale": v_scale}
     return ck.flash_attention_kvcache(q, k_cache, v_cache, lengths, **options)
+
+
+@row(fixed(B, 2, 4, 64), fixed(B, S, 2, 64), fixed(B, S, 2, 64), ends(B, 2, 9))
+def max_logits(q, k_cache, v_cache, indices):
+    return sparse_with_max_logits(q, k_cache, v_cache, indices - 1, 0.1)
 
 
 every_row = pytest.mark.parametrize("name", TABLE)

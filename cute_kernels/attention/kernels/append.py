@@ -6,27 +6,27 @@ bits.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, const_expr, cute
 
 from cute_kernels.attention.kernels.arguments import fake_aux
-from cute_kernels.attention.kernels.config import AppendKernel
+from cute_kernels.attention.kernels.config import RECORD_CODES, AppendKernel, BlockAppendKernel
 from cute_kernels.attention.kernels.decode.config import Cache
-from cute_kernels.attention.kernels.paged_kv import fake_cache
+from cute_kernels.attention.kernels.paged_kv import fake_cache, fields_of
 from cute_kernels.attention.kernels.rotary import Rotary
 from cute_kernels.attention.kernels.seqlen import Sequences
 from cute_kernels.device import gmem, ptx
-from cute_kernels.device.integers import Divisor, Flag, Index, maximum, select
+from cute_kernels.device.integers import Divisor, Flag, Index, maximum, quotient, remainder, select
 from cute_kernels.device.launch import launch
 from cute_kernels.device.pipeline import follow_previous_kernel
 from cute_kernels.device.smem import SharedMemory
 from cute_kernels.gemm.blocks.quantize import codes
 from cute_kernels.gemm.blocks.quantize.codes import exactly
 from cute_kernels.gemm.blocks.quantize.config import PIECE, SHARED_BLOCK, QuantizeKernel
-from cute_kernels.gemm.blocks.quantize.kernels import LARGEST, Footprint, Quantize, Words
+from cute_kernels.gemm.blocks.quantize.kernels import ACROSS, LARGEST, Footprint, Quantize, Words
 from cute_kernels.gemm.blocks.quantize.thread_groups import ThreadGroups
 
 _INT8_REACH = 255.0  # beyond this, a value saturates whatever its zero point
@@ -112,16 +112,26 @@ class Append:
             pieces[0] = rotary.turn(pieces[0], new[0], source.footprint(new[0]).first, position)
         smem = SharedMemory(config.smem_bytes)
         for side, piece, values in zip(config.sides, pieces, caches, strict=False):
-            footprint = place.footprint(values)
-            scale, zero = getattr(cache, f"{side}_scale"), getattr(cache, f"{side}_zero")
-            quantizer = self.quantizer(zero)
-            if f"{side}_scale" in config.written:
-                bounds = quantizer.measure([piece], group_threads, smem)
-                factors = quantizer.choose(bounds, scale, zero, footprint)
-            else:
-                factors = _read_factors(scale, zero, footprint)
-            words = self.encode(quantizer.floats(piece), *factors) if config.quantizes else piece
-            self.store(values, footprint, words)
+            factors = getattr(cache, f"{side}_scale"), getattr(cache, f"{side}_zero")
+            computes = f"{side}_scale" in config.written
+            self.write(piece, place, (values, *factors), computes and (group_threads, smem))
+
+    def write(self, piece: Words, place: Place, side: tuple, sharing: Any) -> None:
+        """To a `side`'s values, scale and zero point.
+
+        If those two are computed, `sharing` is the threads that have the same, and their memory.
+        """
+        values, scale, zero = side
+        footprint, quantizer = self.footprint(place, values), self.quantizer(zero)
+        if sharing:
+            factors = quantizer.choose(quantizer.measure([piece], *sharing), scale, zero, footprint)
+        else:
+            factors = _read_factors(scale, zero, footprint)
+        words = self.encode(quantizer.floats(piece), *factors) if self.config.quantizes else piece
+        self.store(values, footprint, words)
+
+    def footprint(self, place: Place, values: cute.Tensor) -> Footprint:
+        return place.footprint(values)
 
     def quantizer(self, zero: cute.Tensor | None) -> Quantize:
         config = self.config
@@ -149,6 +159,25 @@ class Append:
             word, byte = divmod(j * size, 4)
             inputs = [address + values.stride[3] * (j * size), words[word] >> (8 * byte)]
             ptx.asm(f"st.global.b{8 * size} [$0], $1;", inputs, when=room > j)
+
+
+class BlockAppend(Append):
+    """Each 16 threads of a group have a scale of their own."""
+
+    config: BlockAppendKernel
+
+    def write(self, piece: Words, place: Place, side: tuple, sharing: Any) -> None:
+        if self.config.records:
+            values, scale, tail = fields_of(side[0], self.config.dtype)
+            side, rank = (values, scale, None), place.rank - RECORD_CODES // PIECE
+            in_tail = Place(place.row, rank, place.exists & (rank >= 0))
+            self.store(tail, in_tail.footprint(tail), piece)
+        super().write(piece, place, side, sharing and (Int32(ACROSS), sharing[1]))
+
+    def footprint(self, place: Place, values: cute.Tensor) -> Footprint:
+        whole = place.footprint(values)
+        leads = (whole.rooms[0] > 0) & (remainder(place.rank, ACROSS) == 0)
+        return replace(whole, scale=(*place.row, quotient(place.rank, ACROSS)), writes_scale=leads)
 
 
 def _destination(

@@ -10,6 +10,7 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64, cute
 
+from cute_kernels.attention.kernels.config import RECORD_BYTES, RECORD_CODES, RECORD_TAIL
 from cute_kernels.attention.kernels.decode.config import Cache
 from cute_kernels.device import gmem, ptx, tma
 from cute_kernels.device.integers import Divisor, Flag, Index, quotient, remainder, select
@@ -68,6 +69,15 @@ class PagedKV:
             page = gmem.read(self.table, (sequence, number))
             is_cached &= (page >= 0) & (page < self.count)
         return Token((page, offset, head, 0), is_cached)
+
+
+def fields_of(records: cute.Tensor, dtype: str) -> tuple[cute.Tensor, cute.Tensor, cute.Tensor]:
+    """Of a cache of records: the codes, their scales, and the elements that follow them."""
+    return (
+        gmem.field_of(records, "uint8", 0, RECORD_CODES),
+        gmem.field_of(records, "float32", RECORD_CODES, RECORD_TAIL),
+        gmem.field_of(records, dtype, RECORD_TAIL, RECORD_BYTES),
+    )
 
 
 def fake_cache(names: tuple[str, ...]) -> tuple[cute.Tensor, ...] | None:

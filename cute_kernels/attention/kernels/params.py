@@ -76,6 +76,7 @@ OP_OPTIONS = (
 )
 _OTHERS = (
     Option("attn_mask", "uint8", _SCORES, "mask", shapes="broadcast"),  # becomes bits and cells
+    Option("max_logits", "float32", ("batch", "heads", "q_len")),  # a chunk kernel writes it
     # A launch adds this one, which must stay last.
     Option("block_lists", "int32", ("batch", "heads", "tiles", "entries"), named=False),
 )

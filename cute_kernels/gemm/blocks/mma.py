@@ -7,6 +7,7 @@ own part.
 """
 
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any, ClassVar
 
 from cutlass import Float8E4M3FN, Float16, Float32, Int8, Int32
@@ -78,8 +79,12 @@ class Mma:
         return Fragment.empty(self.dtype, replace(self.warp_tile, first_col=0, cols=depth))
 
 
+@dataclass(frozen=True)
 class Wgmma(Mma):
     """Hopper's asynchronous product: `issue` starts it, and `wait` ends it."""
+
+    # An instruction may name only as many registers as each thread has at launch.
+    instructions: int = 1  # side by side, each with whole panels of `b`
 
     unit_warps = 4
 
@@ -91,13 +96,11 @@ class Wgmma(Mma):
     ) -> None:
         """Starts one group of instructions. With `add`, the product is added to `acc`."""
         row, col = self.origin
-        b = b.cols(col, self.cols)
+        b, cols = b.cols(col, self.cols), self.cols // self.instructions
         warpgroup.fence()
-        for strip in range(self.rows // 64):
-            if isinstance(a, SmemTile):
-                self._issue_strip(acc, strip, a.rows(row + 64 * strip, 64), b, add)
-            else:
-                self._issue_strip(acc, strip, a, b, add)
+        for strip, first in product(range(self.rows // 64), range(0, self.cols, cols)):
+            left = a.rows(row + 64 * strip, 64) if isinstance(a, SmemTile) else a
+            self._issue_strip(acc, (strip, first, cols), left, b.cols(first, cols), add)
         warpgroup.commit_group()
 
     @staticmethod
@@ -108,11 +111,11 @@ class Wgmma(Mma):
             acc.pin()  # the compiler takes a result to be there once its instruction is issued
 
     def _issue_strip(
-        self, acc: Accumulator, strip: int, a: SmemTile | Fragment, b: SmemTile, add: Flag
+        self, acc: Accumulator, part: tuple, a: SmemTile | Fragment, b: SmemTile, add: Flag
     ) -> None:
-        positions = acc.positions(strip, 0, self.cols)
+        (strip, _, cols), positions = part, acc.positions(*part)
         count = len(positions)
-        opcode = f"wgmma.mma_async.sync.aligned.m64n{self.cols}k{self.depth}.{self._types}"
+        opcode = f"wgmma.mma_async.sync.aligned.m64n{cols}k{self.depth}.{self._types}"
         inputs = [Int32(add), _descriptor_start(b)]
         inputs += [_descriptor_start(a)] if isinstance(a, SmemTile) else []
         text = f"{{ .reg .pred add; .reg .b32 low; .reg .b64 a, b; setp.ne.b32 add, ${count}, 0;\n"

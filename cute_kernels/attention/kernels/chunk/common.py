@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
-from cutlass import Constexpr, cute
+from cutlass import Constexpr, const_expr, cute
 
 from cute_kernels.attention.kernels.block_info import diagonal
 from cute_kernels.attention.kernels.chunk.config import ChunkKernel
@@ -33,9 +33,9 @@ class Params:
     paged_kv: PagedKV
     scale: Scale
     score_mods: tuple[ScoreMod, ...]
-    masks: tuple[Mask, ...]  # that read tensors; they are asked of every block
+    masks: tuple[Mask, ...]  # that read tensors; without lists they are asked of every block
     dropout: Dropout | None
-    readers: Divisor | None  # with dropout no heads share a tile, and so many read one KV head
+    readers: Divisor | None  # where heads may not share a tile: how many tiles read one KV head
     q_valid: Any
     kv_valid: Any
     tree_mask: Any
@@ -54,6 +54,9 @@ class Params:
         return (item.last_block - i) * self.config.tile.keys
 
     # For those that load.
+
+    def first_key(self, item: Item, i: Index) -> Index:
+        return self.block(item, i)
 
     @cute.jit
     def load_queries(self, tile: SmemTile, item: Item, warp: Index, warps: int) -> None:
@@ -101,13 +104,16 @@ class Params:
 
     def apply_mods_and_mask(self, scores: Accumulator, item: Item, block: Index) -> None:
         """From Q·Kᵀ to what the softmax takes."""
+        self._mask(scores, item, self._apply_mods(scores, item, block), None)
+
+    def _apply_mods(self, scores: Accumulator, item: Item, block: Index) -> Coords:
         group, shift = self.tiles.group, diagonal(self.tiles.window, item.q_len, item.k_len)
         place = item.batch, item.kv_head * group.value, item.first_row, block
         coords = Coords(scores.warp_tile, *place, shift, group=group)
         self.scale.apply_ahead(scores)
         for score_mod in self.score_mods:
             score_mod.apply(scores, coords)
-        self._mask(scores, item, coords)
+        return coords
 
     def drop(self, weights: Accumulator, item: Item, block: Index) -> None:
         if self.dropout:
@@ -115,13 +121,16 @@ class Params:
             hide(weights, self.dropout.kept(coords), 0.0)
 
     @cute.jit
-    def _mask(self, scores: Accumulator, item: Item, coords: Coords) -> None:
+    def _mask(self, scores: Accumulator, item: Item, coords: Coords, partial: Any) -> None:
+        """`partial` is None unless a list tells."""
         band, (top, tokens) = (
             self.tiles.band(item.q_len, item.k_len),
             self.tiles.tokens(item.first_row, item.q_len),
         )
         covered = band.covers(top, tokens, coords.first_col, self.config.tile.keys)
-        if (covered ^ True) | self._is_partial(item, coords.first_col):
+        if const_expr(partial is None):
+            partial = self._is_partial(item, coords.first_col)
+        if (covered ^ True) | partial:
             ptx.keep_branch()
             self._hide(scores, item, replace(coords, first_row=ptx.here(coords.first_row)))
 

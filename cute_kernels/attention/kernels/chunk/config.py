@@ -40,7 +40,8 @@ class WideTile(ChunkTile):
 
     def smem_bytes(self, dim: int, v_dim: int) -> int:
         handover = 128 * (self.keys + 16) * (self.arch == 90)
-        return super().smem_bytes(dim, 0 if self.latent else v_dim) + handover
+        scales = 4 * self.stages * self.keys * self.latent  # of the values
+        return super().smem_bytes(dim, 0 if self.latent else v_dim) + handover + scales
 
 
 class Sizes(NamedTuple):
@@ -69,6 +70,7 @@ class ChunkKernel:
     cache: tuple[str, ...] = ()  # `Cache.names`
     features: Features = PLAIN
     fp8_cores: bool = True
+    scaling: str = ""  # a latent cache may have a scale for "blocks" of 128 channels, or "records"
 
     @property
     def program(self) -> str:
@@ -95,6 +97,12 @@ class ChunkKernel:
         return self.cache_dtype != self.dtype
 
     @property
+    def defers_scales(self) -> bool:
+        """Whether a latent block stays exact, and its scales wait for the scores and weights."""
+        has_scales = "k_scale" in self.cache or "v_scale" in self.cache
+        return self.is_latent and has_scales and not self.scaling
+
+    @property
     def smem_bytes(self) -> int:
         return self.tile.smem_bytes(self.dim, self.v_dim)
 
@@ -105,6 +113,6 @@ class ChunkKernel:
     def name(self) -> str:
         stored = f"_{SHORT_NAMES[self.cache_dtype]}" * self.widens
         source = "_paged" * ("page_table" in self.cache) + "_latent" * self.is_latent
-        source += "_tma" * self.by_tma
+        source += "_tma" * self.by_tma + f"_{self.scaling}" * bool(self.scaling)
         problem = f"{stored}_d{self.dim}_v{self.v_dim}{source}{self.features.name}"
         return f"{self.name_of('chunk')}{problem}_{self.tile.queries}x{self.tile.keys}"

@@ -1,5 +1,6 @@
 """The kernels of a chunk call, in order, and what they all take."""
 
+from functools import partial
 from typing import Any
 
 from cuda.bindings.driver import CUstream
@@ -9,6 +10,10 @@ from cute_kernels.attention.kernels.arguments import fake_aux, fake_window, seq_
 from cute_kernels.attention.kernels.chunk.common import Params
 from cute_kernels.attention.kernels.chunk.config import ChunkKernel, Sizes
 from cute_kernels.attention.kernels.chunk.join import Join
+from cute_kernels.attention.kernels.chunk.latent import LatentGather
+from cute_kernels.attention.kernels.chunk.load import Gather
+from cute_kernels.attention.kernels.chunk.masked import MaskedParams, MaskedTiles
+from cute_kernels.attention.kernels.chunk.max_logits import PeakResults
 from cute_kernels.attention.kernels.chunk.plan import Plan
 from cute_kernels.attention.kernels.chunk.results import Results
 from cute_kernels.attention.kernels.chunk.schedule import Listed, Uniform
@@ -22,7 +27,7 @@ from cute_kernels.attention.kernels.params import Window
 from cute_kernels.attention.kernels.score_mod import score_mods_of
 from cute_kernels.attention.kernels.seqlen import Sequences
 from cute_kernels.device import gmem
-from cute_kernels.device.integers import Divisor, Index, quotient, select
+from cute_kernels.device.integers import Divisor, Index, maximum, quotient, select
 
 
 class Launcher:
@@ -34,7 +39,8 @@ class Launcher:
 
     def arguments(self) -> tuple[Any, ...]:
         config = self.config
-        dtypes = config.dtype, config.cache_dtype, config.cache_dtype, config.dtype
+        stored = "uint8" if config.scaling == "records" else config.cache_dtype
+        dtypes = config.dtype, stored, stored, config.dtype
         tensors = [gmem.fake_tensor(dtype, 4) for dtype in dtypes]
         tensors += [gmem.fake_tensor("float32", 3, 4), gmem.fake_tensor("float32", 1)]
         numbers = Float32(0.0), Int32(0), (*fake_window(), *(Int32(0) for _ in Sizes._fields))
@@ -73,16 +79,25 @@ class Launcher:
         """Launches the kernel, for at `most` so many items. `caches` is K, V and their `Cache`."""
         raise NotImplementedError
 
+    def gathers(self, caches: tuple, warps: int) -> tuple[Gather, ...]:
+        """For K and for V, where `warps` share a block."""
+        k, v, cache = caches
+        if self.config.is_latent and self.config.widens:
+            return (LatentGather.of(self.config, k, cache, warps),) * 2
+        return Gather.both(self.config, k, v, cache, warps)
+
     def _params(self, tensors: tuple, numbers: tuple, cache: Cache, aux: Any) -> Params:
         (q, k, out, lse, workspace), (scale, added, window, sizes) = tensors, numbers
         config, options = self.config, self.config.features.restore(aux)
         (pages, page_size, kv_heads, _), start = k.shape, Int64(workspace.iterator.toint())
         capacity = page_size * (1 if cache.page_table is None else cache.page_table.shape[1])
         dropout, readers = Dropout.of(options), None
-        if dropout:
-            kv_heads, readers = q.shape[2], Divisor.of(quotient(q.shape[2], kv_heads))
-        is_sparse = options.indices is not None
-        tiles = (SparseTiles if is_sparse else Tiles)(
+        is_sparse, lists = options.indices is not None, options.block_lists
+        if dropout or lists is not None:
+            apart = q.shape[2] if dropout else maximum(lists.shape[1], kv_heads)
+            kv_heads, readers = apart, Divisor.of(quotient(apart, kv_heads))
+        kind: Any = SparseTiles if is_sparse else Tiles
+        tiles = (kind if lists is None else partial(MaskedTiles, lists=lists))(
             Sequences.of(q.shape, capacity, cache.lengths, added, options),
             window,
             None if options.tree_mask is None else options.tree_mask.shape[2],
@@ -101,6 +116,10 @@ class Launcher:
                 start, batch, kv_heads, extents, Divisor.of(count), Divisor.of(splits)
             )
         partials = start + Int64(sizes.partials) * 4
+        gain = dropout and dropout.gain
+        results = Results(tiles, out, lse, options.sinks, gain, partials, config.v_dim)
+        if options.max_logits is not None:
+            results = PeakResults(**vars(results), max_logits=options.max_logits)
         fields: tuple[Any, ...] = (
             tiles,
             schedule,
@@ -113,9 +132,9 @@ class Launcher:
             options.q_valid,
             options.kv_valid,
             options.tree_mask,
-            Results(
-                tiles, out, lse, options.sinks, dropout and dropout.gain, partials, config.v_dim
-            ),
+            results,
             config,
         )
-        return SparseParams(*(*fields, options.indices)) if is_sparse else Params(*fields)
+        if is_sparse:
+            return SparseParams(*(*fields, options.indices))
+        return (Params if lists is None else MaskedParams)(*fields)

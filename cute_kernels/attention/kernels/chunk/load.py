@@ -19,12 +19,12 @@ from cute_kernels.attention.kernels.decode.config import Cache
 from cute_kernels.attention.kernels.decode.formats import SMALLEST_FP16
 from cute_kernels.attention.kernels.paged_kv import Token
 from cute_kernels.device import gmem, narrow, ptx, tma
-from cute_kernels.device.integers import Index, quotient, remainder, select
+from cute_kernels.device.integers import Flag, Index, quotient, remainder, select
 from cute_kernels.device.smem import SharedMemory, SmemTile
 from cute_kernels.device.tma import TensorMap
 from cute_kernels.gemm.blocks.fragments import Accumulator
 
-Factors = list[tuple[Float32, Float32]]  # the scale and zero point of each of a lane's tokens
+Factors = list[tuple[Any, ...]]  # the scales and zero point of each of a lane's tokens
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,11 @@ class Gather:
     def run(self) -> int:
         return math.gcd(self.config.tile.keys // self.warps, 32)
 
+    @property
+    def scales_scores(self) -> bool:
+        """Whether it leaves scales for `scale_keys`."""
+        return self.of_keys and self.scale is not None
+
     def tokens(self, warp: Index, token_at: Callable[[Index], Token]) -> list[Token]:
         """This lane's in each run."""
         return [token_at(first + remainder(ptx.lane(), self.run)) for first in self._firsts(warp)]
@@ -110,16 +115,20 @@ class Gather:
         cute.arch.cp_async_commit_group()
         cute.arch.cp_async_wait_group(0)
         for first, (scale, zero) in zip(self._firsts(warp), factors, strict=False):
-            if self.of_keys and self.scale is not None:
+            if self.scales_scores:
                 ptx.store(scales + 4 * (first + ptx.lane()), [scale], when=ptx.lane() < self.run)
             self._widen(tile.rows(first, self.run), self._pairs(scale, Float32(zero)))
 
     def _pairs(self, scale: Float32, zero: Float32) -> list[Int32]:
-        """The zero point, then the factors to multiply by. fp16 needs two for a small scale."""
-        dtype, numbers = gmem.DTYPES[self.config.dtype], [zero] * (self.zero is not None)
-        if self.scale is not None and not self.of_keys:
-            rest = select(cute.math.absf(scale) < SMALLEST_FP16, SMALLEST_FP16, 1.0)
-            numbers += [scale * cute.arch.rcp_approx(rest), rest] if dtype is Float16 else [scale]
+        """The zero point, then the factors to multiply by."""
+        zeros = [] if self.zero is None else [ptx.pack(gmem.DTYPES[self.config.dtype], zero, zero)]
+        return zeros + ([] if self.scale is None or self.of_keys else self.scale_pairs(scale))
+
+    def scale_pairs(self, scale: Float32) -> list[Int32]:
+        """fp16 needs two factors for a small scale."""
+        dtype = gmem.DTYPES[self.config.dtype]
+        rest = select(cute.math.absf(scale) < SMALLEST_FP16, SMALLEST_FP16, 1.0)
+        numbers = [scale * cute.arch.rcp_approx(rest), rest] if dtype is Float16 else [scale]
         return [ptx.pack(dtype, x, x) for x in numbers]
 
     def _firsts(self, warp: Index) -> list[Index]:
@@ -140,11 +149,12 @@ class Gather:
         line = remainder(line, tile.lines)
         for along in range(0, tile.width, tile.panel_width):
             addresses = [tile.address_of(line, offset + half, (0, along)) for half in (0, 8)]
-            words = [
-                x for word in ptx.load(addresses[0], Int32, 4) for x in self._wide(word, pairs)
-            ]
-            ptx.store(addresses[0], words[:4], when=inside)
-            ptx.store(addresses[1], words[4:], when=inside)
+            self._store_wide(addresses, ptx.load(addresses[0], Int32, 4), pairs, inside)
+
+    def _store_wide(self, addresses: list, codes: list, pairs: list[Int32], when: Flag) -> None:
+        words = [x for word in codes for x in self._wide(word, pairs)]
+        ptx.store(addresses[0], words[:4], when=when)
+        ptx.store(addresses[1], words[4:], when=when)
 
     def _wide(self, word: Int32, pairs: list[Int32]) -> list[Int32]:
         config, dtype = self.config, gmem.DTYPES[self.config.dtype]

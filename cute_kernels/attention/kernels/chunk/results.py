@@ -9,7 +9,7 @@ from cutlass import Constexpr, Float32, Int64, cute
 from cute_kernels.attention.kernels.chunk.tiles import Item, Tiles
 from cute_kernels.attention.kernels.decode.config import STATE
 from cute_kernels.attention.kernels.partials import write_state
-from cute_kernels.attention.kernels.softmax import INFINITY, Softmax, add_sink, scale_rows
+from cute_kernels.attention.kernels.softmax import INFINITY, Scale, Softmax, add_sink, scale_rows
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Flag, Index, select
 from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile
@@ -29,6 +29,10 @@ class Results:
     @property
     def row_bytes(self) -> int:
         return 4 * (self.width + STATE)
+
+    def softmax(self, scale: Scale, warp_tile: WarpTile) -> Softmax:
+        """One that keeps all that `finish` writes."""
+        return Softmax.empty(scale, warp_tile)
 
     def partial(self, slot: Index, row: Index) -> Int64:
         return self.partials + Int64(slot * self.tiles.shape[0] + row) * self.row_bytes

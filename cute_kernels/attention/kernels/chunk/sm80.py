@@ -14,7 +14,6 @@ from cute_kernels.attention.kernels.chunk.config import Sizes
 from cute_kernels.attention.kernels.chunk.launcher import Launcher
 from cute_kernels.attention.kernels.chunk.load import Factors, Gather, scale_keys
 from cute_kernels.attention.kernels.chunk.tiles import Item
-from cute_kernels.attention.kernels.softmax import Softmax
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Index, maximum
 from cute_kernels.device.launch import launch
@@ -30,8 +29,7 @@ class Chunk(Launcher):
         return min(self.tile.warps, self.tile.keys // 8)
 
     def attend(self, params: Params, caches: tuple, sizes: Sizes, most: Index, stream: Any) -> None:
-        config, (k, v, cache) = self.config, caches
-        sides = Gather.both(config, k, v, cache, self.loaders)
+        config, sides = self.config, self.gathers(caches, self.loaders)
         launch(
             self.kernel,
             (params, *sides),
@@ -59,7 +57,7 @@ class Chunk(Launcher):
         qk = WarpMma(dtype, (tile.queries, tile.keys), (tile.warps, 1), warp)
         pv = WarpMma(dtype, (tile.queries, config.v_dim), (tile.warps, 1), warp)
         scores, weights, out = qk.accumulator(), pv.fragment(tile.keys), pv.accumulator()
-        softmax = Softmax.empty(params.scale, qk.warp_tile)
+        softmax = params.results.softmax(params.scale, qk.warp_tile)
         has_rows = params.results.place(item, qk.warp_tile.first_row)[1]
 
         params.load_queries(q, item, warp, tile.warps)
@@ -73,7 +71,7 @@ class Chunk(Launcher):
             factors = start_block(params, values, v, item, i)
             if has_rows:
                 qk.issue(scores, q, k.T)
-                if const_expr(keys.scale is not None):
+                if const_expr(keys.scales_scores):
                     scale_keys(scores, scales)
             values.finish(v, warp, factors)
             cute.arch.sync_threads()
@@ -96,7 +94,7 @@ def _allocate(smem: SharedMemory, lines: int, width: int) -> SmemTile:
 
 def start_block(params: Params, gather: Gather, tile: SmemTile, item: Item, i: Index) -> Factors:
     """The item's `i`-th block, or after the last one zeros."""
-    block, warp = params.block(item, i), ptx.here(ptx.warp())
+    block, warp = params.first_key(item, i), ptx.here(ptx.warp())
 
     def token_at(line: Index) -> Any:
         key = maximum(block, 0) + line

@@ -22,7 +22,7 @@ from cutlass import Int32, const_expr, cute
 from cute_kernels.attention.kernels.chunk.common import Params
 from cute_kernels.attention.kernels.chunk.config import Sizes
 from cute_kernels.attention.kernels.chunk.launcher import Launcher
-from cute_kernels.attention.kernels.chunk.load import Gather, Pieces, scale_keys
+from cute_kernels.attention.kernels.chunk.load import Pieces, scale_keys
 from cute_kernels.attention.kernels.chunk.tiles import Item
 from cute_kernels.attention.kernels.forward.consumer import Consumer, consume
 from cute_kernels.attention.kernels.work_queue import AHEAD, Slots
@@ -122,14 +122,14 @@ class Chunk(Launcher):
         return 1 + (sum(self.loaders) > 2)
 
     def attend(self, params: Params, caches: tuple, sizes: Sizes, most: Index, stream: Any) -> None:
-        config, (k, v, cache) = self.config, caches
+        config, (k, v, _) = self.config, caches
         sides: tuple[Any, ...]
         if config.by_tma:
             tma.bind_context()
             piece = sizes.piece, self.tile.keys
             sides = Pieces.of(k, *piece, config.dim), Pieces.of(v, *piece, config.v_dim)
         else:
-            sides = Gather.both(config, k, v, cache, self.sharers)
+            sides = self.gathers(caches, self.sharers)
         launch(
             self.kernel,
             (params, *sides),
@@ -177,10 +177,14 @@ class Chunk(Launcher):
         consumer_registers, producer_registers = REGISTERS[self.tile.warps // 4, self.producers]
         if warp < self.tile.warps:
             cute.arch.setmaxregister_increase(consumer_registers)
-            consume(buffers.queue, Consumer.of(self.config, params, params.results, buffers, warp))
+            consume(buffers.queue, self.consumer(params, buffers, warp))
         else:
             cute.arch.setmaxregister_decrease(producer_registers)
             self.produce(params, buffers, k, v, warp - self.tile.warps)
+
+    def consumer(self, params: Params, buffers: Buffers, warp: Index) -> Consumer:
+        usual = Consumer.of(self.config, params, params.results, buffers, warp)
+        return replace(usual, softmax=params.results.softmax(params.scale, usual.qk.warp_tile))
 
     @cute.jit
     def produce(self, params: Params, buffers: Buffers, k: Any, v: Any, role: Index) -> None:
@@ -233,9 +237,9 @@ class Chunk(Launcher):
             for i in cutlass.range(item.blocks, unroll=1):
                 queue.pace.release(0, when=(i > 0) & (i == item.blocks - AHEAD) & paces)
                 if const_expr(self.config.by_tma):
-                    self.load_pieces(params, item, params.block(item, i), side[1], step + i)
+                    self.load_pieces(params, item, params.first_key(item, i), side[1], step + i)
                 else:
-                    self.gather(params, item, params.block(item, i), side, warp, step + i)
+                    self.gather(params, item, params.first_key(item, i), side, warp, step + i)
             number, step = number + 1, step + item.blocks
             item = queue.take(number)
 

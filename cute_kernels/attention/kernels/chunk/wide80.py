@@ -11,10 +11,10 @@ import cutlass
 from cutlass import const_expr, cute
 
 from cute_kernels.attention.kernels.chunk.common import Params
+from cute_kernels.attention.kernels.chunk.latent import scale_values
 from cute_kernels.attention.kernels.chunk.load import Factors, Gather, scale_keys
 from cute_kernels.attention.kernels.chunk.sm80 import Chunk, start_block
 from cute_kernels.attention.kernels.chunk.tiles import Item
-from cute_kernels.attention.kernels.softmax import Softmax
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Index
 from cute_kernels.device.smem import SharedMemory
@@ -28,11 +28,12 @@ class Wide(Chunk):
         smem, dtype = SharedMemory(config.smem_bytes), gmem.DTYPES[config.dtype]
         q, k = smem.tile(tile.queries, config.dim), smem.tile(tile.keys, config.dim, 2)
         v = k if const_expr(config.is_latent) else smem.tile(tile.keys, config.v_dim, 2)
-        sides, scales = ((keys, k), (values, v))[: 2 - config.is_latent], smem.run(4 * tile.keys, 2)
+        sides = ((keys, k), (values, v))[: 2 - config.is_latent]
+        scales = smem.run((4 + 4 * config.is_latent) * tile.keys, 2)
         qk = WarpMma(dtype, (tile.queries, tile.keys), (tile.warps // 2, 1), warp)
         pv = WarpMma(dtype, (tile.queries, config.v_dim), (tile.warps // 2, 2), warp)
         scores, weights, out = qk.accumulator(), pv.fragment(tile.keys), pv.accumulator()
-        softmax = Softmax.empty(params.scale, qk.warp_tile)
+        softmax = params.results.softmax(params.scale, qk.warp_tile)
         has_rows = params.results.place(item, qk.warp_tile.first_row)[1]
 
         params.load_queries(q, item, warp, tile.warps)
@@ -45,12 +46,14 @@ class Wide(Chunk):
             factors = self.start(params, sides, item, i + 1)
             if has_rows:
                 qk.issue(scores, q, k.stage(i & 1).T)
-                if const_expr(keys.scale is not None):
+                if const_expr(keys.scales_scores):
                     scale_keys(scores, scales.stage(i & 1).address)
                 params.apply_mods_and_mask(scores, item, params.block(item, i))
                 if softmax.advance(scores):
                     softmax.correct(out)
                 params.drop(scores, item, params.block(item, i))
+                if const_expr(config.defers_scales):
+                    scale_values(scores, scales.stage(i & 1).address)
                 weights.convert(scores)
                 pv.issue(out, weights, v.stage(i & 1).cols(0, config.v_dim), add=True)
 

@@ -8,29 +8,31 @@ Warps
     follower    The other multiplies those by the second half of V. Its product and the leader's
                 run during the leader's next softmax.
     producers   As in `sm90`. Latent values are the keys' leading columns, so nobody loads them.
+                Four warps, in a second warpgroup too, widen an 8-bit latent cache.
 
 Barriers
     handover    One step for each block. The others are as in `sm90`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, const_expr, cute
 
 from cute_kernels.attention.kernels.chunk.common import Params
 from cute_kernels.attention.kernels.chunk.config import WideTile
-from cute_kernels.attention.kernels.chunk.sm90 import Buffers, Chunk, Queue
+from cute_kernels.attention.kernels.chunk.latent import scale_values
+from cute_kernels.attention.kernels.chunk.load import scale_keys
+from cute_kernels.attention.kernels.chunk.sm90 import Buffers, Chunk, Queue, Stages
 from cute_kernels.attention.kernels.chunk.tiles import Item
 from cute_kernels.attention.kernels.forward.consumer import Consumer, consume
 from cute_kernels.attention.kernels.softmax import Softmax
 from cute_kernels.device import gmem, ptx
-from cute_kernels.device.integers import Index
+from cute_kernels.device.handover import WARP_BYTES, Handover
+from cute_kernels.device.integers import Index, maximum, quotient, remainder
 from cute_kernels.device.pipeline import (
-    WARPGROUP,
     PingPong,
-    Pipeline,
     follow_previous_kernel,
     publish_barriers,
 )
@@ -38,40 +40,9 @@ from cute_kernels.device.smem import SharedMemory, SmemTile
 from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment
 from cute_kernels.gemm.blocks.mma import Wgmma
 
-LEADER_REGISTERS, FOLLOWER_REGISTERS, PRODUCER_REGISTERS = 256, 192, 56
-VECTORS = 16 * WARPGROUP  # bytes, with four words for each thread
-
-
-@dataclass(frozen=True)
-class Handover:
-    """A block's weights and the softmax's state, from each thread to its twin in the follower."""
-
-    address: Int32
-    pipeline: Pipeline
-
-    @staticmethod
-    def allocate(smem: SharedMemory, keys: int) -> "Handover":
-        address = smem.take(VECTORS * (1 + keys // 16))
-        own = address + 16 * (cute.arch.thread_idx()[0] & WARPGROUP - 1)
-        return Handover(own, Pipeline.allocate(smem, 1, readers=4, writers=4))
-
-    def give(self, step: Index, weights: Fragment, softmax: Softmax) -> None:
-        self.pipeline.reserve(step)
-        ptx.store(self.address, [x[r] for x in (softmax.row_max, softmax.row_sum) for r in (0, 1)])
-        for i, square in enumerate(weights.warp_tile.squares(), 1):
-            ptx.store(self.address + VECTORS * i, weights.square(*square))
-        cute.arch.sync_warp()
-        self.pipeline.expect(step, 0)
-
-    def take(self, step: Index, weights: Fragment) -> list[Float32]:
-        """Gives the two row maxes, then the two row sums."""
-        self.pipeline.wait(step)
-        state = ptx.load(self.address, Float32, 4)
-        for i, square in enumerate(weights.warp_tile.squares(), 1):
-            weights.set_square(*square, ptx.load(self.address + VECTORS * i, Int32, 4))
-        cute.arch.sync_warp()
-        self.pipeline.release(step)
-        return state
+# By the warpgroups that produce, the registers for a thread of the leader, the follower and those.
+REGISTERS = {1: (256, 192, 56), 2: (232, 168, 56)}
+STATE = 4  # a thread's two row maxes, then its two row sums; they go over before the weights
 
 
 @dataclass(frozen=True)
@@ -94,7 +65,8 @@ class LeadingColumns:
 @dataclass(frozen=True)
 class LatentBuffers(Buffers):
     def finish_keys(self, scores: Accumulator, step: Index) -> None:
-        pass
+        if isinstance(self.k, Stages) and self.k.scales:
+            scale_keys(scores, self.k.scales_at(step))
 
 
 @dataclass(frozen=True)
@@ -117,12 +89,20 @@ class Leader(Consumer):
 
     def _start_scores(self, q: SmemTile, step: Index) -> None:
         k, held = self.buffers.k.wait(step).T, self.held.warp_tile.cols
-        self.qk.issue(self.scores, self.held, k.rows(0, held))
+        parts: list[Any] = [(self.held, k.rows(0, held))]
         if rest := q.width - held:
-            self.qk.issue(self.scores, q.cols(held, rest), k.rows(held, rest), add=True)
+            parts.append((q.cols(held, rest), k.rows(held, rest)))
+        for i, (left, right) in enumerate(parts):
+            self.qk.issue(self.scores, left, right, add=i > 0)
+
+    def _finish_weights(self, work: Item, block: Index, step: Index) -> None:
+        super()._finish_weights(work, block, step)
+        if self.params.config.defers_scales:
+            scale_values(self.scores, self.buffers.k.scales_at(step))
 
     def _start_output(self, step: Index, add: Boolean) -> None:
-        self.handover.give(step, self.weights, self.softmax)
+        state = [x[r] for x in (self.softmax.row_max, self.softmax.row_sum) for r in (0, 1)]
+        self.handover.give(step, [*state, *self.weights.all()])
         super()._start_output(step, add)
 
 
@@ -137,7 +117,9 @@ class Follower:
 
     @cute.jit
     def advance(self, step: Index) -> None:
-        state = self.handover.take(step, self.weights)
+        words = self.handover.take(step, Int32, STATE + self.weights.warp_tile.cols // 4)
+        state = [word.bitcast(Float32) for word in words[:STATE]]
+        self.weights.set_all(words[STATE:])
         if self.softmax.follow(state[:2], state[2:]):
             self.softmax.correct(self.out)
         self.pv.issue(self.out, self.weights, self.values.wait(step), add=True)
@@ -148,45 +130,60 @@ class Follower:
 class Wide(Chunk):
     @property
     def loaders(self) -> tuple[int, int]:
-        return (2 - self.config.by_tma, 0) if self.config.is_latent else (1, 1)
+        if not self.config.is_latent:
+            return 1, 1
+        return (2 - self.config.by_tma) * self.sharers, 0
 
     @property
     def sharers(self) -> int:
-        return 1
+        return 1 + (self.config.is_latent and self.config.widens)
 
     @cute.jit
     def gather(
         self, params: Params, item: Item, block: Index, side: tuple, warp: Index, step: Index
     ) -> None:
-        """Two warps take the blocks in turn, so that two are on their way at once."""
-        if step & self.loaders[0] - 1 == warp:
-            Chunk.gather(self, params, item, block, side, 0, step)
+        """Two teams of warps take the blocks in turn, so that two are on their way at once."""
+        teams = self.loaders[0] // self.sharers
+        if remainder(step, teams) == quotient(warp, self.sharers):
+            if const_expr(self.sharers > 1):
+                self._fetch(params, item, block - teams * self.tile.keys, side[0], warp & 1)
+            Chunk.gather(self, params, item, block, side, remainder(warp, self.sharers), step)
+
+    def _fetch(self, params: Params, item: Item, block: Index, keys: Any, warp: Index) -> None:
+        """The team's next block, to L2. Widening leaves a stage too little time for memory."""
+        is_own = block >= params.first_key(item, item.blocks - 1)
+        for token in keys.tokens(warp, lambda x: params.seen_token(item, maximum(block, 0) + x)):
+            keys.fetch_to_l2(token, when=is_own)
 
     def allocate_blocks(self, smem: SharedMemory, k: Any, v: Any, scorers: int) -> tuple[Any, Any]:
         if not self.config.is_latent:
             return super().allocate_blocks(smem, k, v, scorers)
         keys = self.stages(smem, k, self.config.dim, self.tile.warps, zero_fill=True)
+        if self.config.defers_scales:
+            keys = replace(keys, scales=smem.run(8 * self.tile.keys, self.tile.stages))
         return keys, LeadingColumns(keys, self.config.v_dim)
 
     @cute.kernel
     def kernel(self, params: Params, k: Any, v: Any) -> None:
         warp, smem = ptx.warp(), SharedMemory(self.config.smem_bytes)
         buffers = self.allocate(smem, k, v, scorers=4)
-        handover = Handover.allocate(smem, self.tile.keys)
+        handed = smem.run(WARP_BYTES * (STATE + self.tile.keys // 4), 4)
+        handover = Handover.allocate(smem, handed.stage(warp & 3).address)
         if warp == self.tile.warps:
             buffers.initialize()
             handover.pipeline.initialize()
         publish_barriers()
         follow_previous_kernel()
 
+        registers = REGISTERS[self.producers]
         if warp < 4:
-            cute.arch.setmaxregister_increase(LEADER_REGISTERS)
+            cute.arch.setmaxregister_increase(registers[0])
             consume(buffers.queue, self.leader(params, buffers, handover, warp & 3))
         elif warp < 8:
-            cute.arch.setmaxregister_increase(FOLLOWER_REGISTERS)
+            cute.arch.setmaxregister_increase(registers[1])
             self.follow(params, buffers.queue, self.follower(params, buffers, handover, warp & 3))
         else:
-            cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
+            cute.arch.setmaxregister_decrease(registers[2])
             self.produce(params, buffers, k, v, warp - 8)
 
     def leader(self, params: Params, buffers: Buffers, handover: Handover, warp: Index) -> Leader:
@@ -194,8 +191,9 @@ class Wide(Chunk):
         if self.config.is_latent:
             buffers = LatentBuffers(buffers.queue, buffers.q, buffers.k, buffers.v)
         registers = qk.accumulator(), pv.fragment(self.tile.keys), pv.accumulator()
-        softmax = Softmax.empty(params.scale, qk.warp_tile)
-        own = handover, qk.fragment(min(self.config.dim, cast(WideTile, self.tile).held))
+        softmax = params.results.softmax(params.scale, qk.warp_tile)
+        held = min(self.config.dim, cast(WideTile, self.tile).held, 256 // self.producers)
+        own = handover, qk.fragment(held)
         return Leader(
             params, params.results, buffers, PingPong(0, 1), qk, pv, *registers, softmax, *own
         )
@@ -224,4 +222,6 @@ class Wide(Chunk):
             item = queue.take(number)
 
     def _product(self, cols: int, parts: int, warp: Index) -> Wgmma:
-        return Wgmma(gmem.DTYPES[self.config.dtype], (self.tile.queries, cols), (1, parts), warp)
+        dtype, shape = gmem.DTYPES[self.config.dtype], (self.tile.queries, cols)
+        instructions = self.producers if cols > 384 else 1
+        return Wgmma(dtype, shape, (1, parts), warp, instructions=instructions)

@@ -71,7 +71,7 @@ class Consumer:
         self._finish_scores(0, 0, last=work.blocks == 1, pending=0)
         self.params.apply_mods_and_mask(self.scores, work, block)
         self.softmax.start(self.scores)
-        self.params.drop(self.scores, work, block)
+        self._finish_weights(work, block, 0)
         self.weights.convert(self.scores)
 
     @cute.jit
@@ -83,7 +83,7 @@ class Consumer:
         self._finish_scores(number, step, last=work.blocks == i + 1, pending=1)
         self.params.apply_mods_and_mask(self.scores, work, block)
         stale = self.softmax.advance(self.scores)
-        self.params.drop(self.scores, work, block)
+        self._finish_weights(work, block, step)
         # The branch also keeps ptxas from lifting the wait for P·V above the exponentials.
         if stale:
             self.pv.wait(self.out)
@@ -100,7 +100,7 @@ class Consumer:
         self._finish_scores(number, step, last=following.blocks == 1, pending=1)
         self.params.apply_mods_and_mask(self.scores, following, block)
         self.softmax.start(self.scores)
-        self.params.drop(self.scores, following, block)
+        self._finish_weights(following, block, step)
         self._finish_output(step - 1)
         self.weights.convert(self.scores)
         self.output.write(self.out, work, factors)
@@ -126,6 +126,9 @@ class Consumer:
         self.qk.wait(self.scores, pending=pending)
         self.buffers.finish_keys(self.scores, step)
         self.buffers.q.pipeline.release(number, when=last)
+
+    def _finish_weights(self, work: Any, block: Index, step: Index) -> None:
+        self.params.drop(self.scores, work, block)
 
     def _finish_output(self, step: Index) -> None:
         self.pv.wait(self.out)

@@ -1,0 +1,52 @@
+"""Wide heads under the masks that read tensors. A tile takes only the blocks of its list.
+
+The lists are `ListBlocks`', for as many tokens as a tile has rows. The tiles of a group of heads
+thus share one, and so the masks must be the same in those heads.
+"""
+
+from dataclasses import dataclass
+
+from cutlass import Int32, cute
+
+from cute_kernels.attention.kernels.chunk.common import Params
+from cute_kernels.attention.kernels.chunk.tiles import Item, Record, Tiles, part_of
+from cute_kernels.device import gmem, ptx
+from cute_kernels.device.integers import Index, minimum
+from cute_kernels.gemm.blocks.fragments import Accumulator
+
+
+@dataclass(frozen=True)
+class MaskedTiles(Tiles):
+    """An item's `last_block` is the place of its first entry."""
+
+    lists: cute.Tensor
+
+    def item(self, record: Record, kv_head: Index) -> Item:
+        batches, heads, tiles, entries = self.lists.shape
+        head = minimum(record.batch, batches - 1) * heads + minimum(kv_head, heads - 1)
+        place = (head * tiles + self.group.divmod(record.tile)[0]) * entries
+        start, blocks = part_of(self.entry(place), record.split, record.splits)
+        return super().item(record, kv_head)._replace(last_block=place + 1 + start, blocks=blocks)
+
+    def entry(self, place: Index) -> Index:
+        return ptx.load(gmem.address_of(self.lists, (0, 0, 0, place)), Int32)[0]
+
+
+@dataclass(frozen=True)
+class MaskedParams(Params):
+    """A block is known by its entry: its first key, plus 1 if it is partly hidden."""
+
+    tiles: MaskedTiles
+
+    def block(self, item: Item, i: Index) -> Index:
+        return cute.arch.make_warp_uniform(self.tiles.entry(item.last_block + i))
+
+    def first_key(self, item: Item, i: Index) -> Index:
+        """Ampere also asks for the block after the last."""
+        return self.block(item, minimum(i, item.blocks - 1)) & ~1
+
+    def apply_mods_and_mask(self, scores: Accumulator, item: Item, block: Index) -> None:
+        self._mask(scores, item, self._apply_mods(scores, item, block & ~1), block & 1 != 0)
+
+    def drop(self, weights: Accumulator, item: Item, block: Index) -> None:
+        super().drop(weights, item, block & ~1)
