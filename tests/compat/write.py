@@ -37,6 +37,7 @@ MODULES = {
     "cute_kernels.integrations.distributed": None,
     "cute_kernels.integrations.flash_attn": r"flash_attn_\w+|(un)?pad_input|index_\w+",
     "cute_kernels.integrations.flash_attn_3": None,
+    "cute_kernels.integrations.flash_mla": None,
     "cute_kernels.integrations.sdpa": "route_sdpa",
     "cute_kernels.integrations.torch_flash": "register",
     "cute_kernels.integrations.transformer_engine": "DotProductAttention",
