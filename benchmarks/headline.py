@@ -58,6 +58,7 @@ LINES = [
     *PLOTTED,
     Line("large GEMM, against cuBLAS alone", "gemm_large", "cublas"),
     Line("latent attention (MLA), decoding", "attention_latent"),
+    Line("sparse latent attention", "attention_sparse"),
     Line("attention at head dim 512", "attention_wide"),
     Line("unaligned GEMM", "gemm_unaligned"),
     Line("attention forward, Ampere kernels", "attention_forward", "fa2", "ours sm_80"),

@@ -31,6 +31,7 @@ from benchmarks.groups import (
     attention_random,
     attention_serving,
     attention_short,
+    attention_sparse,
     attention_train,
     attention_wide,
     crowded,
@@ -546,6 +547,18 @@ def test_short_rows_agree_with_torch_and_need_their_mask(gpu):
     result = measure("attention_short", masked)
     assert set(result.microseconds) == {"ours", "torch"}
     assert result.failures["no mask"].startswith("WrongResultError")
+
+
+@pytest.mark.parametrize("records", [False, True])
+@pytest.mark.full
+def test_sparse_rows_accept_only_their_own_indices(gpu, monkeypatch, records):
+    monkeypatch.setattr(attention_sparse, "NAMED", 40)
+    row = attention_sparse.sparse_row(1, 2, 90, 4, records)
+    row.ours.update({} if records else {"max logits": attention_sparse.with_max_logits})
+    row.peers["next"] = lambda q, kv, indices, *rest: row.ours["ours"](q, kv, indices + 1, *rest)
+    result = measure("attention_sparse", row)
+    assert set(result.microseconds) == {*row.ours, "cublas"}
+    assert result.failures["next"].startswith("WrongResultError")
 
 
 @pytest.mark.parametrize("queries", [1, 3])
