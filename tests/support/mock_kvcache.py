@@ -44,6 +44,8 @@ def rough_shapes(*tensors):
 def describe(q, k, v, cache, options):
     assert type(cache) is Cache and type(options) is Options
     q = q[:, :1].expand(rough_shapes(q)[0])
+    if options.tree_mask is not None:  # only the kernels read its width
+        options = options._replace(tree_mask=options.tree_mask[..., :1])
     return Attend(kinds((q, k, v)), options.window, kinds(cache), kinds(options[len(COMMON) :]))
 
 
