@@ -338,7 +338,9 @@ def _define(name: str, tensors: str, to_call: Callable[[Sequence[Any]], Call]) -
 
     def key(*inputs: Any) -> Hashable:
         tensors = [x if x is None else signature(x) for x in inputs[:count]]
-        sharing = inputs[1].data_ptr() == inputs[2].data_ptr() and _sharing(to_call(inputs)[1])
+        sharing: Hashable = inputs[1].data_ptr() == inputs[2].data_ptr()
+        if sharing and inputs[1].itemsize == 1:
+            sharing = _sharing(to_call(inputs)[1])
         return *tensors, sharing, key_of(*inputs[count:])
 
     def likeness(*inputs: Any) -> Hashable:
