@@ -1,22 +1,31 @@
 """A length that has not been seen costs little, and its kernels do not depend on earlier calls."""
 
-from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_map
 
 import cute_kernels as ck
-from cute_kernels.gemm.blocks.sizes import typical
+from cute_kernels.attention.max_logits import sparse_with_max_logits
+from cute_kernels.gemm import operands
 from cute_kernels.gemm.heuristics import search
 from cute_kernels.gemm.heuristics.problem import GemmProblem
-from cute_kernels.runtime import compiler, plans
+from cute_kernels.runtime import checks, compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
+from cute_kernels.runtime.layout import rounded
+from cute_kernels.runtime.staging import layout_of
 from tests.support.harness import check_equal, normal, on
 from tests.support.tiers import examples
 
 E4M3 = torch.float8_e4m3fn
+ADDRESS = 2**40  # larger than any size
+
+
+def zeros(*shape):
+    return torch.zeros(shape, dtype=torch.bfloat16)
 
 
 def trained(function, *inputs):
@@ -27,6 +36,34 @@ def trained(function, *inputs):
 
 def linear(n, new):
     return trained(ck.linear, new(1, n, 64), new(72, 64), new(72))
+
+
+def gated(n, new):
+    return trained(partial(ck.linear, activation="swiglu"), new(n, 64), new(144, 64))
+
+
+def int4(n, new):
+    weight = ck.pack_int4(new(64, 128))
+    return [ck.linear(new(n, 128), weight, activation=name) for name in (None, "swiglu")]
+
+
+def matmul(n, new):
+    into = ck.matmul(new(n, 64), new(64, 72), c=new(n, 72), out=new(n, 72))
+    return into, ck.matmul(new(3, n, 64), new(3, 64, 72)), *trained(ck.matmul, new(n, 8), new(8, 8))
+
+
+def quantize(n, new):
+    results = [*ck.quantize(new(2, n, 64), torch.int8, block=(1, None), symmetric=False)]
+    for block in (1, 128), (128, 1), (128, 128):
+        values, scale, _ = ck.quantize(new(n, 256), E4M3, block=block)
+        results += values.view(torch.uint8), scale
+    return results
+
+
+def passes(n, new):
+    values, scale = (9 * new(n, 64)).to(torch.int8), new(n, 1).float()
+    widened = operands.dequantize.run(values, scale, None, torch.bfloat16)
+    return widened, operands.row_sums.run(values)
 
 
 def scaled(n, new):
@@ -44,6 +81,11 @@ def padded_attention(n, new):
     valid = new(2, n) > 0
     options = {"kv_valid": valid, "causal": True, "deterministic": True}
     return trained(lambda q, k: ck.flash_attention(q, k, k, **options), *new(2, 2, n, 2, 64))
+
+
+def masked_attention(n, new):
+    options = {"attn_mask": ck.prepare_mask(new(n, n) > 0), "deterministic": True}
+    return trained(lambda q: ck.flash_attention(q, q, q, **options), new(1, n, 2, 64))
 
 
 def varlen(n, new):
@@ -67,22 +109,148 @@ def step(n, new):
     return [ck.flash_attention_kvcache(q, *caches, 70, **named, out=out) for out in outs]
 
 
-CALLS = pytest.mark.parametrize(
-    "call", [linear, scaled, grouped, padded_attention, varlen, decode, step]
-)
+def max_logits(n, new):
+    k = new(1, 256, 1, 64)
+    indices = torch.arange(32 * n, dtype=torch.int32, device=k.device).view(1, n, 32) % 256
+    return sparse_with_max_logits(new(1, n, 4, 64), k, k, indices, 0.125)
+
+
+def merge(n, new):
+    lses = new(2, 1, 2, n).float()
+    return trained(lambda *parts: ck.merge_attention(*parts)[0], new(2, 1, n, 2, 64), lses)
+
+
+def packing(n, new):
+    valid = new(2, n) > 0
+
+    def there_and_back(x):
+        packed, _, indices = ck.pack(x, valid)
+        return ck.unpack(packed, indices, 2, n)
+
+    return trained(there_and_back, new(2, n, 24))
+
+
+# Sharing one of these launches would be wrong.
+
+
+def columns(n, new):
+    a, b = new(n, 64), new(64, 8)
+    return ck.matmul(a, b[:, :1]), ck.matmul(a, new(64)), ck.matmul(new(n, 1), new(1, 72))
+
+
+def copies(n, new):
+    shifted = new(1 + n * 64)[1:].view(n, 64)
+    mask = ck.prepare_mask((new(8, 2048) > 0).short()[:, :n])
+    whole = ck.quantize(shifted, torch.int8, block=(None, None))[:2]
+    return ck.linear(new(n, 36), new(72, 36)), ck.linear(shifted, new(72, 64)), mask.cells, *whole
+
+
+SHARING = [linear, gated, int4, matmul, quantize, passes, scaled, grouped, padded_attention]
+SHARING += [masked_attention, varlen, decode, step, max_logits, merge, packing]
+CALLS = pytest.mark.parametrize("call", [*SHARING, columns, copies])
+
+
+@pytest.fixture(params=["sm_90", "sm_80"])
+def seen(request, monkeypatch):
+    """Lists the kernels that are launched, with the layouts and numbers that they get."""
+    launches = []
+
+    def described(x):
+        if isinstance(x, torch.Tensor):
+            return x.dtype, x.shape, layout_of(x).steps, x.data_ptr() % 16
+        return min(x, ADDRESS) if isinstance(x, int) else x
+
+    def load(config, target):
+        return lambda *arguments: launches.append((config, tree_map(described, arguments)))
+
+    monkeypatch.setattr(plans, "gpu_for", lambda device: TARGETS[request.param])
+    monkeypatch.setattr(compiler, "load", load)
+    plans.PLANS.clear()
+    yield launches
+    plans.PLANS.clear()
+
+
+@pytest.mark.parametrize("call", SHARING)
+def test_near_lengths_share_their_launches(call, seen, monkeypatch):
+    for n in 161, 162, 164, 168, 176:  # a stride of n elements has one of these alignments
+        call(n, zeros)
+    monkeypatch.setattr(compiler, "load", None)
+    for n in range(161, 177):
+        call(n, zeros)
 
 
 @CALLS
-@pytest.mark.parametrize("target", ["sm_90", "sm_80"])
-def test_near_lengths_share_their_launches(call, target, monkeypatch):
-    loads = Counter()
-    monkeypatch.setattr(plans, "gpu_for", lambda device: TARGETS[target])
-    monkeypatch.setattr(compiler, "load", lambda *_: loads.update([n]) or (lambda *_: None))
-    plans.PLANS.clear()
-    for n in range(161, 177):
-        call(n, lambda *shape: torch.zeros(shape, dtype=torch.bfloat16))
-    plans.PLANS.clear()
-    assert list(loads) == [161, 176]
+def test_a_shared_launch_starts_the_kernels_of_its_own(call, seen):
+    def launches(n):
+        seen.clear()
+        call(n, zeros)
+        return list(seen)
+
+    lengths = 1, 2, 0, 16, 17, 32, 127, 128, 129, 168, 170, 176, 500, 512
+    lengths = lengths[4:] if call in (varlen, step, grouped, passes) else lengths
+    in_turn = [launches(n) for n in lengths]
+    for n, found in zip(lengths, in_turn, strict=True):
+        plans.PLANS.clear()
+        assert found == launches(n), n
+
+
+def _with_scale(n, rows):
+    a, b = zeros(n, 128).to(E4M3), zeros(64, 128).to(E4M3)
+    return ck.scaled_matmul(a, b.T, torch.ones(rows, 1), None)
+
+
+def _with_values(n, length):
+    return ck.flash_attention(zeros(1, n, 2, 64), zeros(1, n, 2, 64), zeros(1, length, 2, 64))
+
+
+def _with_new_values(n, length):
+    q, caches = zeros(1, n, 2, 64), (zeros(1, 256, 2, 64), zeros(1, 256, 2, 64))
+    return ck.flash_attention_kvcache(q, *caches, 0, k=q, v=zeros(1, length, 2, 64))
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda n, m: ck.matmul(zeros(n, 64).T, zeros(m, 8)), "inner sizes"),
+        (lambda n, m: ck.matmul(zeros(n, 64), zeros(64, 8), c=zeros(m, 8)), "c has shape"),
+        (lambda n, m: ck.matmul(zeros(n, 64), zeros(64, 8), out=zeros(m, 8)), "out has shape"),
+        (lambda n, m: ck.linear(zeros(n, 64), zeros(n, 64), zeros(m)), "bias has shape"),
+        (lambda n, m: ck.merge_attention(zeros(2, n, 2, 8), torch.ones(2, 2, m)), "lses must"),
+        (lambda n, m: ck.pack(zeros(2, n, 8), zeros(2, m) > 0), "and valid"),
+        (_with_scale, "scale_a has shape"),
+        (_with_values, "the same length"),
+        (_with_new_values, "v has shape"),
+    ],
+)
+def test_near_lengths_that_must_be_equal_are_refused(call, message, seen):
+    call(161, 161), call(162, 162)
+    seen.clear()
+    with pytest.raises(ValueError, match=message):
+        call(161, 162)
+    assert not seen
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: ck.linear(x, x.new_empty(8, 64)),
+        lambda x: ck.quantize(x, torch.int8, block=(1, None)),
+        lambda x: ck.prepare_mask(x.view(torch.int8)),
+        lambda x: ck.merge_attention(x[None, :, None], x.new_empty(1, 1, len(x)).float()),
+    ],
+)
+def test_a_length_past_the_limit_is_refused_after_shorter_ones(call, seen, monkeypatch):
+    for module in plans, checks:
+        monkeypatch.setattr(module, "MAX_SIZE", 2**16)
+    call(zeros(64, 64)), call(zeros(2**16, 64))
+    with pytest.raises(ValueError, match="each size must be at most"):
+        call(zeros(2**16 + 1, 64))
+
+
+def test_wide_keys_that_are_also_the_values_leave_no_trace(seen):
+    q, k = zeros(1, 64, 2, 512), zeros(1, 64, 2, 512)
+    ck.flash_attention(q, k, k)
+    assert not seen[0][0].tile.latent
 
 
 @CALLS
@@ -92,7 +260,7 @@ def test_a_shared_launch_gives_the_bits_of_its_own(call, device):
         torch.manual_seed(n)
         return call(n, lambda *shape: normal(*shape, device=device))
 
-    for first, second in (129, 143), (143, 129), (1021, 1010):
+    for first, second in (129, 144), (144, 129), (136, 130), (1021, 1009):
         plans.PLANS.clear()
         own = results(second)
         plans.PLANS.clear()
@@ -108,7 +276,7 @@ def test_a_shared_launch_gives_the_bits_of_its_own(call, device):
     is_depth=st.booleans(),
     target=st.sampled_from(["sm_90", "sm_86"]),
 )
-def test_a_products_choice_follows_the_typical_length(rows, others, is_depth, target):
+def test_a_products_choice_follows_the_rounded_length(rows, others, is_depth, target):
     def choice(rows):
         x, y = (8 * size for size in others)
         sizes, k_major = ((x, y, rows), False) if is_depth else ((rows, x, y), True)
@@ -116,7 +284,7 @@ def test_a_products_choice_follows_the_typical_length(rows, others, is_depth, ta
         problem = GemmProblem(*sizes, 1, *dtypes, k_major, k_major, False, "rows", True)
         return search.choose(TARGETS[target], problem)
 
-    assert choice(rows) == choice(typical(rows))
+    assert choice(rows) == choice(rounded(rows))
 
 
 def test_thousands_of_lengths_take_few_searches():

@@ -21,14 +21,14 @@ from cute_kernels.attention.kernels.config import (
 from cute_kernels.attention.kernels.params import PLAIN, Features, Options
 from cute_kernels.attention.options import SCHEMA, default_scale, key_of, likeness_of
 from cute_kernels.attention.repack import for_kernels, roughly, staged, stand_ins
-from cute_kernels.gemm.blocks.sizes import ceil_div, round_up, typical
+from cute_kernels.gemm.blocks.sizes import ceil_div, round_up
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.autograd import no_second_derivative
 from cute_kernels.runtime.gpu import Gpu
-from cute_kernels.runtime.layout import dense_like
+from cute_kernels.runtime.layout import rounded
 from cute_kernels.runtime.op import define_op
 from cute_kernels.runtime.plans import Launch, Result, dtype_name, shared, signature
-from cute_kernels.runtime.staging import has_usable_pointer, layout_of
+from cute_kernels.runtime.staging import has_usable_pointer
 
 
 def has_no_scores(q: Tensor, k: Tensor, options: Options) -> bool:
@@ -62,7 +62,7 @@ def _check(*arguments: Any) -> list[Result | None]:
     wants_dbias, options = arguments[7], Options(*arguments[8:])
     others = options.bias if wants_dbias else None, options.sinks
     return [
-        *[Result.of(dense_like(layout_of(x)), x.dtype) for x in arguments[:3]],
+        *map(Result.like, arguments[:3]),
         *[None if x is None else Result(tuple(x.shape), x.dtype) for x in others],
     ]
 
@@ -198,7 +198,7 @@ def prepare_kernels(
     window, deterministic = options.window, options.deterministic
     (batch, q_len, heads, dim), (_, k_len, kv_heads, v_dim) = q.shape, v.shape
     dtype, features = dtype_name(q.dtype), lists.features_of(options)
-    q_len, k_len = typical(q_len), typical(k_len)
+    q_len, k_len = rounded(q_len), rounded(k_len)
     sequences = None if options.cu_seqlens_q is None else len(options.cu_seqlens_q) - 1
     lengths = q_len // (sequences or 1), k_len // (sequences or 1)
     separate_dq = deterministic or heuristics.rows_are_short(gpu, dim, *lengths, window)

@@ -18,15 +18,22 @@ from cute_kernels.attention.kernels.config import MAX_DIM, WIDE, ForwardKernel, 
 from cute_kernels.attention.kernels.decode.config import Cache
 from cute_kernels.attention.kernels.params import COMMON, Options
 from cute_kernels.attention.options import SCHEMA, check_scale, default_scale, key_of, likeness_of
-from cute_kernels.attention.repack import for_kernels, roughly, staged, stand_ins
-from cute_kernels.gemm.blocks.sizes import ceil_div, typical
+from cute_kernels.attention.repack import (
+    for_kernels,
+    roughly,
+    staged,
+    stand_ins,
+    with_rounded_length,
+)
+from cute_kernels.gemm.blocks.sizes import ceil_div
 from cute_kernels.runtime import compiler, overrides
 from cute_kernels.runtime.autograd import is_zero
 from cute_kernels.runtime.checks import check_operands
 from cute_kernels.runtime.gpu import Gpu
-from cute_kernels.runtime.layout import Layout, dense_like
+from cute_kernels.runtime.layout import rounded, strides_like
 from cute_kernels.runtime.op import define_op
 from cute_kernels.runtime.plans import Launch, Result, dtype_name, shared, signature
+from cute_kernels.runtime.staging import has_aligned_rows
 
 _SEED = Options._fields.index("seed")
 _BIAS, _SINKS = (3 + Options._fields.index(name) for name in to_reference.GRADIENTS)
@@ -80,8 +87,9 @@ def _shape_problem(q: Any, k: Any, v: Any, heads_at: int) -> str | None:
 def results_of(q: Tensor, v: Tensor) -> list[Result]:
     """The output, with batch, seq and heads in q's order in memory, and the LSE."""
     batch, q_len, heads, _ = q.shape
-    out = dense_like(Layout((batch, q_len, heads, v.shape[3]), q.stride()))
-    return [Result.of(out, q.dtype), Result((batch, heads, q_len), torch.float32)]
+    shape = batch, q_len, heads, v.shape[3]
+    out = Result(shape, q.dtype, strides_like(shape, q.stride()))
+    return [out, Result((batch, heads, q_len), torch.float32)]
 
 
 def _key(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> Hashable:
@@ -89,7 +97,8 @@ def _key(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> Hashable:
 
 
 def _likeness(q: Tensor, k: Tensor, v: Tensor, *fields: Any, heads_first: bool = False) -> Hashable:
-    return *[roughly(x, heads_first) for x in (q, k, v)], likeness_of(*fields)
+    tensors = roughly(q, heads_first), roughly(k, heads_first), roughly(v, heads_first)
+    return tensors, likeness_of(*fields)
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, mask: str, scale: Any, *rest: Any) -> list[Result]:
@@ -128,15 +137,16 @@ def prepare_kernels(
 ) -> Kernels:
     """For addressable tensors of these shapes, or their transposes, and options of these kinds.
 
-    They serve all lengths that have the same `typical` one.
+    They serve all lengths that have the same `rounded` one.
     """
     (batch, q_len, heads, dim), (_, k_len, _, v_dim) = q.shape, v.shape
+    lengths = q_len, k_len = rounded(q_len), rounded(k_len)
     if max(dim, v_dim) <= WIDE and heuristics.decodes(
         q_len, k_len, heads // k.shape[2], options.names
     ):
+        q, k, v = map(with_rounded_length, (q, k, v))
         return decode.prepare_kernels(gpu, q, k, v, Cache(), options, heads_first)
     dim, v_dim, features = padded_dim(dim), padded_dim(v_dim), lists.features_of(options)
-    lengths = q_len, k_len = typical(q_len), typical(k_len)
     if options.cu_seqlens_q is not None:
         batch = len(options.cu_seqlens_q) - 1
         q_len, k_len = ceil_div(q_len, batch), ceil_div(k_len, batch)
@@ -146,6 +156,7 @@ def prepare_kernels(
     tiles = heuristics.all_forward_tiles(gpu, *dims, features)
     tile = overrides.pick(tile, (*tiles, *heuristics.all_chunk_tiles(gpu, *dims, features)))
     if isinstance(tile, ChunkTile):
+        q, k, v = map(with_rounded_length, (q, k, v))
         return chunk.prepare_kernels(gpu, q, k, v, Cache(), options, heads_first, tile=tile)
     config = ForwardKernel(dtype_name(q.dtype), dim, v_dim, tile, features)
     kernel = compiler.load(config, gpu.target)
@@ -204,6 +215,7 @@ op = define_op(
     f"(Tensor q, Tensor k, Tensor v, {SCHEMA}) -> (Tensor, Tensor)",
     key=_key,
     likeness=_likeness,
+    out_likeness=has_aligned_rows,
     check=_check,
     constant=_constant,
     prepare=_prepare,

@@ -113,7 +113,7 @@ def _swapped_result(result: Any) -> Result:
 
 def _twin(op: Op, inputs: int, outputs: int) -> Planned:
     """Of an op whose first `inputs` and `outputs` have the two dimensions."""
-    constant, likeness = cast(Any, (op.constant, op.likeness))
+    constant = cast(Any, op.constant)
 
     def check(*arguments: Any) -> list[Any]:
         results = op.check(*_swapped(arguments, inputs))
@@ -124,9 +124,9 @@ def _twin(op: Op, inputs: int, outputs: int) -> Planned:
         check,
         partial(op.prepare, heads_first=True),
         lambda *arguments: _swapped(op.reference(*_swapped(arguments, inputs)), outputs),
+        partial(op.likeness, heads_first=True),
         op.key,
         lambda q, k, *rest: constant(*_swapped((q, k), 2), *rest),
-        partial(likeness, heads_first=True),
         returns_one=False,
     )
 

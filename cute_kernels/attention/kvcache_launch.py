@@ -28,9 +28,9 @@ from cute_kernels.attention.kvcache_checks import (
     written_factors,
 )
 from cute_kernels.attention.options import default_scale, with_rank
-from cute_kernels.attention.repack import for_kernels, staged, widened
+from cute_kernels.attention.repack import for_kernels, staged, widened, with_rounded_length
 from cute_kernels.gemm.blocks.quantize.config import PIECE
-from cute_kernels.gemm.blocks.sizes import round_up, typical
+from cute_kernels.gemm.blocks.sizes import round_up
 from cute_kernels.reference.kvcache import capacity_of
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import Gpu
@@ -65,7 +65,7 @@ def prepare_kernels(
 
 
 def prepare(gpu: Gpu, out: Tensor, operands: Operands, given: Cache, fields: Any) -> Launch:
-    """The launch takes the results and a `Call`, with any tokens of the same `typical` number."""
+    """The launch takes the results and a `Call`, with any tokens of the same `rounded` number."""
     cache, k, options = _converted(given), operands.k, Options(*fields)
     converts = any(x is not y for x, y in zip(given, cache, strict=True))
     capacity = capacity_of(operands.k_cache, cache.page_table)
@@ -190,7 +190,7 @@ def _prepare_attend(
     repacked = [
         i for i, x in enumerate(tensors) if x.shape[3] != dims[i] or not has_aligned_rows(x)
     ]
-    q = q.new_empty(()).expand(len(q), typical(q.shape[1]), *q.shape[2:])
+    q = with_rounded_length(q)
     recuts = is_latent(*tensors[1:]) and {1, 2}.intersection(repacked)
     if is_latent(*tensors[1:]):  # and it stays so; columns that V gains are dropped with theirs
         v, repacked = k[..., : dims[2]], [i for i in repacked if i != 2]

@@ -4,7 +4,7 @@ Its ops take *stacks*: n tensors of (parts, batch, seq, heads, dim), then their 
 batch, heads, seq). The kernels address any strides, so nothing is repacked.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -17,10 +17,10 @@ from cute_kernels.runtime.autograd import gradients_of, is_zero, no_second_deriv
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import refuse_tangents
 from cute_kernels.runtime.gpu import Gpu
-from cute_kernels.runtime.layout import ALIGNMENT, Layout, dense_like
+from cute_kernels.runtime.layout import ALIGNMENT, strides_like
 from cute_kernels.runtime.op import define_op
-from cute_kernels.runtime.plans import Launch, Result, dtype_name
-from cute_kernels.runtime.staging import has_aligned_rows, layout_of
+from cute_kernels.runtime.plans import Launch, Result, dtype_name, outline, shared
+from cute_kernels.runtime.staging import has_aligned_rows
 
 Parts = Tensor | Sequence[Tensor]
 
@@ -124,10 +124,15 @@ def _halves(stacks: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], tuple[Tensor,
     return tuple(stacks[:middle]), tuple(stacks[middle:])
 
 
+def _likeness(*tensors: Tensor) -> Hashable:
+    return *[outline(x, x.ndim) for x in tensors], tensors[0].shape[-1]
+
+
 def _check(*stacks: Tensor) -> list[Result]:
     outs, lses = stacks[0], stacks[-1]
-    out = dense_like(Layout(outs.shape[1:], outs.stride()[1:]))
-    return [Result.of(out, outs.dtype), Result(tuple(lses.shape[1:]), lses.dtype)]
+    shape = tuple(outs.shape)[1:]
+    out = Result(shape, outs.dtype, strides_like(shape, outs.stride()[1:]))
+    return [out, Result(tuple(lses.shape)[1:], lses.dtype)]
 
 
 def _load(gpu: Gpu, outs: Sequence[Tensor], *dout: Tensor) -> Any:
@@ -139,7 +144,11 @@ def _load(gpu: Gpu, outs: Sequence[Tensor], *dout: Tensor) -> Any:
 
 def _prepare(gpu: Gpu, out: Tensor, lse: Tensor, *stacks: Tensor) -> Launch:
     kernel = _load(gpu, _halves(stacks)[0])
-    return lambda out, lse, *stacks: kernel(*_halves([x.resolve_neg() for x in stacks]), out, lse)
+
+    def launch(out: Tensor, lse: Tensor, *stacks: Tensor) -> None:
+        kernel(*_halves([x.resolve_neg() for x in stacks]), out, lse)
+
+    return shared(launch)
 
 
 def _prepare_backward(gpu: Gpu, *values: Tensor) -> Launch:
@@ -150,7 +159,7 @@ def _prepare_backward(gpu: Gpu, *values: Tensor) -> Launch:
         *stacks, dout, dlse = (x.resolve_neg() for x in values[count:])
         kernel(*_halves(stacks), dout, dlse, *_halves(values[:count]))
 
-    return launch
+    return shared(launch)
 
 
 def _reference(*stacks: Tensor) -> tuple[Tensor, Tensor]:
@@ -169,6 +178,7 @@ def _backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
 op = define_op(
     "merge_attention",
     "(Tensor[] stacks) -> (Tensor, Tensor)",
+    likeness=_likeness,
     check=_check,
     prepare=_prepare,
     reference=_reference,
@@ -178,7 +188,8 @@ op = define_op(
 backward_op = define_op(
     "merge_attention_backward",
     "(Tensor[] stacks, Tensor dout, Tensor dlse) -> Tensor[]",
-    check=lambda *inputs: [Result.of(dense_like(layout_of(x)), x.dtype) for x in inputs[:-2]],
+    likeness=_likeness,
+    check=lambda *inputs: [Result.like(x) for x in inputs[:-2]],
     prepare=_prepare_backward,
     reference=lambda *inputs: gradients_of(_reference, inputs[:-2], inputs[-2:]),
     backward=no_second_derivative("merge_attention"),

@@ -23,9 +23,9 @@ from cute_kernels.runtime.autograd import is_zero
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import refuse_tangents
 from cute_kernels.runtime.gpu import Gpu
-from cute_kernels.runtime.layout import ALIGNMENT, dense
+from cute_kernels.runtime.layout import ALIGNMENT, MAX_SIZE, dense
 from cute_kernels.runtime.op import define_op
-from cute_kernels.runtime.plans import Launch, Result, dtype_name
+from cute_kernels.runtime.plans import Launch, Result, dtype_name, outline, shared
 from cute_kernels.runtime.staging import layout_of
 
 _NO_ONNX = "keep the batch padded, and give attention its masks"
@@ -104,18 +104,22 @@ def _check_tokens(batch: int, seqlen: int) -> None:
         raise ValueError(f"{batch} sequences of {seqlen} tokens are too many; the limit is 2^30")
 
 
+def _chunks(valid: Tensor) -> int:
+    return min(ceil_div(valid.numel(), 32), MAX_CHUNKS)
+
+
 def _check_numbers(valid: Tensor) -> list[Result]:
     return [Result((valid.shape[0] + 1,), torch.int32), Result((valid.numel(),), torch.int64)]
 
 
 def _prepare_numbers(gpu: Gpu, cu_seqlens: Tensor, indices: Tensor, valid: Tensor) -> Launch:
     kernel = compiler.load(ScanKernel(dtype_name(as_flags(valid).dtype)), gpu.target)
-    chunks = min(ceil_div(valid.numel(), 32), MAX_CHUNKS)
+    chunks = _chunks(valid)
 
     def launch(cu_seqlens: Tensor, indices: Tensor, valid: Tensor) -> None:
         kernel(as_flags(valid), cu_seqlens.new_empty(chunks), cu_seqlens, indices)
 
-    return launch
+    return shared(launch)
 
 
 def _prepare_move(scatter: bool, gpu: Gpu, *values: Any) -> Launch:
@@ -135,7 +139,7 @@ def _prepare_move(scatter: bool, gpu: Gpu, *values: Any) -> Launch:
             values[0].zero_()
         kernel(*map(_as_bytes, values[order], (2, 1)), values[2].resolve_neg(), shift)
 
-    return launch
+    return shared(launch)
 
 
 def _as_bytes(tensor: Tensor, leading: int) -> Tensor:
@@ -170,6 +174,7 @@ def _scatter_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, 
 number_tokens = define_op(
     "number_tokens",
     "(Tensor valid) -> (Tensor, Tensor)",
+    likeness=lambda valid: (valid.dtype, valid.device, _chunks(valid), valid.numel() > MAX_SIZE),
     check=_check_numbers,
     constant=_zeros_if_empty,
     prepare=_prepare_numbers,
@@ -180,6 +185,7 @@ number_tokens = define_op(
 gather_rows = define_op(
     "gather_rows",
     "(Tensor padded, Tensor indices) -> Tensor",
+    likeness=lambda x, indices: (outline(x, 2), outline(indices, 1)),
     check=lambda x, indices: [Result((indices.shape[0], *x.shape[2:]), x.dtype)],
     constant=_zeros_if_empty,
     prepare=partial(_prepare_move, False),
@@ -192,6 +198,7 @@ gather_rows = define_op(
 scatter_rows = define_op(
     "scatter_rows",
     "(Tensor packed, Tensor indices, SymInt batch, SymInt seqlen) -> Tensor",
+    likeness=lambda x, indices, *sizes: (outline(x, 1), outline(indices, 1), 0 in sizes),
     check=lambda x, indices, batch, seqlen: [Result((batch, seqlen, *x.shape[1:]), x.dtype)],
     constant=_zeros_if_empty,
     prepare=partial(_prepare_move, True),

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.attention.kernels.params import Options
-from cute_kernels.gemm.blocks.sizes import typical
+from cute_kernels.runtime.layout import rounded
 from cute_kernels.runtime.plans import Launch
 from cute_kernels.runtime.staging import has_aligned_rows
 
@@ -31,6 +31,12 @@ def stand_ins(q: Tensor, k: Tensor, v: Tensor, heads_first: bool) -> tuple[Tenso
         x if _has_kernel_dim(x) else x.new_empty(()).expand(kernel_shape(x)) for x in (q, k, v)
     ]
     return q, k, v
+
+
+def with_rounded_length(x: Tensor) -> Tensor:
+    """A stand-in for (batch, seq, heads, dim), which shares no memory with another."""
+    batch, length, heads, dim = x.shape
+    return x.new_empty_strided((batch, rounded(length), heads, dim), (0, 0, 0, 0))
 
 
 def for_kernels(options: Options) -> Callable[[Sequence[Any]], Options] | None:
@@ -65,8 +71,8 @@ def _has_kernel_dim(tensor: Tensor) -> bool:
 def roughly(tensor: Tensor, heads_first: bool) -> Hashable:
     """All that a launch depends on, in one of the 4-D tensors."""
     batch, x, y, dim = tensor.shape
-    sizes = (x, typical(y)) if heads_first else (typical(x), y)
-    return batch, *sizes, dim, tensor.dtype, tensor.device, has_aligned_rows(tensor)
+    x, y = (x, rounded(y)) if heads_first else (rounded(x), y)
+    return batch, x, y, dim, tensor.dtype, tensor.device, has_aligned_rows(tensor)
 
 
 def staged(launch: Launch, outputs: dict[int, Tensor], inputs: dict[int, Tensor]) -> Launch:

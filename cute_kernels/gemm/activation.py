@@ -1,5 +1,6 @@
 """An activation on its own, for a product whose backward needs its input."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -13,8 +14,18 @@ from cute_kernels.runtime.autograd import gradients_of, is_zero, no_second_deriv
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.layout import ALIGNMENT
 from cute_kernels.runtime.op import define_op
-from cute_kernels.runtime.plans import Launch, Result, dtype_name
+from cute_kernels.runtime.plans import Launch, Result, dtype_name, outline, shared
 from cute_kernels.runtime.staging import has_usable_pointer
+
+
+def _likeness(x: Tensor, *rest: Any) -> Hashable:
+    others = [_rows_likeness(dy) for dy in rest[:-1]]
+    is_recut = x.ndim and x.shape[-1] % ALIGNMENT and x.numel() * x.itemsize % ALIGNMENT == 0
+    return _rows_likeness(x), *others, is_recut, rest[-1]
+
+
+def _rows_likeness(x: Tensor) -> Hashable:
+    return outline(x, x.ndim - 1)
 
 
 def _prepare(gpu: Gpu, result: Tensor, *arguments: Any) -> Launch:
@@ -27,14 +38,16 @@ def _prepare(gpu: Gpu, result: Tensor, *arguments: Any) -> Launch:
         width = per_vector
     aligned = all(has_usable_pointer(x) for x in inputs if x.is_contiguous())
     vectors, rows = aligned and width % per_vector == 0, y.numel() // width
+    widths = [x.numel() // rows for x in (*inputs, result)]
     config = ActivationKernel(dtype_name(y.dtype), activation, vectors, len(inputs) == 2)
     kernel = compiler.load(config, gpu.target)
 
     def launch(result: Tensor, *arguments: Any) -> None:
-        inputs = [x.resolve_neg().contiguous().view(rows, -1) for x in arguments[:-1]]
-        kernel(*inputs, result.view(rows, -1))
+        pairs = zip(arguments[:-1], widths, strict=False)
+        inputs = [x.resolve_neg().contiguous().view(-1, width) for x, width in pairs]
+        kernel(*inputs, result.view(-1, widths[-1]))
 
-    return launch
+    return shared(launch)
 
 
 def _reference(x: Tensor, activation: str) -> Tensor:
@@ -63,6 +76,8 @@ activate = define_op(
     "activate",
     "(Tensor x, str activation) -> Tensor",
     check=lambda x, activation: [Result(activated_shape(tuple(x.shape), activation), x.dtype)],
+    likeness=_likeness,
+    out_likeness=_rows_likeness,
     prepare=_prepare,
     reference=_reference,
     save=_save,
@@ -72,6 +87,7 @@ activate_backward = define_op(
     "activate_backward",
     "(Tensor x, Tensor dy, str activation) -> Tensor",
     check=lambda x, dy, activation: [Result(tuple(x.shape), x.dtype)],
+    likeness=_likeness,
     prepare=_prepare,
     reference=_reference_backward,
     backward=no_second_derivative("linear or matmul with an activation"),

@@ -22,17 +22,34 @@ def result_shape(
     a: Tensor, b: Tensor, c: Tensor | None, bias: Tensor | None, activation: str
 ) -> tuple[int, ...]:
     shape = product_shape(tuple(a.shape), tuple(b.shape))
+    if c is not None or bias is not None:
+        _check_addends(a, c, bias, shape)
+    return activated_shape(shape, activation)
+
+
+def linear_shape(
+    x: Tensor, weight_shape: tuple[int, ...], bias: Tensor | None, activation: str
+) -> tuple[int, ...]:
+    """After `check_linear`."""
+    shape = tuple(x.shape)[:-1] + tuple(weight_shape)[:-1]
+    if bias is not None:
+        _check_addends(x, None, bias, shape)
+    return activated_shape(shape, activation)
+
+
+def _check_addends(
+    a: Tensor, c: Tensor | None, bias: Tensor | None, shape: tuple[int, ...]
+) -> None:
     check_devices(a, c=c, bias=bias)
     if c is not None:
         _check_addend("c", c, shape)
     if bias is not None:
         _check_addend("bias", bias, shape)
-        if prod(bias.shape[:-1]) != 1:
+        if bias.ndim > 1 and prod(bias.shape[:-1]) != 1:
             raise ValueError(
                 f"bias has shape {tuple(bias.shape)}; it must be a vector. "
                 "matmul adds any other shape as c"
             )
-    return activated_shape(shape, activation)
 
 
 def check_activation(activation: str | None, allowed: tuple[str, ...]) -> str:
@@ -46,12 +63,13 @@ def check_activation(activation: str | None, allowed: tuple[str, ...]) -> str:
 def check_linear(x: Tensor, weight: Tensor, activation: str) -> None:
     """What `matmul` would find, under the names that `linear` gives its arguments."""
     check_operands(x=x, weight=weight)
-    if x.ndim == 0 or weight.ndim not in (1, 2) or x.shape[-1] != weight.shape[-1]:
+    weight_shape = weight.shape
+    if x.ndim == 0 or len(weight_shape) not in (1, 2) or x.shape[-1] != weight_shape[-1]:
         raise ValueError(
-            f"x has shape {tuple(x.shape)} and weight {tuple(weight.shape)}; "
+            f"x has shape {tuple(x.shape)} and weight {tuple(weight_shape)}; "
             "they must be (..., in_features) and (out_features, in_features)"
         )
-    check_gate(activation, weight.shape)
+    check_gate(activation, weight_shape)
 
 
 def check_gate(activation: str, weight_shape: tuple[int, ...]) -> None:
@@ -83,6 +101,8 @@ def product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
         raise ValueError(
             f"a has shape {a} and b {b}; the inner sizes {a[-1]} and {depth} must be equal"
         )
+    if len(b) <= 2:
+        return a[:-1] + columns
     batch: tuple[int, ...] = ()
     for x, y in zip_longest(reversed(a[:-2]), reversed(b[:-2]), fillvalue=1):
         if x != 1 and y != 1 and x != y:
@@ -104,8 +124,8 @@ def check_addend_dtype(name: str, tensor: Tensor) -> None:
 
 def _check_addend(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
     check_addend_dtype(name, tensor)
-    sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    if tensor.ndim > len(shape) or any(own != 1 and own != size for own, size in sizes):
+    sizes = zip(tuple(tensor.shape)[::-1], shape[::-1], strict=False)
+    if tensor.ndim > len(shape) or [own for own, size in sizes if own != 1 and own != size]:
         raise ValueError(
             f"{name} has shape {tuple(tensor.shape)}; it must broadcast to the product's, {shape}"
         )
@@ -161,9 +181,11 @@ def _check_dtype(name: str, factor: Tensor, operand: Tensor, integer_sums: bool)
 
 
 def _check_shape(name: str, shape: tuple[int, ...], operand: tuple[int, ...]) -> None:
+    if not shape:
+        return
     allowed = [(size, 1, (size + BLOCK - 1) // BLOCK) for size in operand]
-    fits = (any(own == n for n in sizes) for own, sizes in zip(shape, allowed, strict=True))
-    if shape and not (len(shape) == len(operand) and all(fits)):
+    fits = (own in sizes for own, sizes in zip(shape, allowed, strict=True))
+    if not (len(shape) == len(operand) and all(fits)):
         matrices = sorted(set(product(*([int(n) for n in sizes] for sizes in allowed[-2:]))))
         shapes = ", ".join(str((*operand[:-2], *matrix)) for matrix in matrices)
         batches = f", where a batch size may also be 1 or its blocks of {BLOCK}"

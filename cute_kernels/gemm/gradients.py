@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.runtime.dispatch import is_observed
-from cute_kernels.runtime.layout import Layout, dense_like, padded
+from cute_kernels.runtime.layout import padded, strides_like
 
 Matmul = Callable[..., Tensor]  # `matmul`'s op
 Sizes = tuple[int, ...]
@@ -127,9 +127,9 @@ def _arrange(x_batch: Sizes, y_batch: Sizes, shape: Sizes, strides: Sizes) -> tu
     )
     summed = tuple(d for d, m, n in batches if shape[d] == 1 and m * n != 1)
     kept = [d for d in range(-rank, 0) if d not in summed]
-    # `dense_like` keeps the last dimension innermost, so it is given one more.
-    layout = Layout((*(shape[d] for d in kept), 1), (*(strides[d] for d in kept), 1))
-    return summed, dense_like(layout).strides[:-1]
+    # `strides_like` keeps the last dimension innermost, so it is given one more.
+    sizes, steps = [*(shape[d] for d in kept), 1], [*(strides[d] for d in kept), 1]
+    return summed, strides_like(sizes, steps)[:-1]
 
 
 def _fold(x: Tensor, batches: Sizes) -> Tensor:

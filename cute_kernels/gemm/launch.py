@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.gemm import guesses, operands
-from cute_kernels.gemm.blocks.sizes import BLOCK, typical
+from cute_kernels.gemm.blocks.sizes import BLOCK
 from cute_kernels.gemm.heuristics import search
 from cute_kernels.gemm.heuristics.problem import GemmProblem
 from cute_kernels.gemm.kernels.config import (
@@ -31,7 +31,7 @@ from cute_kernels.gemm.operands import Arguments
 from cute_kernels.gemm.views import Operand, factor_of, operands_of, to_views
 from cute_kernels.runtime import compiler, overrides
 from cute_kernels.runtime.gpu import Gpu
-from cute_kernels.runtime.layout import Layout, dense, padded
+from cute_kernels.runtime.layout import ALIGNMENT, Layout, dense, padded, rounded
 from cute_kernels.runtime.plans import Launch, Result, dtype_name, shared, signature
 from cute_kernels.runtime.staging import Repack, has_usable_pointer, layout_of
 
@@ -76,23 +76,48 @@ def prepare(product: Product, arguments: Arguments) -> Launch:
 
 
 def likeness(a: Tensor, b: Tensor, *rest: Any) -> Hashable:
-    """For an op that starts with its operands. A matrix's lines count by their `typical` number."""
-    others = [_roughly(x) if isinstance(x, Tensor) else repr(x) for x in rest]
-    if a.ndim == 1:
-        return typical(len(a)), signature(a)[1:], _roughly(b), *others
-    is_matrix = b.ndim == 2 or b.dtype == torch.int32  # or an int4 weight's words
-    is_flat = a.ndim > 2 and is_matrix and a.is_contiguous()
-    if is_flat and all(x.ndim < 2 for x in rest if isinstance(x, Tensor)):
-        return a.ndim, _roughly(a.flatten(0, -2)), _roughly(b), *others
-    return None, _roughly(a), _roughly(b), *others
+    """For an op that starts with its operands. A matrix's lines count by their `rounded` number."""
+    others, ranks = [], [b.ndim]
+    for x in rest:
+        if x is not None and isinstance(x, Tensor):
+            ranks.append(x.ndim + 1)
+            x = _matrix_likeness(x)
+        others.append(tuple(x) if type(x) is list else x)
+    if max(ranks) <= 2:
+        left = rows_likeness(a)
+    elif a.ndim > 2 and a.is_contiguous() and _has_own_batches(b, a):
+        *batch, rows, depth = a.shape
+        left = *batch, rounded(rows), depth, *signature(a)[2:]
+    else:
+        left = _matrix_likeness(a)
+    return left, _matrix_likeness(b), b.shape[-1], *others
 
 
-def _roughly(x: Tensor) -> Hashable:
+def linear_likeness(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Hashable) -> Hashable:
+    return rows_likeness(x), signature(weight), bias is not None and signature(bias), rest
+
+
+def rows_likeness(x: Tensor) -> Hashable:
+    """Of a left operand or a result, where any batches can become rows."""
+    if not (x.is_contiguous() and (size := x.numel())):
+        return _matrix_likeness(x)
+    rank, width = x.ndim, x.shape[-1] if x.ndim else 1
+    sizes = (rounded(size // width), width) if rank > 1 else rounded(size)
+    return rank, sizes, x.dtype, x.device, x.data_ptr() % ALIGNMENT, x.is_neg()
+
+
+def _has_own_batches(b: Tensor, a: Tensor) -> bool:
+    return b.shape[:-2] == a.shape[:-2] and 0 not in b.stride()
+
+
+def _matrix_likeness(x: Tensor) -> Hashable:
     shape, strides, *rest = signature(x)
     if len(shape) == 2:
         rows, cols = shape
-        by_rows = (strides[0], rows) > (strides[1], cols)
-        shape = (typical(rows), cols) if by_rows else (rows, typical(cols))
+        if strides[1] == 1 or cols == 1:
+            shape = rounded(rows), cols
+        elif strides[0] == 1:
+            shape = rows, rounded(cols)
     return shape, strides, *rest
 
 
@@ -136,7 +161,8 @@ def _prepare_views(product: Product, arguments: Arguments) -> Launch:
     if given.get("beta") == 0:
         given.pop("c", None)
     fitted = _fitted(product, given)
-    kernel, aux = prepare_kernel(product.gpu, _describe(product, given, fitted))
+    problem = _describe(product, given, fitted)
+    kernel, aux = prepare_kernel(product.gpu, problem)
     names, places = ("a", "b", "out", *aux), {name: i for i, name in enumerate(arguments)}
     pick = itemgetter(*[places[name.removeprefix("sums_")] for name in names])
     # An operand's sums start from what the kernel gets of it.
@@ -160,7 +186,9 @@ def _prepare_views(product: Product, arguments: Arguments) -> Launch:
     repack = fitted["out"][0].repack
     if repack:
         return partial(_through_buffer, inner, out_at, repack)
-    return shared(inner, when=all(x is float or type(x) is _AnyLength for *_, x in steps))
+    # A single column is contiguous along its rows, whose exact number then bears on the kernel.
+    holds_length = 1 in (problem.n, problem.k) or not all(_is_any_length(x) for *_, x in steps)
+    return shared(inner, when=not holds_length)
 
 
 def _through_buffer(launch: Launch, place: int, repack: Repack, *values: Any) -> None:
@@ -218,6 +246,10 @@ def _viewing(memory: Layout, view: Layout) -> Step:
 
 class _AnyLength(partial[Tensor]):
     """A step that holds no length."""
+
+
+def _is_any_length(step: Step) -> bool:
+    return step is float or type(step) is _AnyLength
 
 
 def _any_length(method: str, *sizes: int) -> Step:

@@ -16,7 +16,7 @@ from cute_kernels.gemm.checks import (
     LINEAR_ACTIVATIONS,
     check_activation,
     check_linear,
-    result_shape,
+    linear_shape,
 )
 from cute_kernels.gemm.int4.linear import int4_linear
 from cute_kernels.gemm.int4.weight import Int4Weight
@@ -83,7 +83,7 @@ def _key(x: Tensor, weight: Tensor, bias: Any, activation: str) -> Hashable:
 
 def _check(x: Tensor, weight: Tensor, bias: Any, activation: str) -> list[Result]:
     check_linear(x, weight, activation)
-    return [Result(result_shape(x, weight.t(), None, bias, activation), x.dtype)]
+    return [Result(linear_shape(x, weight.shape, bias, activation), x.dtype)]
 
 
 def _prepare(
@@ -128,7 +128,7 @@ _planned = Planned(
     _check,
     _prepare,
     _reference,
+    launch.linear_likeness,
     _key,
-    likeness=launch.likeness,
 )
 _planned.eager = eager_function("linear", _planned, _save, _backward)

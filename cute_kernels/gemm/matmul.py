@@ -110,6 +110,12 @@ def _key(
     )
 
 
+def _likeness(
+    a: Tensor, b: Tensor, c: Any, bias: Any, activation: str, alpha: float, beta: float, *rest: Any
+) -> Hashable:
+    return launch.likeness(a, b, c, bias, activation, alpha == 1, beta == 0, *rest)
+
+
 def _check(
     a: Tensor,
     b: Tensor,
@@ -173,7 +179,8 @@ op = define_op(
     into=f"({_ARGUMENTS}, Tensor(a!) result) -> ()",
     in_place="c",
     key=_key,
-    likeness=launch.likeness,
+    likeness=_likeness,
+    out_likeness=launch.rows_likeness,
     check=_check,
     prepare=_prepare,
     reference=_reference,

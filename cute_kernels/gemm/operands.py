@@ -1,6 +1,6 @@
 """Changes to a product's arguments that its kernel may need first, and the small passes in them."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from cute_kernels.reference.quantize import dequantized as reference_values
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.layout import Layout, dense
-from cute_kernels.runtime.plans import Launch, Planned, Result, dtype_name
+from cute_kernels.runtime.plans import Launch, Planned, Result, dtype_name, outline, shared
 from cute_kernels.runtime.staging import layout_of
 
 Arguments = dict[str, Any]  # by name; see `launch.prepare`
@@ -113,13 +113,14 @@ def sums_along_k(side: str, view: Layout, operand: Tensor) -> Tensor:
 def _prepare_row_sums(gpu: Gpu, sums: Tensor, x: Tensor) -> Launch:
     kernel = compiler.load(RowSumsKernel(), gpu.target)
     threads = min(thread_group_size(ceil_div(x.shape[-1], SUM_BYTES)), MAX_GROUP)
-    return lambda sums, x: kernel(_batched(x), _batched(sums), threads)
+    return shared(lambda sums, x: kernel(_batched(x), _batched(sums), threads))
 
 
 # int32 (..., 1), from int8 of rank 2 or 4 whose rows are contiguous and start aligned.
 row_sums = Planned(
     ["x"],
     check=lambda x: [Result((*x.shape[:-1], 1), torch.int32)],
+    likeness=lambda x: outline(x, x.ndim - 1),
     prepare=_prepare_row_sums,
     reference=lambda x: x.sum(-1, keepdim=True, dtype=torch.int32),
 )
@@ -127,6 +128,16 @@ row_sums = Planned(
 
 def _is_column_major(x: Tensor) -> bool:
     return x.stride(-2) < x.stride(-1)
+
+
+def _dequantize_likeness(values: Tensor, scale: Any, zero: Any, dtype: torch.dtype) -> Hashable:
+    return (
+        outline(values, values.ndim),
+        _is_column_major(values),
+        scale is None,
+        zero is None,
+        dtype,
+    )
 
 
 def _check_dequantize(values: Tensor, scale: Any, zero: Any, dtype: torch.dtype) -> list[Result]:
@@ -146,15 +157,17 @@ def _prepare_dequantize(
     def view(x: Any) -> Any:
         return x if x is None else _batched((x.mT if by_columns else x).detach().resolve_neg())
 
-    return lambda out, values, scale, zero, dtype: kernel(
-        view(values).view(torch.uint8), view(scale), view(zero), view(out)
-    )
+    def launch(out: Tensor, values: Tensor, scale: Any, zero: Any, dtype: torch.dtype) -> None:
+        kernel(view(values).view(torch.uint8), view(scale), view(zero), view(out))
+
+    return shared(launch)
 
 
 # `scale * (values - zero)` in fp16 or bf16, column-major if `values` is. All have rank 2, or all 4,
 # at any strides. The factors are fp32 and follow the scale rule.
 dequantize = Planned(
     ["values", "scale", "zero", "dtype"],
+    likeness=_dequantize_likeness,
     check=_check_dequantize,
     prepare=_prepare_dequantize,
     reference=lambda values, scale, zero, dtype: reference_values(values, scale, zero),

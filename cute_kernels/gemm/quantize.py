@@ -1,7 +1,8 @@
 """`quantize`: 8-bit values with their scales."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from cute_kernels.gemm.heuristics.tiling import result_layouts, tiling
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.gpu import Gpu
+from cute_kernels.runtime.layout import Layout
 from cute_kernels.runtime.op import define_op
-from cute_kernels.runtime.plans import Launch, Result, dtype_name, signature
+from cute_kernels.runtime.plans import Launch, Result, dtype_name, outline, shared, signature
 from cute_kernels.runtime.staging import has_usable_pointer, layout_of
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -77,6 +79,11 @@ def _check_block(block: Sequence[int | None]) -> list[int | None]:
     return [None if extent is None else 1 if extent == 1 else BLOCK for extent in block]
 
 
+def _likeness(x: Tensor, *rest: Any) -> Hashable:
+    """A block of rows that covers them all takes another tile."""
+    return outline(x, x.ndim - 1), x.ndim > 1 and x.shape[-2] > BLOCK, rest
+
+
 def _check(x: Tensor, dtype: torch.dtype, rows: Any, columns: Any, symmetric: bool) -> list[Result]:
     """The values, the scale and, unless symmetric, the zero point."""
     values, scale = result_layouts(layout_of(x), (rows, columns))
@@ -103,18 +110,32 @@ def _prepare(gpu: Gpu, *values: Any) -> Launch:
     config = QuantizeKernel(*names, symmetric, views.tile, views.pieces, vectors, instructions)
     kernel = compiler.load(config, gpu.target)
 
+    # Where the kernel sees one matrix of x's own rows, its views need not name their number.
+    is_matrix = views.x.shape[:2] == (1, 1) and views.x.shape[3] == x.shape[-1]
+    any_length = is_matrix and rows is not None and x.is_contiguous()
+    view_x, view_values = (_viewing(view, any_length) for view in (views.x, views.values))
+    view_scale = _viewing(views.scale, any_length)
+
     def launch(values: Tensor, scale: Tensor, *rest: Any) -> None:
-        x, values = rest[-5].detach().as_strided(*views.x), values.as_strided(*views.values)
-        scales = scale.as_strided(*views.scale)
-        zeros = None if symmetric else rest[0].as_strided(*views.scale)
-        tensors = x, values.view(torch.uint8), scales, zeros
+        scales, zeros = view_scale(scale), None if symmetric else view_scale(rest[0])
+        tensors = view_x(rest[-5].detach()), view_values(values).view(torch.uint8), scales, zeros
         if views.alone:
             return kernel(*tensors, scales, views.group_threads, ALONE)
-        bounds = scale.new_zeros(config.bounds * scale.numel()).as_strided(*views.scale)
+        bounds = scale.new_zeros(config.bounds * scale.numel())
+        bounds = bounds.as_strided(scales.shape, scales.stride())
         for step in MEASURE, APPLY:
             kernel(*tensors, bounds, views.group_threads, step)
 
-    return launch
+    return shared(launch, when=any_length)
+
+
+def _viewing(view: Layout, any_length: bool) -> Callable[[Tensor], Tensor]:
+    if not any_length:
+        return methodcaller("as_strided", *view)
+    width = view.shape[3]
+    if width > 1 and view.strides[3] == 0:  # a long row's tiles share its scale
+        return lambda scale: scale.view(-1, 1).expand(1, 1, -1, width)
+    return methodcaller("view", 1, 1, -1, width)
 
 
 def _through_a_copy(count: int, *values: Any) -> None:
@@ -127,6 +148,7 @@ op = define_op(
     "quantize",
     "(Tensor x, ScalarType dtype, SymInt? rows, SymInt? columns, bool symmetric) -> Tensor[]",
     key=lambda x, *rest: (signature(x), rest),
+    likeness=_likeness,
     check=_check,
     prepare=_prepare,
     reference=_reference,

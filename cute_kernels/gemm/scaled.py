@@ -130,6 +130,7 @@ op = define_op(
         arguments[7:],
     ),
     likeness=launch.likeness,
+    out_likeness=launch.rows_likeness,
     check=_check,
     prepare=_prepare,
     reference=_reference,

@@ -23,22 +23,24 @@ def check_tensors(**arguments: object) -> None:
 
 def check_operands(**operands: Tensor) -> None:
     """All on one supported device, in one supported dtype."""
-    (first_name, first), *others = operands.items()
-    for name, tensor in others:
-        if tensor.device != first.device:
+    pairs = iter(operands.items())
+    first_name, first = next(pairs)
+    device, dtype = first.device, first.dtype
+    for name, tensor in pairs:
+        if tensor.device != device:
             raise ValueError(
                 f"{first_name} is on {first.device} but {name} is on {tensor.device}; "
                 "they must be on the same device"
             )
-        if tensor.dtype != first.dtype:
+        if tensor.dtype != dtype:
             raise TypeError(
                 f"{first_name} is {first.dtype} but {name} is {tensor.dtype}; "
                 "they must have the same dtype"
             )
-    supported = DTYPES["cuda"] if first.is_cuda else DTYPES.get(first.device.type)
+    supported = DTYPES.get("cuda" if first.is_cuda else "cpu" if first.is_cpu else device.type)
     if supported is None:
         raise ValueError(f"{first_name} is on {first.device}; use a CUDA or CPU tensor")
-    if first.dtype not in supported:
+    if dtype not in supported:
         raise TypeError(
             f"{first_name} is {first.dtype}; on {first.device.type} the supported dtypes are "
             + ", ".join(map(str, supported))

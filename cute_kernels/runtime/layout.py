@@ -11,6 +11,11 @@ ALIGNMENT = 16  # bytes: what TMA and cp.async ask of pointers and pitches
 MAX_SIZE = 2**31 - 2**16  # of one dimension: indices have 32 bits, and tiles reach past the end
 
 
+def rounded(length: int) -> int:
+    """What plans go by, so that near lengths share one. Tiles have multiples of 16 rows."""
+    return length + 15 & -16 if length > 16 else length
+
+
 class Layout(NamedTuple):
     """Sizes and strides in elements, in the order that `Tensor.as_strided` takes them."""
 
@@ -80,20 +85,39 @@ def _collide(dims: list[tuple[int, int]]) -> bool:
 
 def dense(shape: Sequence[int], order: Sequence[int] | None = None) -> Layout:
     """A layout without gaps. `order` lists the dimensions from outermost to innermost."""
+    return Layout(tuple(shape), dense_strides(shape, order))
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
     strides, stride = [0] * len(shape), 1
     for dim in reversed(order or range(len(shape))):
         strides[dim] = stride
-        stride = stride * max(shape[dim], 1)
-    return Layout(tuple(shape), tuple(strides))
+        if shape[dim] >= 1:
+            stride = stride * shape[dim]
+    return tuple(strides)
 
 
-def dense_like(layout: Layout) -> Layout:
-    """A layout without gaps, with the last dimension innermost and the others in the same order."""
-    shape, strides = layout
-    # A size-1 or broadcast dimension has no place in memory, so it stays where it is.
-    placed = [dim for dim in range(len(shape) - 1) if shape[dim] > 1 and strides[dim] != 0]
+def order_in_memory(shape: Sequence[int], strides: Sequence[int], count: int) -> list[int] | None:
+    """For `dense`, with the first `count` dimensions sorted by stride. None if they already are.
+
+    A size-1 or broadcast dimension has no place in memory, so it stays where it is.
+    """
+    placed: list[int] = []
+    is_sorted = True
+    for dim in range(count):
+        if shape[dim] > 1 and strides[dim] != 0:
+            if placed and strides[placed[-1]] < strides[dim]:
+                is_sorted = False
+            placed.append(dim)
+    if is_sorted:
+        return None
     by_stride = iter(sorted(placed, key=strides.__getitem__, reverse=True))
-    return dense(shape, [next(by_stride) if dim in placed else dim for dim in range(len(shape))])
+    return [next(by_stride) if dim in placed else dim for dim in range(len(shape))]
+
+
+def strides_like(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """Without gaps, with the last dimension innermost and the others in the same order."""
+    return dense_strides(shape, order_in_memory(shape, strides, len(shape) - 1))
 
 
 def padded(shape: tuple[int, ...], itemsize: int) -> Layout:

@@ -8,6 +8,7 @@ Neither keys nor plans hold a caller's tensor.
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from math import gcd
 from operator import methodcaller
 from typing import Any, NamedTuple, Protocol
 
@@ -18,9 +19,9 @@ from torch.autograd.graph import increment_version
 from cute_kernels.runtime import ahead
 from cute_kernels.runtime.checks import check_destination, check_size
 from cute_kernels.runtime.gpu import Gpu, current_gpu, plan_cache
-from cute_kernels.runtime.layout import ALIGNMENT, Layout, dense
+from cute_kernels.runtime.layout import ALIGNMENT, MAX_SIZE, Layout, dense_strides, strides_like
 from cute_kernels.runtime.overrides import DRY_RUN, OVERRIDE
-from cute_kernels.runtime.staging import check_writable, layout_of
+from cute_kernels.runtime.staging import bytes_spanned, check_writable, layout_of
 
 MAX_PLANS = 8192
 PLANS = plan_cache()
@@ -40,6 +41,11 @@ class Result(NamedTuple):
     def of(layout: Layout, dtype: torch.dtype) -> "Result":
         return Result(layout.shape, dtype, layout.strides)
 
+    @staticmethod
+    def like(tensor: Tensor) -> "Result":
+        shape = tuple(tensor.shape)
+        return Result(shape, tensor.dtype, strides_like(shape, tensor.stride()))
+
     def new(self, beside: Tensor) -> Tensor:
         if self.strides is None:
             return beside.new_empty(self.shape, dtype=self.dtype)
@@ -48,8 +54,10 @@ class Result(NamedTuple):
     @property
     def maker(self) -> Callable[[Tensor], Tensor]:
         """`new`, with no Python to run."""
-        strides = self.strides or dense(self.shape).strides
-        return methodcaller("new_empty_strided", self.shape, strides, dtype=self.dtype)
+        shape, dtype, strides = self
+        return methodcaller(
+            "new_empty_strided", shape, strides or dense_strides(shape), dtype=dtype
+        )
 
     def stand_in(self) -> Tensor:
         """Without memory. Its address, 0, is aligned like a new tensor's."""
@@ -78,6 +86,19 @@ def signature(t: Tensor) -> tuple[Any, ...]:
     return t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT, t.is_neg()
 
 
+def outline(t: Tensor, lengths: int) -> Hashable:
+    """A likeness without the first `lengths` sizes, of whose strides it has only the alignment.
+
+    It still tells whether such a size is 1, and whether a tensor is empty or near a limit.
+    """
+    if not 0 < t.numel() <= MAX_SIZE:
+        return signature(t)
+    shape, strides = tuple(t.shape), t.stride()
+    pitches = [shape[i] > 1 and gcd(strides[i], ALIGNMENT) for i in range(lengths)]
+    layout = *pitches, shape[lengths:], strides[lengths:], strides[-1:] == (1,), t.is_contiguous()
+    return layout, t.dtype, t.device, t.data_ptr() % ALIGNMENT, t.is_neg()
+
+
 def key_of(*arguments: Any) -> Hashable:
     """Serves any op, but takes three times as long as a key that is written for one."""
     return tuple([signature(x) if isinstance(x, Tensor) else x for x in arguments])
@@ -93,10 +114,10 @@ class Planned:
             fake tensors.
         prepare: `(gpu, *results, *arguments)` gives the `Launch` for tensors laid out like these.
         reference: `(*arguments)` gives the results, on the CPU.
+        likeness: `(*arguments)` gives a coarse key. Valid calls that have the same one share a
+            launch that is marked as `shared`, so it must tell an empty or oversized call apart.
         key: `(*arguments)` gives all that `check` and `prepare` read.
         constant: `(*arguments)` gives each result's value where that takes no kernel, else None.
-        likeness: `(*arguments)` gives a coarser key. Valid calls that have the same one, and the
-            same last size in their first result, share a launch that is marked as `shared`.
         out_likeness: `(out)` gives all that such a launch depends on in a caller's `out`.
         mutates: the arguments that it writes.
         in_place: an argument that may be `out` itself.
@@ -108,10 +129,10 @@ class Planned:
     check: Callable[..., Sequence[Result | None]]
     prepare: Callable[..., Launch]
     reference: Callable[..., Any]
+    likeness: Callable[..., Hashable]
     key: Callable[..., Hashable] = key_of
     constant: Callable[..., Sequence[float] | None] | None = None
-    likeness: Callable[..., Hashable] | None = None
-    out_likeness: Callable[[Tensor], Hashable] | None = None
+    out_likeness: Callable[[Tensor], Hashable] = signature
     mutates: Sequence[str] = ()
     in_place: str = ""
     returns_one: bool = True
@@ -136,15 +157,13 @@ class Planned:
         first, *others = self.check(*arguments)
         assert first is not None
         others = [None] * len(others) if first_only else others
-        like = self.likeness and self.likeness(*arguments)
-        launch = self._like_launch(
-            like and (first.shape[-1:], first_only, like), first, others, arguments
-        )
-        is_single = first_only or self.returns_one
-        if not (is_single and first.dtype == arguments[0].dtype):
+        like = first_only, self, _override(), _dry_run(), self.likeness(*arguments)
+        launch = PLANS.get(like) or self._shared_launch(like, first.stand_in(), others, arguments)
+        (shape, dtype, strides), is_single = first, first_only or self.returns_one
+        if not (is_single and dtype is arguments[0].dtype):
             makers = [x and x.maker for x in (first, *others)]
             return partial(_run_launch, launch, makers, is_single)
-        shape, strides = first.shape, first.strides or dense(first.shape).strides
+        strides = strides or dense_strides(shape)
 
         def plan_one(*arguments: Any) -> Tensor:
             out = arguments[0].new_empty_strided(shape, strides)  # a dtype would cost host time
@@ -161,10 +180,9 @@ class Planned:
         check_destination(out, arguments[0], first.shape, first.dtype)
         check_writable("out", out)
         others = [None] * len(others) if first_only else others
-        like = None
-        if self.likeness and self.out_likeness:
-            like = first_only, self.likeness(*arguments), self.out_likeness(out), None
-        launch = self._like_launch(like, out, others, arguments)
+        alike = self.likeness(*arguments), self.out_likeness(out)
+        like = first_only, self, _override(), _dry_run(), *alike
+        launch = PLANS.get(like) or self._shared_launch(like, out, others, arguments)
         overlaps, is_single = self._overlap_test(out, arguments), first_only or self.returns_one
 
         def plan(out: Tensor, *arguments: Any) -> Any:
@@ -180,27 +198,19 @@ class Planned:
 
         return plan
 
-    def _like_launch(
-        self, like: Hashable, first: Result | Tensor, others: list[Any], arguments: tuple[Any, ...]
+    def _shared_launch(
+        self, like: Hashable, first: Tensor, others: list[Any], arguments: tuple[Any, ...]
     ) -> Launch:
-        key = self, _override(), _dry_run(), like, "like"
-        launch: Any = PLANS.get(key) if like else None
-        if launch is None:
-            out = first.stand_in() if isinstance(first, Result) else first
-            launch = self._launch([out, *[x and x.stand_in() for x in others]], arguments)
-            if like and is_shared(launch):
-                _remember(key, launch)
-        return launch
+        launch = self._launch([first, *[x and x.stand_in() for x in others]], arguments)
+        return _remember(like, launch) if is_shared(launch) else launch
 
     def _overlap_test(self, out: Tensor, arguments: tuple[Any, ...]) -> Callable[..., bool]:
         """Gives whether writing such an `out` could change what is still to be read."""
-        layout = layout_of(out)
-        size, inputs = layout.span * out.itemsize, []
-        for i, (name, x) in enumerate(zip(self.names, arguments, strict=False)):
-            if isinstance(x, Tensor) and x.device == out.device:
-                may_be_out = name == self.in_place and x.dtype == out.dtype
-                may_be_out = may_be_out and layout_of(x).broadcast_to(layout.shape).same_as(layout)
-                inputs.append((i, layout_of(x).span * x.itemsize, may_be_out))
+        size, device, inputs = bytes_spanned(out), out.device, []
+        for i, x in enumerate(arguments):
+            if x is not None and isinstance(x, Tensor) and x.device == device:
+                may_be_out = self.names[i] == self.in_place and _is_laid_out_as(x, out)
+                inputs.append((i, bytes_spanned(x), may_be_out))
 
         def overlaps(out: Tensor, arguments: tuple[Any, ...]) -> bool:
             start = out.data_ptr()
@@ -239,6 +249,11 @@ class Planned:
         ):
             if result is not None:
                 result.copy_(values)
+
+
+def _is_laid_out_as(x: Tensor, out: Tensor) -> bool:
+    layout = layout_of(out)
+    return x.dtype == out.dtype and layout_of(x).broadcast_to(layout.shape).same_as(layout)
 
 
 def _run_launch(launch: Launch, makers: list[Any], is_single: bool, *arguments: Any) -> Any:

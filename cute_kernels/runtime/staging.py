@@ -1,6 +1,7 @@
 """Whether a kernel can address a caller's tensor, and the prepared copy for one that it cannot."""
 
 from dataclasses import dataclass
+from math import gcd
 
 from torch import Tensor
 
@@ -17,7 +18,16 @@ def has_usable_pointer(tensor: Tensor) -> bool:
 
 
 def has_aligned_rows(tensor: Tensor) -> bool:
-    return has_usable_pointer(tensor) and layout_of(tensor).has_aligned_rows(tensor.itemsize)
+    if not has_usable_pointer(tensor):
+        return False
+    strides, itemsize = tensor.stride(), tensor.itemsize
+    if strides[-1] == 1 and gcd(*strides[:-1]) * itemsize % ALIGNMENT == 0:
+        return True
+    return layout_of(tensor).has_aligned_rows(itemsize)  # which passes over sizes of 1
+
+
+def bytes_spanned(tensor: Tensor) -> int:
+    return tensor.nbytes if tensor.is_contiguous() else layout_of(tensor).span * tensor.itemsize
 
 
 def check_writable(name: str, tensor: Tensor, in_place: bool = False) -> None:

@@ -140,8 +140,8 @@ def test_nothing_is_looked_for_where_it_cannot_help(events, monkeypatch, reason)
 def test_a_process_stops_being_cold(events, monkeypatch, jobs):
     monkeypatch.setenv("CUTE_KERNELS_JOBS", jobs)
     with torch.no_grad():
-        for length in range(compiler.COLD_PLANS + 1):
-            ck.quantize(empty(8 + length, 128), torch.int8, block=(1, None))
+        for width in range(compiler.COLD_PLANS + 1):
+            ck.quantize(empty(8, 128 + 8 * width), torch.int8, block=(1, None))
     assert of(events, "load") and compiler.COLD.plans == 0
 
 

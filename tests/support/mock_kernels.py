@@ -18,7 +18,6 @@ from cute_kernels.attention.kernels.config import AppendKernel, MergeKernel, Rot
 from cute_kernels.attention.kernels.params import COMMON, Options, Window
 from cute_kernels.gemm import launch as gemm_launch
 from cute_kernels.gemm import operands, quantize
-from cute_kernels.gemm.blocks.sizes import typical
 from cute_kernels.gemm.heuristics import search
 from cute_kernels.gemm.heuristics.problem import GemmProblem
 from cute_kernels.gemm.kernels.config import ActivationKernel
@@ -26,6 +25,7 @@ from cute_kernels.reference.gemm import ACTIVATIONS
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.autograd import gradients_of
 from cute_kernels.runtime.gpu import TARGETS
+from cute_kernels.runtime.layout import rounded
 from cute_kernels.runtime.staging import layout_of
 from tests.support import mock_attention, mock_gemm, mock_kvcache
 
@@ -147,7 +147,7 @@ def _choice(call):
 
 def _gemm(call, a, b, out, aux):
     sizes = {"m": out.shape[-2], "n": out.shape[-1], "k": a.shape[-1]}
-    assert all(typical(size) == typical(getattr(call, name)) for name, size in sizes.items())
+    assert all(rounded(size) == rounded(getattr(call, name)) for name, size in sizes.items())
     planned, call = call, call._replace(**sizes)
     assert _choice(planned) == _choice(call)  # a launch may be shared
     more = dict(zip(mock_gemm.aux_of(call), aux or (), strict=True))

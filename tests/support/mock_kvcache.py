@@ -8,9 +8,9 @@ import torch
 
 from cute_kernels.attention.kernels.decode.config import Cache
 from cute_kernels.attention.kernels.params import COMMON, ROTARY, Options, Window
-from cute_kernels.gemm.blocks.sizes import typical
 from cute_kernels.reference.quantize import LARGEST, quantize
 from cute_kernels.reference.rotary import rotate
+from cute_kernels.runtime.layout import rounded
 from cute_kernels.runtime.plans import dtype_name
 from cute_kernels.runtime.staging import layout_of
 from tests.support import mock_attention
@@ -38,7 +38,7 @@ def kinds(values):
 
 
 def rough_shapes(*tensors):
-    return [(x.shape[0], typical(x.shape[1]), *x.shape[2:]) for x in tensors]
+    return [(x.shape[0], rounded(x.shape[1]), *x.shape[2:]) for x in tensors]
 
 
 def describe(q, k, v, cache, options):

@@ -14,7 +14,7 @@ from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import exports_onnx, is_plain, subclass_rule
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.op import define_op
-from cute_kernels.runtime.plans import Launch, Result, dtype_name, signature
+from cute_kernels.runtime.plans import Launch, Result, dtype_name, outline, shared, signature
 from cute_kernels.runtime.staging import has_aligned_rows
 
 _FLAG_DTYPES = {1: torch.uint8, 4: torch.int32, 8: torch.int64}
@@ -110,7 +110,12 @@ def _prepare_pack(gpu: Gpu, bits: Tensor, cells: Tensor, mask: Tensor) -> Launch
     flags = as_flags(mask)
     vectors = int(has_aligned_rows(flags) and flags.itemsize == 1)
     kernel = compiler.load(PackKernel(dtype_name(flags.dtype), gpu.arch), gpu.target)
-    return lambda bits, cells, mask: kernel(as_flags(mask), bits, cells, vectors)
+
+    def launch(bits: Tensor, cells: Tensor, mask: Tensor) -> None:
+        kernel(as_flags(mask), bits, cells, vectors)
+
+    # The rows of a copy are aligned by their length.
+    return shared(launch, when=flags.data_ptr() == mask.data_ptr())
 
 
 def _check_transpose(bits: Tensor, cells: Tensor, cols: int) -> list[Result]:
@@ -120,13 +125,16 @@ def _check_transpose(bits: Tensor, cells: Tensor, cols: int) -> list[Result]:
 
 def _prepare_transpose(gpu: Gpu, *values: Tensor) -> Launch:
     kernel = compiler.load(TransposeKernel(gpu.arch), gpu.target)
-    return lambda transposed, bits, cells, cols: kernel(bits.contiguous(), cells, transposed)
+    return shared(
+        lambda transposed, bits, cells, cols: kernel(bits.contiguous(), cells, transposed)
+    )
 
 
 pack_mask = define_op(
     "pack_mask",
     "(Tensor mask) -> (Tensor, Tensor)",
     key=signature,
+    likeness=lambda mask: outline(mask, 4),
     check=_check_pack,
     prepare=_prepare_pack,
     reference=lambda mask: (
@@ -138,6 +146,7 @@ transpose_mask = define_op(
     "transpose_mask",
     "(Tensor bits, Tensor cells, SymInt cols) -> Tensor",
     key=lambda bits, cells, cols: (signature(bits), signature(cells), cols),
+    likeness=lambda bits, cells, cols: (outline(bits, 4), outline(cells, 4), cols > 0),
     check=_check_transpose,
     prepare=_prepare_transpose,
     reference=lambda bits, cells, cols: reference.pack_bits(reference.unpack_bits(bits, cols).mT),

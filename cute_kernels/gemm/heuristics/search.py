@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from cute_kernels.gemm.blocks.sizes import ceil_div, typical
+from cute_kernels.gemm.blocks.sizes import ceil_div
 from cute_kernels.gemm.heuristics import cost, tiles
 from cute_kernels.gemm.heuristics.cost import Ways, maximum, minimum
 from cute_kernels.gemm.heuristics.problem import GemmProblem
@@ -24,6 +24,7 @@ from cute_kernels.gemm.kernels.config import (
     LaunchShape,
 )
 from cute_kernels.runtime.gpu import Gpu
+from cute_kernels.runtime.layout import rounded
 
 MAX_PARTS = 32
 CLUSTERS = {80: [(1, 1)], 90: [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)]}
@@ -46,9 +47,9 @@ class Candidate:
 
 
 def choose(gpu: Gpu, problem: GemmProblem) -> Candidate:
-    """The first of `ranked` for the largest sizes of the class, fitted to the `typical` ones."""
+    """The first of `ranked` for the largest sizes of the class, fitted to the `rounded` ones."""
     kernel, way = _best(gpu, problem.largest(_size_class))
-    problem = problem._replace(m=typical(problem.m), n=typical(problem.n), k=typical(problem.k))
+    problem = problem._replace(m=rounded(problem.m), n=rounded(problem.n), k=rounded(problem.k))
     seen = problem.transposed if kernel.swapped else problem
     return _candidate(gpu, seen, kernel, _split(gpu, seen, way))
 

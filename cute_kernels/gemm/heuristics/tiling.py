@@ -11,7 +11,7 @@ from typing import NamedTuple
 from cute_kernels.gemm.blocks.quantize import config
 from cute_kernels.gemm.blocks.quantize.config import PIECE, thread_group_size
 from cute_kernels.gemm.blocks.sizes import BLOCK
-from cute_kernels.runtime.layout import ALIGNMENT, MAX_SIZE, Layout, dense
+from cute_kernels.runtime.layout import ALIGNMENT, MAX_SIZE, Layout, dense, order_in_memory
 
 Block = Sequence[int | None]
 
@@ -45,10 +45,7 @@ _UNIT = Dim(1, 1, (0, 0, 0))
 def result_layouts(x: Layout, block: Block) -> tuple[Layout, Layout]:
     """Of the values and the scale: without gaps, and with x's dimensions in the same order."""
     shape, strides = x
-    # A size-1 or broadcast dimension has no place in memory, so it stays where it is.
-    placed = [dim for dim in range(len(shape)) if shape[dim] > 1 and strides[dim] != 0]
-    by_stride = iter(sorted(placed, key=strides.__getitem__, reverse=True))
-    order = [next(by_stride) if dim in placed else dim for dim in range(len(shape))]
+    order = order_in_memory(shape, strides, len(shape))
     counts = list(map(_count, shape, _extents(len(shape), block)))
     return dense(shape, order), dense(counts, order)
 

@@ -8,13 +8,13 @@ from torch import Tensor
 from cute_kernels import reference
 from cute_kernels.gemm import launch
 from cute_kernels.gemm.activation import activate
-from cute_kernels.gemm.checks import check_linear, result_shape
+from cute_kernels.gemm.checks import check_linear, linear_shape
 from cute_kernels.gemm.int4.weight import Int4Weight, check_words, dequantize
 from cute_kernels.gemm.kernels.config import GATES
 from cute_kernels.runtime.dispatch import autocast, is_plain
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.op import define_op
-from cute_kernels.runtime.plans import Launch, Result, signature
+from cute_kernels.runtime.plans import Launch, Result, is_shared, shared, signature
 
 
 def int4_linear(x: Tensor, weight: Int4Weight, bias: Tensor | None, activation: str) -> Tensor:
@@ -33,9 +33,8 @@ def _check(
 ) -> list[Result]:
     """As for a float weight of that shape."""
     check_words("weight.words", words, n, k, group_size)
-    weight = words.new_empty((), dtype=x.dtype).expand(n, k)
-    check_linear(x, weight, activation)
-    return [Result(result_shape(x, weight.t(), None, bias, activation), x.dtype)]
+    check_linear(x, words.new_empty_strided((n, k), (0, 0), dtype=x.dtype), activation)
+    return [Result(linear_shape(x, (n, k), bias, activation), x.dtype)]
 
 
 def _prepare(gpu: Gpu, *values: Any) -> Launch:
@@ -51,10 +50,10 @@ def _prepare(gpu: Gpu, *values: Any) -> Launch:
     multiply = launch.prepare(product._replace(activation=""), arguments | {"out": wide.stand_in()})
 
     def launch_gated(out: Tensor, *values: Any) -> None:
-        multiply(both := wide.new(out), *values)
+        multiply(both := out.new_empty((*out.shape[:-1], n)), *values)
         activate.run_into(out, both, activation)
 
-    return launch_gated
+    return shared(launch_gated, when=is_shared(multiply))
 
 
 def _reference(x: Tensor, words: Tensor, bias: Any, *rest: Any) -> Tensor:
@@ -68,7 +67,7 @@ op = define_op(
     "(Tensor x, Tensor words, Tensor? bias, SymInt n, SymInt k, SymInt group_size, str activation)"
     " -> Tensor",
     key=_key,
-    likeness=launch.likeness,
+    likeness=launch.linear_likeness,
     check=_check,
     prepare=_prepare,
     reference=_reference,
