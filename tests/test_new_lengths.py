@@ -54,7 +54,7 @@ def matmul(n, new):
 
 def quantize(n, new):
     results = [*ck.quantize(new(2, n, 64), torch.int8, block=(1, None), symmetric=False)]
-    for block in (1, 128), (128, 1), (128, 128):
+    for block in (1, 128), (128, 1), (128, 128), (None, 1), (None, None):
         values, scale, _ = ck.quantize(new(n, 256), E4M3, block=block)
         results += values.view(torch.uint8), scale
     return results
@@ -71,9 +71,14 @@ def scaled(n, new):
     return [ck.scaled_matmul(a, b.T, scale, new(1).float()[0])]
 
 
+def zero_points(n, new):
+    a, b, zero = [(9 * new(*shape)).to(torch.int8) for shape in ((n, 128), (64, 128), (1, 64))]
+    return [ck.scaled_matmul(a, b.T, new(n, 1).float(), None, zero_b=zero)]
+
+
 def grouped(n, new):
     a = new(n, 64)
-    offs = torch.tensor([5, n], dtype=torch.int32, device=a.device)
+    offs = torch.tensor([5, n], device=a.device)
     return trained(lambda a, b: ck.grouped_matmul(a, b, offs), a, new(2, 64, 32))
 
 
@@ -141,12 +146,12 @@ def columns(n, new):
 def copies(n, new):
     shifted = new(1 + n * 64)[1:].view(n, 64)
     mask = ck.prepare_mask((new(8, 2048) > 0).short()[:, :n])
-    whole = ck.quantize(shifted, torch.int8, block=(None, None))[:2]
+    whole = ck.quantize(new(n, 128)[:, :64], torch.int8, block=(None, None))[:2]
     return ck.linear(new(n, 36), new(72, 36)), ck.linear(shifted, new(72, 64)), mask.cells, *whole
 
 
-SHARING = [linear, gated, int4, matmul, quantize, passes, scaled, grouped, padded_attention]
-SHARING += [masked_attention, varlen, decode, step, max_logits, merge, packing]
+SHARING = [linear, gated, int4, matmul, quantize, passes, scaled, zero_points, grouped]
+SHARING += [padded_attention, masked_attention, varlen, decode, step, max_logits, merge, packing]
 CALLS = pytest.mark.parametrize("call", [*SHARING, columns, copies])
 
 

@@ -20,7 +20,7 @@ from cute_kernels.attention.kernels.config import (
 )
 from cute_kernels.attention.kernels.params import PLAIN, Features, Options
 from cute_kernels.attention.options import SCHEMA, default_scale, key_of, likeness_of
-from cute_kernels.attention.repack import for_kernels, roughly, staged, stand_ins
+from cute_kernels.attention.repack import dense_result, for_kernels, roughly, staged, stand_ins
 from cute_kernels.gemm.blocks.sizes import ceil_div, round_up
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.autograd import no_second_derivative
@@ -57,12 +57,12 @@ def _likeness(*arguments: Any, heads_first: bool = False) -> Hashable:
     return *[roughly(x, heads_first) for x in arguments[:5]], choices, likeness_of(*arguments[8:])
 
 
-def _check(*arguments: Any) -> list[Result | None]:
+def _check(*arguments: Any, heads_first: bool = False) -> list[Result | None]:
     """The gradients of q, k and v, and of the bias and the sinks or None."""
     wants_dbias, options = arguments[7], Options(*arguments[8:])
     others = options.bias if wants_dbias else None, options.sinks
     return [
-        *map(Result.like, arguments[:3]),
+        *[dense_result(tuple(x.shape), x, heads_first) for x in arguments[:3]],
         *[None if x is None else Result(tuple(x.shape), x.dtype) for x in others],
     ]
 

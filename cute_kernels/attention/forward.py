@@ -19,6 +19,7 @@ from cute_kernels.attention.kernels.decode.config import Cache
 from cute_kernels.attention.kernels.params import COMMON, Options
 from cute_kernels.attention.options import SCHEMA, check_scale, default_scale, key_of, likeness_of
 from cute_kernels.attention.repack import (
+    dense_result,
     for_kernels,
     roughly,
     staged,
@@ -30,7 +31,7 @@ from cute_kernels.runtime import compiler, overrides
 from cute_kernels.runtime.autograd import is_zero
 from cute_kernels.runtime.checks import check_operands
 from cute_kernels.runtime.gpu import Gpu
-from cute_kernels.runtime.layout import rounded, strides_like
+from cute_kernels.runtime.layout import rounded
 from cute_kernels.runtime.op import define_op
 from cute_kernels.runtime.plans import Launch, Result, dtype_name, shared, signature
 from cute_kernels.runtime.staging import has_aligned_rows
@@ -84,12 +85,11 @@ def _shape_problem(q: Any, k: Any, v: Any, heads_at: int) -> str | None:
     return None
 
 
-def results_of(q: Tensor, v: Tensor) -> list[Result]:
+def results_of(q: Tensor, v: Tensor, heads_first: bool = False) -> list[Result]:
     """The output, with batch, seq and heads in q's order in memory, and the LSE."""
-    batch, q_len, heads, _ = q.shape
-    shape = batch, q_len, heads, v.shape[3]
-    out = Result(shape, q.dtype, strides_like(shape, q.stride()))
-    return [out, Result((batch, heads, q_len), torch.float32)]
+    batch, x, y, _ = q.shape
+    lse = Result((batch, x, y) if heads_first else (batch, y, x), torch.float32)
+    return [dense_result((batch, x, y, v.shape[3]), q, heads_first), lse]
 
 
 def _key(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> Hashable:
@@ -101,10 +101,12 @@ def _likeness(q: Tensor, k: Tensor, v: Tensor, *fields: Any, heads_first: bool =
     return tensors, likeness_of(*fields)
 
 
-def _check(q: Tensor, k: Tensor, v: Tensor, mask: str, scale: Any, *rest: Any) -> list[Result]:
-    check_qkv(q, k, v)
-    check_scale(scale)
-    return results_of(q, v)
+def _check(
+    q: Tensor, k: Tensor, v: Tensor, *fields: Any, heads_first: bool = False
+) -> list[Result]:
+    check_qkv(q, k, v, heads_first)
+    check_scale(fields[1])
+    return results_of(q, v, heads_first)
 
 
 def _constant(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> tuple[float, float] | None:

@@ -17,7 +17,7 @@ from cute_kernels.attention.options import common
 from cute_kernels.runtime.checks import as_float
 from cute_kernels.runtime.dispatch import autocast, is_observed
 from cute_kernels.runtime.op import Op, eager_function
-from cute_kernels.runtime.plans import Planned, Result
+from cute_kernels.runtime.plans import Planned
 from cute_kernels.runtime.torch_internals import (
     is_any_autocast_enabled,
     is_forward_ad_active,
@@ -106,22 +106,12 @@ def _swapped(values: Sequence[Any], count: int) -> Any:
     return *[x.transpose(1, 2) for x in values[:count]], *values[count:]
 
 
-def _swapped_result(result: Any) -> Result:
-    (batch, x, y, dim), strides = result.shape, result.strides
-    return Result((batch, y, x, dim), result.dtype, (strides[0], *strides[2:0:-1], strides[3]))
-
-
 def _twin(op: Op, inputs: int, outputs: int) -> Planned:
     """Of an op whose first `inputs` and `outputs` have the two dimensions."""
     constant = cast(Any, op.constant)
-
-    def check(*arguments: Any) -> list[Any]:
-        results = op.check(*_swapped(arguments, inputs))
-        return [*map(_swapped_result, results[:outputs]), *results[outputs:]]
-
     return Planned(
         op.names,
-        check,
+        partial(op.check, heads_first=True),
         partial(op.prepare, heads_first=True),
         lambda *arguments: _swapped(op.reference(*_swapped(arguments, inputs)), outputs),
         partial(op.likeness, heads_first=True),

@@ -66,10 +66,9 @@ def is_latent(k_cache: Tensor, v_cache: Tensor) -> bool:
     """Whether the values are the keys' leading columns, in the same memory."""
     if k_cache.ndim != 4 or k_cache.untyped_storage() is not v_cache.untyped_storage():
         return False
-    leading = layout_of(k_cache[..., : v_cache.shape[-1]])
-    return k_cache.storage_offset() == v_cache.storage_offset() and leading.same_as(
-        layout_of(v_cache)
-    )
+    if k_cache.storage_offset() != v_cache.storage_offset():
+        return False
+    return layout_of(k_cache[..., : v_cache.shape[-1]]).same_as(layout_of(v_cache))
 
 
 def are_shared(of_keys: Tensor | None, of_values: Tensor | None) -> bool:

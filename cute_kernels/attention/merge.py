@@ -135,6 +135,10 @@ def _check(*stacks: Tensor) -> list[Result]:
     return [out, Result(tuple(lses.shape)[1:], lses.dtype)]
 
 
+def _dense_like(x: Tensor) -> Result:
+    return Result(tuple(x.shape), x.dtype, strides_like(x.shape, x.stride()))
+
+
 def _load(gpu: Gpu, outs: Sequence[Tensor], *dout: Tensor) -> Any:
     whole = outs[0].shape[-1] * outs[0].itemsize % ALIGNMENT == 0
     vectors = whole and all(map(has_aligned_rows, (*outs, *dout)))
@@ -189,7 +193,7 @@ backward_op = define_op(
     "merge_attention_backward",
     "(Tensor[] stacks, Tensor dout, Tensor dlse) -> Tensor[]",
     likeness=_likeness,
-    check=lambda *inputs: [Result.like(x) for x in inputs[:-2]],
+    check=lambda *inputs: [_dense_like(x) for x in inputs[:-2]],
     prepare=_prepare_backward,
     reference=lambda *inputs: gradients_of(_reference, inputs[:-2], inputs[-2:]),
     backward=no_second_derivative("merge_attention"),

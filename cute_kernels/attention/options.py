@@ -218,7 +218,8 @@ def check_broadcast(name: str, shape: Sequence[int], meaning: str, full: Sequenc
 def check_kind(
     name: str, tensor: Any, q: Tensor, dtypes: Sequence[torch.dtype], hint: str = ""
 ) -> None:
-    check_tensors(**{name: tensor})
+    if not isinstance(tensor, Tensor):
+        check_tensors(**{name: tensor})
     if tensor.dtype not in dtypes:
         names = ", ".join(map(str, dtypes))
         raise TypeError(f"{name} is {tensor.dtype}; it must be one of {names}{hint}")

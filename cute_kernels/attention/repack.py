@@ -5,22 +5,33 @@ with zeros: such columns add nothing to a product, and their results are dropped
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cute_kernels.attention.kernels.params import Options
-from cute_kernels.runtime.layout import rounded
-from cute_kernels.runtime.plans import Launch
+from cute_kernels.runtime.layout import rounded, strides_like
+from cute_kernels.runtime.plans import Launch, Result
 from cute_kernels.runtime.staging import has_aligned_rows
 
 DIM_STEP = 8
+_swapped = itemgetter(0, 2, 1, 3)
 
 
 def kernel_shape(tensor: Tensor) -> tuple[int, ...]:
     *rows, dim = tensor.shape
     return *rows, max(dim + -dim % DIM_STEP, DIM_STEP)
+
+
+def dense_result(shape: tuple[int, ...], like: Tensor, heads_first: bool) -> Result:
+    """With `like`'s order in memory. Dimensions that have none are placed as with seq first."""
+    if not heads_first:
+        return Result(shape, like.dtype, strides_like(shape, like.stride()))
+    return Result(
+        shape, like.dtype, _swapped(strides_like(_swapped(shape), _swapped(like.stride())))
+    )
 
 
 def stand_ins(q: Tensor, k: Tensor, v: Tensor, heads_first: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 from itertools import product, zip_longest
 from math import prod
+from operator import contains
 from typing import Any
 
 import torch
@@ -135,7 +136,7 @@ def _check_addend(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
 
 
 def check_pair(a: Tensor, b: Tensor) -> None:
-    if a.device.type not in ("cuda", "cpu", "meta"):
+    if not (a.is_cuda or a.is_cpu or a.is_meta):
         raise ValueError(f"a is on {a.device}; use a CUDA or CPU tensor")
     check_devices(a, b=b)
     if b.dtype in (*_FP8, torch.int8) and a.is_floating_point() and a.itemsize > 1:
@@ -156,9 +157,9 @@ def check_out_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
 def check_factors(**inputs: Any) -> None:
     """Takes `a`, `b`, and any of their scales and zero points."""
     for name in FACTORS:
-        if inputs.get(name) is not None:
-            factor, operand = inputs[name], inputs[name[-1]]
-            if factor.ndim or not factor.is_cpu:
+        if (factor := inputs.get(name)) is not None:
+            operand = inputs[name[-1]]
+            if factor.device != operand.device and (factor.ndim or not factor.is_cpu):
                 check_devices(operand, **{name: factor})
             _check_dtype(name, factor, operand, inputs["a"].dtype == torch.int8)
             _check_shape(name, tuple(factor.shape), tuple(operand.shape))
@@ -184,8 +185,7 @@ def _check_shape(name: str, shape: tuple[int, ...], operand: tuple[int, ...]) ->
     if not shape:
         return
     allowed = [(size, 1, (size + BLOCK - 1) // BLOCK) for size in operand]
-    fits = (own in sizes for own, sizes in zip(shape, allowed, strict=True))
-    if not (len(shape) == len(operand) and all(fits)):
+    if len(shape) != len(operand) or not all(map(contains, allowed, shape)):
         matrices = sorted(set(product(*([int(n) for n in sizes] for sizes in allowed[-2:]))))
         shapes = ", ".join(str((*operand[:-2], *matrix)) for matrix in matrices)
         batches = f", where a batch size may also be 1 or its blocks of {BLOCK}"

@@ -198,7 +198,7 @@ op: Op = define_op(
     "(Tensor a, Tensor b, Tensor? offs, Tensor? scale_a, Tensor? scale_b, Tensor? bias, "
     "ScalarType? out_dtype) -> Tensor",
     key=lambda *arguments: (*[x is not None and signature(x) for x in arguments[:6]], arguments[6]),
-    likeness=launch.likeness,
+    likeness=lambda *arguments: (launch.likeness(*arguments[:6]), arguments[6]),
     check=_check,
     constant=_constant,
     prepare=_prepare,

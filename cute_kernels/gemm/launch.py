@@ -32,7 +32,7 @@ from cute_kernels.gemm.views import Operand, factor_of, operands_of, to_views
 from cute_kernels.runtime import compiler, overrides
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.layout import ALIGNMENT, Layout, dense, padded, rounded
-from cute_kernels.runtime.plans import Launch, Result, dtype_name, shared, signature
+from cute_kernels.runtime.plans import Launch, Result, dtype_name, is_shared, shared, signature
 from cute_kernels.runtime.staging import Repack, has_usable_pointer, layout_of
 
 Step = Callable[[Any], Any]  # from an argument of the call towards one of the kernel
@@ -69,28 +69,26 @@ def prepare(product: Product, arguments: Arguments) -> Launch:
     if arguments.get("bias") is not None and b.ndim == 1 < a.ndim:  # a bias lies along b's columns
         return after(lambda xs: xs | {"a": xs["b"], "b": xs["a"].mT}, product, arguments)
     if names := operands.unconverted(arguments):
-        return after(partial(operands.converted, names), product, arguments)
+        return _after_converting(names, product, arguments)
     if 1 in (a.itemsize, b.itemsize) and not _is_fused(product, arguments):
         return after(operands.dequantized, product, arguments)
     return _prepare_views(product, arguments)
 
 
-def likeness(a: Tensor, b: Tensor, *rest: Any) -> Hashable:
-    """For an op that starts with its operands. A matrix's lines count by their `rounded` number."""
-    others, ranks = [], [b.ndim]
-    for x in rest:
-        if x is not None and isinstance(x, Tensor):
-            ranks.append(x.ndim + 1)
-            x = _matrix_likeness(x)
-        others.append(tuple(x) if type(x) is list else x)
-    if max(ranks) <= 2:
+def likeness(a: Tensor, b: Tensor, *others: Tensor | None) -> Hashable:
+    """Of a product's tensors. A matrix's lines count by their `rounded` number."""
+    found, folds = [], b.ndim <= 2
+    for x in others:
+        found.append(x is not None and _matrix_likeness(x))
+        folds = folds and (x is None or x.ndim < 2)
+    if folds:
         left = rows_likeness(a)
     elif a.ndim > 2 and a.is_contiguous() and _has_own_batches(b, a):
         *batch, rows, depth = a.shape
         left = *batch, rounded(rows), depth, *signature(a)[2:]
     else:
         left = _matrix_likeness(a)
-    return left, _matrix_likeness(b), b.shape[-1], *others
+    return left, _matrix_likeness(b), b.shape[-1], *found
 
 
 def linear_likeness(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Hashable) -> Hashable:
@@ -111,14 +109,14 @@ def _has_own_batches(b: Tensor, a: Tensor) -> bool:
 
 
 def _matrix_likeness(x: Tensor) -> Hashable:
-    shape, strides, *rest = signature(x)
-    if len(shape) == 2:
-        rows, cols = shape
-        if strides[1] == 1 or cols == 1:
-            shape = rounded(rows), cols
-        elif strides[0] == 1:
-            shape = rows, rounded(cols)
-    return shape, strides, *rest
+    found = signature(x)
+    if len(found[0]) == 2:
+        (rows, cols), (row_step, col_step) = found[:2]
+        if col_step == 1 or cols == 1:
+            return rounded(rows), cols, found[1:]
+        if row_step == 1:
+            return rows, rounded(cols), found[1:]
+    return found
 
 
 def after(change: Callable[[Arguments], Arguments], product: Product, like: Arguments) -> Launch:
@@ -132,6 +130,17 @@ def after(change: Callable[[Arguments], Arguments], product: Product, like: Argu
         inner(*arguments.values())
 
     return launch
+
+
+def _after_converting(factors: list[str], product: Product, like: Arguments) -> Launch:
+    """Unlike operands, factors are small enough to convert for the plan too."""
+    names, inner = tuple(like), prepare(product, operands.converted(factors, like))
+
+    def launch(*values: Any) -> None:
+        inner(*operands.converted(factors, dict(zip(names, values, strict=True))).values())
+
+    # The copy of any other factor has strides that follow from its length.
+    return shared(launch, is_shared(inner) and all(like[x].is_contiguous() for x in factors))
 
 
 def _is_fused(product: Product, arguments: Arguments) -> bool:
@@ -221,7 +230,11 @@ def _steps(product: Product, name: str, given: Arguments, fitted: Fitted) -> lis
     if name == "bias":
         return _bias_steps(given[name], fitted["b"][1].shape[-1], bool(product.groups))
     if name.startswith("sums"):
-        return [partial(operands.sums_along_k, name[-1], fitted[name[-1]][1])]
+        return [_AnyLength(operands.sums_along_k, name[-1])]
+    if name == "offs":
+        offs = given[name]
+        needed = {"int": offs.dtype != torch.int32, "resolve_neg": offs.is_neg()}
+        return [_any_length(method) for method, is_needed in needed.items() if is_needed]
     if name == "b" and product.group_size:
         fits = given[name].is_contiguous() and has_usable_pointer(given[name])
         return [] if fits else [lambda words: words.new_empty(words.shape).copy_(words)]

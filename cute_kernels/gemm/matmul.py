@@ -113,7 +113,8 @@ def _key(
 def _likeness(
     a: Tensor, b: Tensor, c: Any, bias: Any, activation: str, alpha: float, beta: float, *rest: Any
 ) -> Hashable:
-    return launch.likeness(a, b, c, bias, activation, alpha == 1, beta == 0, *rest)
+    result = rest[0], len(rest) > 1 and rest[1] and tuple(rest[1])
+    return launch.likeness(a, b, c, bias), activation, alpha == 1, beta == 0, result
 
 
 def _check(

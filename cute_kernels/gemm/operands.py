@@ -12,7 +12,7 @@ from cute_kernels.gemm.kernels.config import FACTORS, SUM_BYTES, DequantizeKerne
 from cute_kernels.reference.quantize import dequantized as reference_values
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import Gpu
-from cute_kernels.runtime.layout import Layout, dense
+from cute_kernels.runtime.layout import dense
 from cute_kernels.runtime.plans import Launch, Planned, Result, dtype_name, outline, shared
 from cute_kernels.runtime.staging import layout_of
 
@@ -35,14 +35,14 @@ def _with_operands(arguments: Arguments, a: Tensor, b: Tensor) -> Arguments:
 
 
 def unconverted(arguments: Arguments) -> list[str]:
-    """The scales, zero points and offsets that the kernel cannot read as they are."""
+    """The scales and zero points that the kernel cannot read as they are."""
     return [
         name
-        for name in (*FACTORS, "offs")
+        for name in FACTORS
         if (x := arguments.get(name)) is not None
         and (
             x.is_neg()
-            or x.dtype != _kernel_dtype(name)
+            or x.dtype != torch.float32
             or x.device != arguments["a"].device
             or _blocked_batches(name, arguments)
         )
@@ -53,13 +53,7 @@ def converted(names: Sequence[str], arguments: Arguments) -> Arguments:
     return arguments | {name: _converted(name, arguments) for name in names}
 
 
-def _kernel_dtype(name: str) -> torch.dtype:
-    return torch.int32 if name == "offs" else torch.float32
-
-
 def _blocked_batches(name: str, arguments: Arguments) -> list[int]:
-    if name not in FACTORS:
-        return []
     sizes, full = layout_of(arguments[name]).unexpanded.shape[:-2], arguments[name[-1]].shape
     return [dim for dim, size in enumerate(sizes) if size not in (1, full[dim])]
 
@@ -68,9 +62,7 @@ def _converted(name: str, arguments: Arguments) -> Tensor:
     x, a = arguments[name], arguments["a"]
     if x.device != a.device:  # a 0-d CPU tensor; unlike a copy, a fill does not wait
         return a.new_full((), x.item(), dtype=torch.float32)
-    if name in FACTORS:
-        x = x.as_strided(*layout_of(x).unexpanded)
-    x = x.to(_kernel_dtype(name)).resolve_neg()
+    x = x.as_strided(*layout_of(x).unexpanded).float().resolve_neg()
     for dim in _blocked_batches(name, arguments):
         x = x.repeat_interleave(BLOCK, dim).narrow(dim, 0, arguments[name[-1]].shape[dim])
     return x
@@ -101,12 +93,13 @@ def _batched(x: Tensor) -> Tensor:
     return x if x.ndim == 4 else x[(None,) * (4 - x.ndim)]
 
 
-def sums_along_k(side: str, view: Layout, operand: Tensor) -> Tensor:
-    """Of an operand that the kernel sees as `view`. A broadcast matrix is summed once."""
-    view = view if side == "a" else view.transposed
-    sums = row_sums.run(
-        operand.as_strided((*view.unexpanded.shape[:-2], *view.shape[-2:]), view.strides)
-    )
+def sums_along_k(side: str, operand: Tensor) -> Tensor:
+    """Of an operand as the kernel sees it. A broadcast matrix is summed once."""
+    operand = operand if side == "a" else operand.mT
+    if operand.ndim > 2:
+        batch = layout_of(operand).unexpanded.shape[:-2]
+        operand = operand.as_strided((*batch, *operand.shape[-2:]), operand.stride())
+    sums = row_sums.run(operand)
     return sums if side == "a" else sums.mT
 
 

@@ -9,13 +9,19 @@ import torch
 from torch import Tensor
 
 from cute_kernels import reference
-from cute_kernels.gemm.blocks.quantize.config import ALONE, APPLY, MEASURE, QuantizeKernel
-from cute_kernels.gemm.blocks.sizes import BLOCK
-from cute_kernels.gemm.heuristics.tiling import result_layouts, tiling
+from cute_kernels.gemm.blocks.quantize.config import (
+    ALONE,
+    APPLY,
+    LONG_ROW,
+    MEASURE,
+    PIECE,
+    QuantizeKernel,
+)
+from cute_kernels.gemm.blocks.sizes import BLOCK, ceil_div
+from cute_kernels.gemm.heuristics.tiling import Tiling, result_layouts, tiling
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.gpu import Gpu
-from cute_kernels.runtime.layout import Layout
 from cute_kernels.runtime.op import define_op
 from cute_kernels.runtime.plans import Launch, Result, dtype_name, outline, shared, signature
 from cute_kernels.runtime.staging import has_usable_pointer, layout_of
@@ -79,9 +85,11 @@ def _check_block(block: Sequence[int | None]) -> list[int | None]:
     return [None if extent is None else 1 if extent == 1 else BLOCK for extent in block]
 
 
-def _likeness(x: Tensor, *rest: Any) -> Hashable:
-    """A block of rows that covers them all takes another tile."""
-    return outline(x, x.ndim - 1), x.ndim > 1 and x.shape[-2] > BLOCK, rest
+def _likeness(x: Tensor, dtype: torch.dtype, rows: Any, *rest: Any) -> Hashable:
+    """A block of several rows may cover them all, and they may then merge into one row."""
+    size, is_tall = x.numel(), x.ndim > 1 and x.shape[-2] > BLOCK
+    sizes = rows != 1 and (is_tall, size if size <= LONG_ROW else None, size % PIECE == 0)
+    return outline(x, x.ndim - 1), sizes, dtype, rows, rest
 
 
 def _check(x: Tensor, dtype: torch.dtype, rows: Any, columns: Any, symmetric: bool) -> list[Result]:
@@ -110,32 +118,37 @@ def _prepare(gpu: Gpu, *values: Any) -> Launch:
     config = QuantizeKernel(*names, symmetric, views.tile, views.pieces, vectors, instructions)
     kernel = compiler.load(config, gpu.target)
 
-    # Where the kernel sees one matrix of x's own rows, its views need not name their number.
-    is_matrix = views.x.shape[:2] == (1, 1) and views.x.shape[3] == x.shape[-1]
-    any_length = is_matrix and rows is not None and x.is_contiguous()
-    view_x, view_values = (_viewing(view, any_length) for view in (views.x, views.values))
-    view_scale = _viewing(views.scale, any_length)
+    any_length = _any_length(x, views)
+    view_x, view_values, view_scale = any_length or [
+        methodcaller("as_strided", *view) for view in views[:3]
+    ]
+    (down, across), steps = views.spans, views.scale.strides
 
     def launch(values: Tensor, scale: Tensor, *rest: Any) -> None:
-        scales, zeros = view_scale(scale), None if symmetric else view_scale(rest[0])
-        tensors = view_x(rest[-5].detach()), view_values(values).view(torch.uint8), scales, zeros
+        x, values = view_x(rest[-5].detach()), view_values(values).view(torch.uint8)
         if views.alone:
-            return kernel(*tensors, scales, views.group_threads, ALONE)
-        bounds = scale.new_zeros(config.bounds * scale.numel())
-        bounds = bounds.as_strided(scales.shape, scales.stride())
+            scales, zeros = view_scale(scale), None if symmetric else view_scale(rest[0])
+            return kernel(x, values, scales, zeros, scales, views.group_threads, ALONE)
+        outer, inner, rows, columns = x.shape
+        tiles = outer, inner, ceil_div(rows, down), ceil_div(columns, across)
+        scales = scale.as_strided(tiles, steps)
+        zeros = None if symmetric else rest[0].as_strided(tiles, steps)
+        bounds = scale.new_zeros(config.bounds * scale.numel()).as_strided(tiles, steps)
         for step in MEASURE, APPLY:
-            kernel(*tensors, bounds, views.group_threads, step)
+            kernel(x, values, scales, zeros, bounds, views.group_threads, step)
 
-    return shared(launch, when=any_length)
+    return shared(launch, when=bool(any_length))
 
 
-def _viewing(view: Layout, any_length: bool) -> Callable[[Tensor], Tensor]:
-    if not any_length:
-        return methodcaller("as_strided", *view)
-    width = view.shape[3]
-    if width > 1 and view.strides[3] == 0:  # a long row's tiles share its scale
-        return lambda scale: scale.view(-1, 1).expand(1, 1, -1, width)
-    return methodcaller("view", 1, 1, -1, width)
+def _any_length(x: Tensor, views: Tiling) -> list[Callable[[Tensor], Tensor]]:
+    """Views that do not name the length, if the kernel sees one contiguous matrix."""
+    *batch, rows, columns = views.x.shape
+    if batch != [1, 1] or not x.is_contiguous():
+        return []
+    if columns in (1, x.shape[-1]):
+        widths = columns, columns, views.scale.unexpanded.shape[3]
+        return [methodcaller("view", 1, 1, -1, width) for width in widths]
+    return [methodcaller("view", 1, 1, 1, -1)] * 3 if rows == 1 else []
 
 
 def _through_a_copy(count: int, *values: Any) -> None:

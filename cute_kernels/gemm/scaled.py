@@ -129,7 +129,7 @@ op = define_op(
         *[x is not None and signature(x) for x in arguments[:7]],
         arguments[7:],
     ),
-    likeness=launch.likeness,
+    likeness=lambda *arguments: (launch.likeness(*arguments[:7]), arguments[7:]),
     out_likeness=launch.rows_likeness,
     check=_check,
     prepare=_prepare,

@@ -19,7 +19,7 @@ from torch.autograd.graph import increment_version
 from cute_kernels.runtime import ahead
 from cute_kernels.runtime.checks import check_destination, check_size
 from cute_kernels.runtime.gpu import Gpu, current_gpu, plan_cache
-from cute_kernels.runtime.layout import ALIGNMENT, MAX_SIZE, Layout, dense_strides, strides_like
+from cute_kernels.runtime.layout import ALIGNMENT, MAX_SIZE, Layout, dense_strides
 from cute_kernels.runtime.overrides import DRY_RUN, OVERRIDE
 from cute_kernels.runtime.staging import bytes_spanned, check_writable, layout_of
 
@@ -40,11 +40,6 @@ class Result(NamedTuple):
     @staticmethod
     def of(layout: Layout, dtype: torch.dtype) -> "Result":
         return Result(layout.shape, dtype, layout.strides)
-
-    @staticmethod
-    def like(tensor: Tensor) -> "Result":
-        shape = tuple(tensor.shape)
-        return Result(shape, tensor.dtype, strides_like(shape, tensor.stride()))
 
     def new(self, beside: Tensor) -> Tensor:
         if self.strides is None:
@@ -129,7 +124,7 @@ class Planned:
     check: Callable[..., Sequence[Result | None]]
     prepare: Callable[..., Launch]
     reference: Callable[..., Any]
-    likeness: Callable[..., Hashable]
+    likeness: Callable[..., Hashable] = key_of
     key: Callable[..., Hashable] = key_of
     constant: Callable[..., Sequence[float] | None] | None = None
     out_likeness: Callable[[Tensor], Hashable] = signature

@@ -31,6 +31,7 @@ class Tiling(NamedTuple):
     tile: str
     pieces: int
     group_threads: int
+    spans: tuple[int, int]  # the rows and columns that one element of `scale` stands for
     alone: bool  # no block has more than one tile
 
     def has_vectors(self, itemsize: int) -> bool:
@@ -75,7 +76,7 @@ def tiling(x: Layout, block: Block) -> Tiling | None:
     alone = all(dim.extent or count == 1 for dim, count in zip(dims, counts, strict=True))
     strides = zip(*(dim.strides for dim in dims), strict=True)
     x, values, scale = map(Layout, (shape, shape, counts), strides)
-    return Tiling(x, values, scale, tile, pieces, group_threads, alone)
+    return Tiling(x, values, scale, tile, pieces, group_threads, spans, alone)
 
 
 def _row_group(length: int) -> tuple[int, int]:
