@@ -23,9 +23,10 @@ from cute_kernels.attention.kernels.config import WIDE
 from cute_kernels.attention.kernels.decode.config import STATE, Cache
 from cute_kernels.attention.kernels.params import OPEN, Options
 from cute_kernels.attention.kvcache_checks import are_shared, is_latent, scaling_of
-from cute_kernels.gemm.blocks.sizes import ceil_div, round_up, typical
+from cute_kernels.gemm.blocks.sizes import ceil_div, round_up
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import Gpu
+from cute_kernels.runtime.layout import rounded
 from cute_kernels.runtime.plans import dtype_name
 
 LARGEST_PIECE = 128
@@ -65,8 +66,8 @@ def prepare_kernels(
     # Dropout draws its bits for the queries of one head, and a list is for one head's mask.
     if options.seed is not None or ("block_lists" in features and lists.mask_heads(options) > 1):
         kv_heads = heads
-    q_len, piece = typical(q_len), piece_of(k, cache)
-    keys = typical(page_size * (1 if cache.page_table is None else cache.page_table.shape[1]))
+    q_len, piece = rounded(q_len), piece_of(k, cache)
+    keys = rounded(page_size * (1 if cache.page_table is None else cache.page_table.shape[1]))
     if options.indices is not None:  # each token counts as a sequence, with scattered keys
         batch, q_len, keys, offsets, piece = batch * q_len, 1, options.indices.shape[2], None, 1
     rows, sequences = q_len * heads // kv_heads, batch if offsets is None else len(offsets) - 1

@@ -302,7 +302,7 @@ def _wide(arch: int, features: Features, latent: bool) -> Iterator[WideTile]:
     """A latent block is held through both products, so only short ones leave some in flight."""
     if arch == 90:
         hungry = features.has_any(*HUNGRY, "alibi_slopes", "segment_ids")
-        held = 64 if hungry else 192 if "max_logits" in features else 256
+        held = 0 if hungry else 128
         yield from (
             WideTile(90, 64, 32, 8, stages, latent=latent, held=held) for stages in (4, 3, 2)
         )

@@ -27,14 +27,40 @@ class Handover:
     def give(self, step: Index, values: Sequence[Any]) -> None:
         """A multiple of four."""
         self.pipeline.reserve(step)
+        self._write(step, values)
+
+    def take(self, step: Index, kind: Any, count: int) -> list[Any]:
+        values = self._read(step, kind, count)
+        cute.arch.sync_warp()
+        self.pipeline.release(step)
+        return values
+
+    def _write(self, step: Index, values: Sequence[Any]) -> None:
         for i in range(0, len(values), 4):
             ptx.store(self.address + WARP_BYTES * i, values[i : i + 4])
         cute.arch.sync_warp()
         self.pipeline.expect(step, 0)
 
-    def take(self, step: Index, kind: Any, count: int) -> list[Any]:
+    def _read(self, step: Index, kind: Any, count: int) -> list[Any]:
         self.pipeline.wait(step)
         vectors = [ptx.load(self.address + WARP_BYTES * i, kind, 4) for i in range(0, count, 4)]
-        cute.arch.sync_warp()
-        self.pipeline.release(step)
         return [value for vector in vectors for value in vector]
+
+
+@dataclass(frozen=True)
+class Relay(Handover):
+    """Back and forth: whoever takes a step gives the next, and so knows the buffer to be free.
+
+    Each direction has a barrier of its own, since a warp may come to take before the others of its
+    warpgroup have given.
+    """
+
+    @staticmethod
+    def allocate(smem: SharedMemory, buffer: Int32) -> "Relay":
+        return Relay(buffer + 16 * ptx.lane(), Pipeline.allocate(smem, 2, readers=4, writers=4))
+
+    def give(self, step: Index, values: Sequence[Any]) -> None:
+        self._write(step, values)
+
+    def take(self, step: Index, kind: Any, count: int) -> list[Any]:
+        return self._read(step, kind, count)

@@ -51,6 +51,17 @@ def band_of(window: Window, rows: Index, cols: Index, transposed: bool) -> Band:
     return Band(rows, cols, shift - window.left, shift + window.right)
 
 
+def list_place(lists: cute.Tensor, batch: Index, head: Index, tile: Index) -> Index:
+    """Where a tile's list starts, in entries. Batches and heads of size 1 broadcast."""
+    batches, heads, tiles, entries = lists.shape
+    head = minimum(batch, batches - 1) * heads + minimum(head, heads - 1)
+    return (head * tiles + tile) * entries
+
+
+def list_entry(lists: cute.Tensor, place: Index) -> Index:
+    return ptx.load(gmem.address_of(lists, (0, 0, 0, place)), Int32)[0]
+
+
 @dataclass(frozen=True)
 class BlockInfo:
     rows: SeqlenInfo
@@ -110,9 +121,7 @@ class BlockInfo:
             turned = not self.forward and tile_index.turned
             first_block = select(turned ^ self.transposed, first_block, 1 - blocks - first_block)
         else:
-            batches, heads, tiles, entries = self.lists.shape
-            head = minimum(work.batch, batches - 1) * heads + minimum(work.head, heads - 1)
-            place = (head * tiles + slot) * entries
+            place = list_place(self.lists, work.batch, work.head, slot)
             first_block, blocks = place + 1, self._entry(place)
         return work._replace(first_block=first_block, blocks=blocks)
 
@@ -143,8 +152,7 @@ class BlockInfo:
         return Block(entry & ~1, (entry & 1) != 0)
 
     def _entry(self, place: Index) -> Index:
-        address = gmem.address_of(self.lists, (0, 0, 0, place))
-        return cute.arch.make_warp_uniform(ptx.load(address, Int32)[0])
+        return cute.arch.make_warp_uniform(list_entry(self.lists, place))
 
     @cute.jit
     def mask(

@@ -93,14 +93,18 @@ class Softmax:
         self._exponentiate(scores, first=False)
         return stale
 
-    def follow(self, row_maxes: list[Float32], row_sums: list[Float32]) -> Boolean:
-        """Takes the state of a softmax that ran elsewhere. Returns as `advance` does."""
+    def differs(self, row_maxes: list[Float32]) -> Boolean:
+        """Whether the warp must `adopt` these."""
         moved = reduce(or_, [row_maxes[r] != self.row_max[r] for r in self.rows])
+        return cute.arch.vote_any_sync(moved)
+
+    def adopt(self, row_maxes: list[Float32]) -> None:
+        """Those of a softmax that went on elsewhere. The output then needs `correct`."""
         for r in self.rows:
             drop = self.row_max[r] - finite(row_maxes[r])
             self.correction[r] = ptx.exp2(drop * self.scale.exponent)
-            self.row_max[r], self.row_sum[r] = row_maxes[r], row_sums[r]
-        return cute.arch.vote_any_sync(moved)
+            self.row_max[r] = row_maxes[r]
+            self.offset[r] = finite(row_maxes[r]) * self.scale.exponent
 
     def correct(self, out: Accumulator) -> None:
         ptx.keep_branch()

@@ -125,7 +125,9 @@ class Split:
         placements = [shards.get(label, lacking) if label else Replicate() for label in self.labels]
         if all(shape[i] % self.ranks(self.axes(label)) == 0 for i, label in enumerate(labels)):
             return DTensor.from_local(local, self.mesh, placements)  # also takes symbolic sizes
-        layout: Any = dense(shape) if like is None else Layout(shape, strides_like(shape, like.stride()))
+        layout: Any = (
+            dense(shape) if like is None else Layout(shape, strides_like(shape, like.stride()))
+        )
         return DTensor.from_local(
             local, self.mesh, placements, shape=layout.shape, stride=layout.strides
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
-from cutlass import Constexpr, const_expr, cute
+from cutlass import Constexpr, cute
 
 from cute_kernels.attention.kernels.block_info import diagonal
 from cute_kernels.attention.kernels.chunk.config import ChunkKernel
@@ -66,6 +66,10 @@ class Params:
             query = self._query(item, first + remainder(ptx.lane(), run))
             query.copy_block(self.q, tile.rows(first, run), 32, when=True)
 
+    def fetch_queries_to_l2(self, item: Item, when: Flag) -> None:
+        for first in range(0, self.config.tile.queries, 32):
+            self._query(item, first + ptx.lane()).fetch_to_l2(self.q, when)
+
     def _query(self, item: Item, row: Index) -> Token:
         place, exists = self.results.place(item, row)
         if self.q_valid is not None:
@@ -104,7 +108,9 @@ class Params:
 
     def apply_mods_and_mask(self, scores: Accumulator, item: Item, block: Index) -> None:
         """From Q·Kᵀ to what the softmax takes."""
-        self._mask(scores, item, self._apply_mods(scores, item, block), None)
+        self._mask(
+            scores, item, self._apply_mods(scores, item, block), self._is_partial(item, block)
+        )
 
     def _apply_mods(self, scores: Accumulator, item: Item, block: Index) -> Coords:
         group, shift = self.tiles.group, diagonal(self.tiles.window, item.q_len, item.k_len)
@@ -121,15 +127,12 @@ class Params:
             hide(weights, self.dropout.kept(coords), 0.0)
 
     @cute.jit
-    def _mask(self, scores: Accumulator, item: Item, coords: Coords, partial: Any) -> None:
-        """`partial` is None unless a list tells."""
+    def _mask(self, scores: Accumulator, item: Item, coords: Coords, partial: Flag) -> None:
         band, (top, tokens) = (
             self.tiles.band(item.q_len, item.k_len),
             self.tiles.tokens(item.first_row, item.q_len),
         )
         covered = band.covers(top, tokens, coords.first_col, self.config.tile.keys)
-        if const_expr(partial is None):
-            partial = self._is_partial(item, coords.first_col)
         if (covered ^ True) | partial:
             ptx.keep_branch()
             self._hide(scores, item, replace(coords, first_row=ptx.here(coords.first_row)))

@@ -6,11 +6,11 @@ thus share one, and so the masks must be the same in those heads.
 
 from dataclasses import dataclass
 
-from cutlass import Int32, cute
+from cutlass import cute
 
+from cute_kernels.attention.kernels.block_info import list_entry, list_place
 from cute_kernels.attention.kernels.chunk.common import Params
 from cute_kernels.attention.kernels.chunk.tiles import Item, Record, Tiles, part_of
-from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Index, minimum
 from cute_kernels.gemm.blocks.fragments import Accumulator
 
@@ -22,14 +22,9 @@ class MaskedTiles(Tiles):
     lists: cute.Tensor
 
     def item(self, record: Record, kv_head: Index) -> Item:
-        batches, heads, tiles, entries = self.lists.shape
-        head = minimum(record.batch, batches - 1) * heads + minimum(kv_head, heads - 1)
-        place = (head * tiles + self.group.divmod(record.tile)[0]) * entries
-        start, blocks = part_of(self.entry(place), record.split, record.splits)
+        place = list_place(self.lists, record.batch, kv_head, self.group.divmod(record.tile)[0])
+        start, blocks = part_of(list_entry(self.lists, place), record.split, record.splits)
         return super().item(record, kv_head)._replace(last_block=place + 1 + start, blocks=blocks)
-
-    def entry(self, place: Index) -> Index:
-        return ptx.load(gmem.address_of(self.lists, (0, 0, 0, place)), Int32)[0]
 
 
 @dataclass(frozen=True)
@@ -39,7 +34,7 @@ class MaskedParams(Params):
     tiles: MaskedTiles
 
     def block(self, item: Item, i: Index) -> Index:
-        return cute.arch.make_warp_uniform(self.tiles.entry(item.last_block + i))
+        return cute.arch.make_warp_uniform(list_entry(self.tiles.lists, item.last_block + i))
 
     def first_key(self, item: Item, i: Index) -> Index:
         """Ampere also asks for the block after the last."""

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 from cutlass import Boolean, Float32, cute
 
@@ -43,11 +44,10 @@ class PeakResults(Results):
         peak = cute.make_rmem_tensor(len(warp_tile.thread_rows), Float32)
         return PeakSoftmax(**vars(super().softmax(scale, warp_tile)), peak=peak)
 
-    def finish(self, softmax: Softmax, warp_tile: WarpTile, item: Item) -> list[Float32]:
-        """One atomic max joins a row's threads and its splits. A follower has no peaks."""
-        if isinstance(softmax, PeakSoftmax):
-            for r in softmax.rows:
-                (batch, token, head, _), exists = self.place(item, ptx.here(warp_tile.row(r)))
-                logit = softmax.peak[r] * (softmax.scale.exponent * math.log(2))
-                ptx.raise_to(gmem.address_of(self.max_logits, (batch, head, token)), logit, exists)
+    def finish(self, softmax: Any, warp_tile: WarpTile, item: Item) -> list[Float32]:
+        """One atomic max joins a row's threads and its splits."""
+        for r in softmax.rows:
+            (batch, token, head, _), exists = self.place(item, ptx.here(warp_tile.row(r)))
+            logit = softmax.peak[r] * (softmax.scale.exponent * math.log(2))
+            ptx.raise_to(gmem.address_of(self.max_logits, (batch, head, token)), logit, exists)
         return super().finish(softmax, warp_tile, item)

@@ -22,7 +22,7 @@ from cutlass import Int32, const_expr, cute
 from cute_kernels.attention.kernels.chunk.common import Params
 from cute_kernels.attention.kernels.chunk.config import Sizes
 from cute_kernels.attention.kernels.chunk.launcher import Launcher
-from cute_kernels.attention.kernels.chunk.load import Pieces, scale_keys
+from cute_kernels.attention.kernels.chunk.load import Factors, Gather, Pieces, scale_keys
 from cute_kernels.attention.kernels.chunk.tiles import Item
 from cute_kernels.attention.kernels.forward.consumer import Consumer, consume
 from cute_kernels.attention.kernels.work_queue import AHEAD, Slots
@@ -72,6 +72,11 @@ class Stages:
 
     def __getitem__(self, step: Index) -> SmemTile:
         return self.tiles.stage(self.pipeline.stage(step))
+
+    def finish(self, step: Index, gather: Gather, warp: Index, factors: Factors) -> None:
+        """What `gather` has started."""
+        gather.finish(self[step], warp, factors, self.scales_at(step))
+        self.hand_over(step)
 
     def hand_over(self, step: Index) -> None:
         """By each warp that fills, once its copies have landed. `wgmma` reads by another proxy."""
@@ -143,11 +148,11 @@ class Chunk(Launcher):
         )
 
     def allocate(self, smem: SharedMemory, k: Any, v: Any, scorers: int) -> Buffers:
-        """`scorers` are the warps that read Q and K."""
+        """`scorers` are the warps that read a block of K."""
         config, tile = self.config, self.tile
         slots = Slots.allocate(smem, 2, readers=tile.warps + 1 + sum(self.loaders))
         queue = Queue(slots, Pipeline.allocate(smem, 1, 1))
-        pipeline = Pipeline.allocate(smem, tile.q_stages, scorers)
+        pipeline = Pipeline.allocate(smem, tile.q_stages, tile.warps)
         q = Stages(smem.tile(tile.queries, config.dim, tile.q_stages), pipeline)
         return Buffers(queue, q, *self.allocate_blocks(smem, k, v, scorers))
 
@@ -220,6 +225,8 @@ class Chunk(Launcher):
     def produce_queries(self, params: Params, queue: Queue, q: Stages) -> None:
         number, item = Int32(0), queue.take(0)
         while item.blocks > 0:
+            if const_expr(self.tile.q_stages == 1):  # the consumers will be waiting for these
+                params.fetch_queries_to_l2(item, when=number > 0)
             q.pipeline.reserve(number)
             params.load_queries(q[number], item, 0, 1)
             cute.arch.cp_async_commit_group()
@@ -262,6 +269,4 @@ class Chunk(Launcher):
         gather, stages = side
         tokens = gather.tokens(warp, lambda line: params.seen_token(item, block + line))
         stages.pipeline.reserve(step)
-        factors = gather.start(stages[step], warp, tokens)
-        gather.finish(stages[step], warp, factors, stages.scales_at(step))
-        stages.hand_over(step)
+        stages.finish(step, gather, warp, gather.start(stages[step], warp, tokens))
