@@ -9,9 +9,10 @@ import torch
 
 import cute_kernels as ck
 from benchmarks.holder import holding
+from cute_kernels.attention import heuristics
 from cute_kernels.gemm.heuristics import search
 from cute_kernels.runtime import plans
-from tests.support import option_harness
+from tests.support import kvcache_harness, option_harness
 from tests.support.harness import (
     AttentionCase,
     MatmulCase,
@@ -134,6 +135,16 @@ def test_attention_on_packed_sequences(device, few_sms):
     option_harness.check_cases(device, case)
 
 
+@pytest.mark.parametrize("cache_dtype", [None, E4M3])
+def test_short_decodes_with_spare_workers(device, monkeypatch, cache_dtype):
+    monkeypatch.setattr(heuristics, "SPARED_BYTES", 0)
+    plans.PLANS.clear()
+    case = kvcache_harness.Case(cache_dtype=cache_dtype)
+    kvcache_harness.check_cases(device, case, case.having(lengths=(5,)), case.having(added=1))
+    kvcache_harness.check_cases(device, case.having(lengths=(300,) * 64, kv_heads=8))
+    plans.PLANS.clear()
+
+
 def calls(device):
     """Each takes several rounds on any GPU, and repeats bit for bit."""
     a, q = normal(6000, 4096, device=device), normal(4, 4096, 16, 128, device=device)
@@ -143,11 +154,14 @@ def calls(device):
         out = ck.flash_attention(leaf, q, q, causal=causal, deterministic=True)
         return torch.autograd.grad(out, leaf, q)[0]
 
+    cache = normal(8, 16384, 8, 128, device=device).to(E4M3)
+    lengths = torch.randint(16384, (8,), dtype=torch.int32, device=device)
     return [
         partial(ck.linear, a, a),
         partial(ck.linear, a[:, :256], a[:, :256]),
         partial(ck.flash_attention, q, q, q, causal=True),
         partial(ck.flash_attention, q[:, :1], q, q),
+        partial(ck.flash_attention_kvcache, q[0, :8, None], cache, cache, lengths),
         partial(gradient, True),
         partial(gradient, False),
     ]
@@ -157,7 +171,7 @@ def test_results_do_not_depend_on_which_sms_are_free(device):
     for call in calls(device):
         expected = call()
         call()  # the allocator then has all that the next call takes
-        for sms in 1, 37:
+        for sms in 1, 16, 37:
             with holding(sms):
                 found = call()
             check_equal(found, expected)

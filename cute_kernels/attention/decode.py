@@ -8,9 +8,10 @@ from torch import Tensor
 from cute_kernels.attention import heuristics
 from cute_kernels.attention.kernels.decode.config import STATE, Cache, DecodeKernel, Sizes
 from cute_kernels.attention.kernels.params import OPEN, Features, Options
-from cute_kernels.gemm.blocks.sizes import ceil_div, round_up, typical
+from cute_kernels.gemm.blocks.sizes import ceil_div, round_up
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import Gpu
+from cute_kernels.runtime.layout import rounded
 from cute_kernels.runtime.plans import dtype_name
 
 
@@ -53,14 +54,17 @@ def prepare_kernels(
         Features(options.names),
         gpu.fp8_cores,
     ).fitted(gpu.smem_limit)
-    kernel, pick = compiler.load(config, gpu.target), config.features.picker
-
-    keys = typical(page_size * (1 if cache.page_table is None else cache.page_table.shape[1]))
+    keys = rounded(page_size * (1 if cache.page_table is None else cache.page_table.shape[1]))
     if window.left < OPEN:
         keys = min(keys, window.left + q_len)
     tiles = kv_heads * ceil_div(rows, 16 * config.warps)
+    config = heuristics.with_spares(gpu, config, tiles, batch, keys)
+    kernel, pick = compiler.load(config, gpu.target), config.features.picker
+
     splits = heuristics.decode_splits(gpu, config, tiles, batch, keys)
-    size = (splits + batch) * heads * q_len * (dims[1] + STATE) + 2 * batch  # see `Tensors`
+    partials = (splits + batch) * heads * q_len * (dims[1] + STATE)
+    spares = ceil_div(splits * tiles, config.workers) * config.spares
+    size = partials + 2 * (batch + spares)  # see `Tensors`
     lanes = heuristics.combine_lanes(splits, batch)
     planned = *window, *Sizes(splits, lanes, most, int(heads_first))
 

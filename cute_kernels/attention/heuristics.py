@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import cache
 
 from cute_kernels.attention.kernels.chunk.config import (
@@ -45,6 +45,7 @@ SHORT_ROW = 6  # keys, for each element of the head dim
 LONG_WORK = 5000  # queries that see a key
 # From here on the decode kernels win, which pack heads into a tile and split the keys.
 SHORT_QUERY, LONG_KEYS = 16, 512
+SPARED_BYTES = 2**27  # from here on, the microsecond that spare workers cost a decode is small
 MIN_KEYS = 32  # of a split
 MIN_SAVING = 128 * 128  # in scores; less is not worth the compile of one more kernel
 PLAN_COST = 3  # in blocks: the launches before and after a chunk kernel that the device plans
@@ -238,6 +239,18 @@ def decodes(q_len: int, k_len: int, group: int, options: Iterable[str]) -> bool:
     return is_short and k_len >= LONG_KEYS and SUPPORTS.issuperset(options)
 
 
+def with_spares(gpu: Gpu, config: DecodeKernel, tiles: int, batch: int, keys: int) -> DecodeKernel:
+    """If the call is long, and they have room. The sizes are as in `decode_splits`."""
+    if batch * tiles * keys * config.key_bytes < SPARED_BYTES:
+        return config
+    # A ninth warp takes registers from all. But with seven, the splits may not follow sequences.
+    fewer = replace(config, workers=7, spares=1)
+    if config.workers == 8 and _follows(decode_splits(gpu, fewer, tiles, batch, keys), batch):
+        return fewer
+    more = replace(config, spares=config.workers // 4)
+    return more if more.smem_bytes <= gpu.smem_limit else config
+
+
 def decode_warps(rows: int) -> int:
     """Of a worker, for so many queries in all the heads that share a KV head."""
     return 1 if rows <= 16 else 4
@@ -246,8 +259,12 @@ def decode_warps(rows: int) -> int:
 def decode_splits(gpu: Gpu, config: DecodeKernel, tiles: int, batch: int, keys: int) -> int:
     """If it idles few workers, so many that sequences of equal length start with a split."""
     most = min(gpu.sm_count * config.workers // tiles, batch * keys // MIN_KEYS)
-    fitting = (n for n in range(most, int(0.9 * most), -1) if n % batch == 0 or batch % n == 0)
+    fitting = (n for n in range(most, int(0.9 * most), -1) if _follows(n, batch))
     return next(fitting, max(most, 1))
+
+
+def _follows(splits: int, batch: int) -> bool:
+    return splits % batch == 0 or batch % splits == 0
 
 
 def combine_lanes(splits: int, batch: int) -> int:

@@ -55,6 +55,26 @@ def all_run(counter: Int64, workers: Index) -> Boolean:
     return cute.arch.make_warp_uniform(_count(found)) & LATE == 0
 
 
+@cute.jit
+def contend(flag: Int64, wanted: Flag, defers: Flag) -> Int64:
+    """By each of two whole warps, of which the first wins. One `defers` to the other for a while.
+
+    Both pass the answer on to `came_second`.
+    """
+    if wanted & defers:
+        start = _clock()
+        while (_read(flag) != TAG) & (_clock() - start < PATIENCE):
+            ptx.asm("nanosleep.u32 200;")
+        cute.arch.sync_warp()
+    text, leads = "atom.relaxed.gpu.global.exch.b64 $0, [$1], $2;", wanted & (ptx.lane() == 0)
+    return ptx.asm(text, [flag, Int64(TAG)], updates=[Int64(0)], when=leads)[0]
+
+
+def came_second(flag: Int64, answer: Int64) -> Boolean:
+    _clear(flag, when=answer == TAG)
+    return cute.arch.vote_any_sync(answer == TAG)
+
+
 def _count(value: Int64) -> Int32:
     return Int32(value - Int64(TAG))
 

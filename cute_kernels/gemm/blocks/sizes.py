@@ -17,8 +17,3 @@ def ceil_div(value: Any, divisor: Any) -> Any:
 
 def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
-
-
-def typical(length: int) -> int:
-    """What plans go by, so that near lengths share one. It fills and starts as many 16s."""
-    return length | 15 if length > 16 and length & 15 else length

@@ -54,6 +54,7 @@ class DecodeKernel:
     features: Features = PLAIN
     fp8_cores: bool = True
     workers: int = 1
+    spares: int = 0  # more workers; see `spares`
     stages: int = 3
 
     program = "cute_kernels.attention.kernels.decode.kernel:Decode"
@@ -86,6 +87,14 @@ class DecodeKernel:
         return self.arch == 90 and self.workers * self.warps <= 4
 
     @property
+    def threads_per_sm(self) -> int:
+        """That there must be registers for. Beside a spare, `Combine` needs some to come in."""
+        is_light = self.dim + self.v_dim <= 256 and not self.features.names  # others would spill
+        if self.overlaps and self.spares and is_light:
+            return 384
+        return 32 * self.warps * (self.workers + self.spares)
+
+    @property
     def ahead(self) -> int:
         """The blocks that a worker fetches to L2 while the kernel before ends."""
         return max(BYTES_AHEAD // (self.workers * self.keys * self.key_bytes), 1)
@@ -95,7 +104,7 @@ class DecodeKernel:
         query = self.parks_query * 32 * self.warps * self.dim
         worker = self.stages * self.keys * self.key_bytes + query
         # A kernel that starts early takes whichever SMs have room, however unevenly.
-        return max(self.workers * worker, HALF_AN_SM * (self.arch == 90))
+        return max((self.workers + self.spares) * worker, HALF_AN_SM * (self.arch == 90))
 
     def fitted(self, smem_limit: int) -> "DecodeKernel":
         """One warp for each scheduler keeps up with memory, unless it has more to compute."""
@@ -109,7 +118,7 @@ class DecodeKernel:
     def name(self) -> str:
         types = "_".join(SHORT_NAMES[x] for x in dict.fromkeys((self.dtype, self.cache_dtype)))
         problem = f"d{self.dim}_v{self.v_dim}" + "_paged" * ("page_table" in self.cache)
-        tile = f"{16 * self.warps}x{self.keys}"
+        tile = f"{16 * self.warps}x{self.keys}" + "_spares" * bool(self.spares)
         return f"attention_decode_sm{self.arch}_{types}_{problem}{self.features.name}_{tile}"
 
     @property

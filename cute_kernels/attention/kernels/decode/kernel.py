@@ -22,6 +22,7 @@ from cute_kernels.attention.kernels.coords import Coords
 from cute_kernels.attention.kernels.decode.combine import Combine, Merger
 from cute_kernels.attention.kernels.decode.config import STATE, Cache, DecodeKernel, Sizes
 from cute_kernels.attention.kernels.decode.formats import format_of
+from cute_kernels.attention.kernels.decode.spares import Share
 from cute_kernels.attention.kernels.decode.split_kv import Splits
 from cute_kernels.attention.kernels.mask import Band, Padding, hide
 from cute_kernels.attention.kernels.paged_kv import PagedKV, Token, fake_cache
@@ -39,6 +40,7 @@ from cute_kernels.device.integers import (
     minimum,
     quotient,
     remainder,
+    select,
 )
 from cute_kernels.device.launch import launch
 from cute_kernels.device.pipeline import follow_previous_kernel
@@ -52,7 +54,7 @@ class Tensors(NamedTuple):
     k: cute.Tensor
     v: cute.Tensor
     partials: cute.Tensor  # (slots, heads, tokens, the output, then row max, row sum, exponent)
-    owners: cute.Tensor  # each sequence's first and last split, as integers
+    owners: cute.Tensor  # each sequence's first and last split, as integers; then the spares' flags
 
     @staticmethod
     def of(inputs: tuple[Any, ...], workspace: cute.Tensor, sizes: tuple, dim: int) -> "Tensors":
@@ -156,7 +158,8 @@ class Decode:
             (params,),
             config.name,
             ctas=ceil_div(params.splits.count.value * params.tiles.value, config.workers),
-            threads=32 * config.warps * config.workers,
+            threads=32 * config.warps * (config.workers + config.spares),
+            max_number_threads=(config.threads_per_sm, 1, 1),
             stream=stream,
             smem=config.smem_bytes,
             min_blocks_per_mp=1,
@@ -172,13 +175,14 @@ class Decode:
         position, end, sequence, start = Int32(0), Int32(1), ptx.here(-1), Int32(0)
         while position < end:
             if sequence < 0:
+                worker.share.fetch_flag()
                 if const_expr(self.config.overlaps):
                     worker.fetch_ahead()
                     follow_previous_kernel()
                     ptx.asm("fence.acquire.gpu;")  # drops from L1 what was read too early
                 elif const_expr(self.config.arch == 90):
                     cute.arch.griddepcontrol_wait()
-                position, end, sequence, start = params.splits.find(worker.split)
+                position, end, sequence, start = worker.find()
             if position < end:
                 partial, first, count = worker.partial(sequence)
                 if params.splits.sequences.is_packed and count == 0:
@@ -195,6 +199,7 @@ class Decode:
 class Worker:
     params: Params
     number: Index  # within the CTA
+    share: Share
     split: Index
     kv_head: Index
     first_row: Index
@@ -208,12 +213,15 @@ class Worker:
     def of(params: Params) -> "Worker":
         config, smem = params.config, SharedMemory(params.config.smem_bytes)
         number, warp = quotient(ptx.warp(), config.warps), remainder(ptx.warp(), config.warps)
-        split, tile = params.tiles.divmod(cute.arch.block_idx()[0] * config.workers + number)
+        share = Share.of(config, number, params.tensors.owners)
+        split, tile = params.tiles.divmod(share.number)
         rows, (kv_head, tile) = 16 * config.warps, params.tiles_of_head.divmod(tile)
 
         def own(lines: int, width: int, stages: int, size: int) -> SmemTile:
             span = 64 if width * size % 128 else 128
-            tiles = smem.tile(lines, width, config.workers * stages, itemsize=size, span=span)
+            tiles = smem.tile(
+                lines, width, (config.workers + config.spares) * stages, itemsize=size, span=span
+            )
             return tiles.stage(number * stages)
 
         def product(cols: int) -> WarpMma:
@@ -222,6 +230,7 @@ class Worker:
         return Worker(
             params,
             number,
+            share,
             split,
             kv_head,
             tile * rows,
@@ -242,11 +251,20 @@ class Worker:
         else:
             ptx.asm(f"bar.sync $0, {self.threads};", [1 + self.number])
 
+    def find(self) -> tuple[Index, ...]:
+        """As `Splits.find`, but with no blocks if another worker has them."""
+        if not self.params.config.spares:
+            return self.params.splits.find(self.split)
+        answer = self.share.contend()
+        position, end, *rest = self.params.splits.find(self.split)
+        return position, select(self.share.is_lost(answer), position, end), *rest
+
     @cute.jit
     def fetch_ahead(self) -> None:
         """While the kernel before ends, memory is idle. If it changes the lengths, these miss."""
         position, end, sequence, start = self.params.splits.find(self.split)
-        if (position < end) & (sequence < self.params.splits.batch) & (self.qk.warp == 0):
+        fetches = (self.qk.warp == 0) & (self.share.is_spare ^ True)
+        if (position < end) & (sequence < self.params.splits.batch) & fetches:
             partial, first, count = self.partial(sequence)
             partial.fetch_to_l2(first + position - start, first + minimum(end - start, count))
 
