@@ -51,6 +51,16 @@ def remainder(value: Index, divisor: Index) -> Index:
     return Int32(Uint32(value) % Uint32(divisor))
 
 
+def floor_divmod(value: Index, divisor: Index) -> tuple[Index, Index]:
+    """Python's `divmod`, at any signs. The DSL turns two `//` in a row into one that truncates."""
+    if isinstance(value, int):
+        return divmod(value, divisor)
+    whole = type(value)(arith.divsi(raw(value), raw(divisor)))
+    rest = value - whole * divisor
+    is_over = (rest != 0) & ((rest ^ divisor) < 0)
+    return select(is_over, whole - 1, whole), select(is_over, rest + divisor, rest)
+
+
 def ceil_div(value: Index, divisor: Index) -> Index:
     return quotient(value + (divisor - 1), divisor)
 

@@ -213,9 +213,10 @@ def prefetch(address: Int64, cache: str = "L1", when: Flag = True) -> None:
     asm(f"prefetch.global.{cache} [$0];", [address], when=when)
 
 
-def add_to(address: Int64, value: Float32, when: Flag = True) -> None:
+def add_to(address: Int64, value: Float32 | Int64, when: Flag = True) -> None:
     """An atomic sum in global memory."""
-    asm("red.relaxed.gpu.global.add.f32 [$0], $1;", [address, value], when=when)
+    kind = "u64" if isinstance(value, Int64) else "f32"
+    asm(f"red.relaxed.gpu.global.add.{kind} [$0], $1;", [address, value], when=when)
 
 
 def raise_to(address: Int64, value: Float32, when: Flag) -> None:

@@ -53,6 +53,7 @@ class Product(NamedTuple):
     fast_accum: bool = False
     groups: str = ""  # as `GemmProblem` has them
     group_size: int = 0  # with one, `b` is the words of an int4 weight
+    function: str = ""  # the program of a user's epilogue, which takes `height` and `captures`
 
 
 def prepare(product: Product, arguments: Arguments) -> Launch:
@@ -304,7 +305,9 @@ def _describe(product: Product, given: Arguments, fitted: Fitted) -> GemmProblem
         batched=bool(batch),
         out_order=order,
         out_aligned=aligned and (has_usable_pointer(out) or bool(fitted["out"][0].repack)),
-        epilogue=Epilogue(given.get("alpha", 1) != 1, c, bias, product.activation),
+        epilogue=Epilogue(
+            given.get("alpha", 1) != 1, c, bias, product.activation, product.function
+        ),
         quantization=quantization,
         groups=product.groups,
     )
@@ -327,7 +330,8 @@ def prepare_kernel(gpu: Gpu, problem: GemmProblem) -> tuple[Kernel, tuple[str, .
     size is 0. Two 8-bit operands are both K-major. An int4 `b` is its packed words, and not
     batched. At any strides, `aux` has:
 
-    - The epilogue's terms. `c` has the rank of `out`, and `bias` is (N,).
+    - The epilogue's terms. `c` has the rank of `out`, and `bias` is (N,). A function takes the
+      `height` of one matrix, and its `captures`.
     - What `problem.quantization.aux` names, each with its operand's rank and order of dimensions.
       A dimension of size 1 broadcasts. Scales and zero points are fp32. Sums are int32, over K.
     - With `groups`, `offs`. The batch is then (1, groups), and a tensor that all groups share is

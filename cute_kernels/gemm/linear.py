@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cute_kernels.gemm import epilogue as functions
 from cute_kernels.gemm import gradients, launch
 from cute_kernels.gemm.activation import activate, activate_backward
 from cute_kernels.gemm.checks import (
@@ -21,6 +22,7 @@ from cute_kernels.gemm.checks import (
 from cute_kernels.gemm.int4.linear import int4_linear
 from cute_kernels.gemm.int4.weight import Int4Weight
 from cute_kernels.gemm.matmul import FROM_OUTPUT, fused, op
+from cute_kernels.reference.pointwise import Epilogue
 from cute_kernels.runtime.autograd import is_zero
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import autocast, is_observed, refuse_tangents, subclass_rule
@@ -36,6 +38,7 @@ def linear(
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
+    epilogue: Epilogue | None = None,
 ) -> Tensor:
     """`activation(x @ weight.T + bias)` in one kernel, summed in fp32. Differentiable.
 
@@ -45,14 +48,17 @@ def linear(
         bias: (out_features,), in fp16, bf16 or fp32.
         activation: one of `matmul`'s, "swiglu" or "geglu". With these two the first half of the
             weight's rows is the gate, and the result is half as wide.
+        epilogue: as `matmul` has it. An `Int4Weight` takes none.
     """
     activation = "" if activation is None else check_activation(activation, LINEAR_ACTIVATIONS)
     if isinstance(weight, Int4Weight):
+        if epilogue is not None:
+            raise TypeError("weight is an Int4Weight; with an epilogue it must be a tensor")
         return int4_linear(x, weight, bias, activation)
     if is_any_autocast_enabled():
         x, weight, bias = autocast(x), autocast(weight), autocast(bias)
     tensors = (x, weight) if bias is None else (x, weight, bias)
-    if not (is_observed(tensors) or is_forward_ad_active()):
+    if epilogue is None and not (is_observed(tensors) or is_forward_ad_active()):
         trains = x.requires_grad or weight.requires_grad or tensors[-1].requires_grad
         if not (trains and torch.is_grad_enabled()):
             return _planned.run(x, weight, bias, activation)
@@ -65,6 +71,9 @@ def linear(
     check_tensors(x=x, weight=weight)
     refuse_tangents("linear", x=x, weight=weight)
     check_linear(x, weight, activation)
+    if epilogue is not None:
+        arguments = x, weight.t(), None, bias, activation, 1.0, 1.0, x.dtype
+        return functions.product(arguments, None, epilogue)
     if rule := subclass_rule("linear", x, weight, bias):
         return rule(x, weight, bias, activation)
     return fused(x, weight.t(), None, bias, activation, 1.0, 1.0, x.dtype)

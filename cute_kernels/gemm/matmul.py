@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels import reference
+from cute_kernels.gemm import epilogue as functions
 from cute_kernels.gemm import gradients, launch
 from cute_kernels.gemm.activation import activate, activate_backward
 from cute_kernels.gemm.checks import (
@@ -15,6 +16,7 @@ from cute_kernels.gemm.checks import (
     result_dtype,
     result_shape,
 )
+from cute_kernels.reference.pointwise import Epilogue
 from cute_kernels.runtime.autograd import is_zero
 from cute_kernels.runtime.checks import as_float, check_operands, check_tensors
 from cute_kernels.runtime.dispatch import autocast, is_plain, subclass_rule
@@ -36,6 +38,7 @@ def matmul(
     beta: SupportsFloat = 1.0,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    epilogue: Epilogue | None = None,
 ) -> Tensor:
     """`activation(alpha * a @ b + beta * c + bias)` in one kernel, summed in fp32. Differentiable.
 
@@ -49,6 +52,8 @@ def matmul(
         out: where to write the result: any view of its shape, even `c` or one that overlaps an
             input. Such a call has no gradient.
         out_dtype: the inputs' dtype or `torch.float32`. By default `out`'s, else the inputs'.
+        epilogue: `epilogue(value, row, column)` replaces each fp32 element, after `activation`. It
+            is pointwise PyTorch, and may index tensors that it captures. Those have gradients.
     """
     activation = "" if activation is None else check_activation(activation, ACTIVATIONS)
     if type(alpha) is not float:
@@ -56,9 +61,9 @@ def matmul(
     if type(beta) is not float:
         beta = as_float("beta", beta)
     others = () if c is None and bias is None else [x for x in (c, bias) if x is not None]
-    if out is None and is_plain(a, b, *others):
+    if epilogue is None and out is None and is_plain(a, b, *others):
         return op.run(a, b, c, bias, activation, alpha, beta, out_dtype)
-    if out is not None and is_plain(a, b, out, *others):
+    if epilogue is None and out is not None and is_plain(a, b, out, *others):
         dtype = (
             out.dtype if out.dtype is a.dtype and not out_dtype else result_dtype(a, out, out_dtype)
         )
@@ -68,11 +73,14 @@ def matmul(
     check_tensors(a=a, b=b)
     if out is not None:  # like torch's, such a call is not autocast
         check_tensors(out=out)
-        return op.into(out, a, b, c, bias, activation, alpha, beta, result_dtype(a, out, out_dtype))
-    a, b = autocast(a), autocast(b)
-    if out_dtype != torch.float32:  # an fp32 sum keeps its precision
-        c, bias = autocast(c), autocast(bias)
-    return fused(a, b, c, bias, activation, alpha, beta, result_dtype(a, None, out_dtype))
+    else:
+        a, b = autocast(a), autocast(b)
+        if out_dtype != torch.float32:  # an fp32 sum keeps its precision
+            c, bias = autocast(c), autocast(bias)
+    arguments = a, b, c, bias, activation, alpha, beta, result_dtype(a, out, out_dtype)
+    if epilogue is not None:
+        return functions.product(arguments, out, epilogue)
+    return fused(*arguments) if out is None else op.into(out, *arguments)
 
 
 def fused(a: Tensor, b: Tensor, c: Any, bias: Any, activation: str, *rest: Any) -> Tensor:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, relu, silu
 
+from cute_kernels.reference.pointwise import Epilogue, indices_of, pointwise
+
 
 def _gated(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     gate, up = x.chunk(2, dim=-1)
@@ -35,6 +37,7 @@ def matmul(
     beta: Any = 1.0,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    epilogue: Epilogue | None = None,
 ) -> Tensor:
     """`activation(alpha * a @ b + beta * c + bias)`, in at least fp32 and rounded once."""
     wide = torch.promote_types(a.dtype, torch.float32)
@@ -47,11 +50,25 @@ def matmul(
             result = result + bias.to(wide)
         if activation:
             result = ACTIVATIONS[activation](result)
+        if epilogue:
+            places = places_of(result, result.shape[-2] if a.ndim > 1 else 1)
+            result = pointwise(epilogue, result, *places)
     return result.to(out_dtype or a.dtype) if out is None else out.copy_(result)
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    epilogue: Epilogue | None = None,
 ) -> Tensor:
     """`activation(x @ weight.T + bias)`, in at least fp32 and rounded once."""
-    return matmul(x, weight.t(), bias=bias, activation=activation)
+    return matmul(x, weight.t(), bias=bias, activation=activation, epilogue=epilogue)
+
+
+def places_of(result: Tensor, height: int) -> list[Tensor]:
+    """The rows and the columns of a result whose matrices have `height` rows."""
+    row, column = indices_of((height, result.shape[-1]), result.device)
+    return [row if result.ndim > 1 else row[0], column]

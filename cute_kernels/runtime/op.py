@@ -36,6 +36,8 @@ from cute_kernels.runtime.torch_internals import (
 
 _MAX_LIST = 16  # tensors in an op's list
 
+OPS: dict[str, "Op"] = {}  # by name, which is all that a graph's node can hold of one
+
 
 def define_op(
     name: str,
@@ -59,7 +61,7 @@ def define_op(
         no_onnx: the advice with which an export to ONNX is refused.
         function: what errors call it, if not `name`.
     """
-    op = Op(name, schema, function or name, no_onnx, planning)
+    op = OPS[name] = Op(name, schema, function or name, no_onnx, planning)
     if backward:
         op.register_gradient(save or _save_nothing, backward)
     if into:
@@ -116,9 +118,9 @@ class Op(Planned):
         if self.library_into is not None:
             self.library_into(*arguments, out)
             return out
-        first, *others = self(*arguments)
+        first, *others = [self(*arguments)] if self.returns_one else self(*arguments)
         check_destination(out, first, first.shape, first.dtype)
-        return out.copy_(first) if first_only else (out.copy_(first), *others)
+        return out.copy_(first) if first_only or self.returns_one else (out.copy_(first), *others)
 
     def _tensors(self, arguments: Sequence[Any]) -> dict[str, Any]:
         triples = zip(self.names, arguments, self.required, strict=False)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._functorch import utils
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend
+from torch.utils import _python_dispatch
 
 # Aliases, since a wrapper would cost every call its frame.
 are_transforms_active = torch._C._are_functorch_transforms_active  # those of `torch.func`
@@ -20,6 +21,8 @@ count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_jit_tracing = torch._C._is_tracing
 unwrap_dead_wrappers = utils.unwrap_dead_wrappers
+
+DispatchMode = _python_dispatch.TorchDispatchMode
 
 # Operators of aten.
 FLASH_FORWARD = "_flash_attention_forward"
@@ -64,6 +67,13 @@ def is_dynamo_trying_a_node() -> bool:
     from torch._dynamo.utils import get_current_node
 
     return get_current_node() is not None
+
+
+def decomposition_of(operator: Any) -> Callable[..., Any] | None:
+    """PyTorch's definition of an aten operator in terms of simpler ones."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(operator)
 
 
 def is_math_ranked_first() -> bool:

@@ -29,13 +29,14 @@ class TmaOperand:
     map: TensorMap
     lines: Constexpr[int]
     width: Constexpr[int]
+    itemsize: Constexpr[int] = 2
 
     @staticmethod
     def of(matrices: cute.Tensor, lines: int, width: int) -> "TmaOperand":
-        return TmaOperand(TensorMap.of(matrices, lines, 128), lines, width)
+        return TmaOperand(TensorMap.of(matrices, lines, 128), lines, width, gmem.itemsize(matrices))
 
     def allocate(self, smem: SharedMemory, stages: int) -> SmemTile:
-        return smem.tile(self.lines, self.width, stages)
+        return smem.tile(self.lines, self.width, stages, itemsize=self.itemsize)
 
     def load(self, tile: SmemTile, origin: Sequence[Index], barrier: Int32) -> None:
         line, offset, *batch = origin

@@ -8,6 +8,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Index, ceil_div, select
+from cute_kernels.device.lowering import fake_captures
 from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile
 from cute_kernels.gemm.blocks.store import DirectStore
 from cute_kernels.gemm.kernels.config import SPLIT, GemmKernel, Granularity, LaunchShape
@@ -29,7 +30,8 @@ def fake_arguments(config: GemmKernel) -> tuple[Any, ...]:
         "sums": lambda: gmem.fake_tensor("int32", rank, align=4),
         **dict.fromkeys(("scale", "zero"), lambda: gmem.fake_tensor("float32", rank, align=4)),
         **dict.fromkeys(("alpha", "beta"), lambda: Float32(0.0)),
-        **dict.fromkeys(("whole", "parts", "lead"), lambda: Int32(0)),
+        **dict.fromkeys(("whole", "parts", "lead", "height"), lambda: Int32(0)),
+        "captures": lambda: fake_captures(epilogue.function),
     }
     aux = tuple(fakes[name.partition("_")[0]]() for name in config.aux)
     a, b = (

@@ -7,6 +7,7 @@ kernels that run beside a GEMM: activations, row sums and dequantizing.
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from cute_kernels.device.program import Scattered
 from cute_kernels.gemm.blocks.quantize.config import REDUCE_BYTES, WARP
 from cute_kernels.gemm.blocks.sizes import (
     BARRIER_BYTES,
@@ -113,6 +114,7 @@ class Epilogue:
     c: str = ""  # its dtype
     bias: str = ""
     activation: str = ""
+    function: str = ""  # the program of a user's, which comes last
 
     @property
     def gated(self) -> bool:
@@ -122,7 +124,9 @@ class Epilogue:
     @property
     def name(self) -> str:
         terms = [name for name in ("alpha", "c", "bias") if getattr(self, name)]
-        return "".join(f"_{name}" for name in (*terms, self.activation) if name)
+        return "".join(
+            f"_{name}" for name in (*terms, self.activation, self.function and "function") if name
+        )
 
 
 NO_EPILOGUE = Epilogue()
@@ -236,6 +240,7 @@ class GemmKernel:
         terms = self.epilogue
         names = ["alpha"] * terms.alpha + ["c", "beta"] * bool(terms.c)
         names += ["bias"] * bool(terms.bias) + ["offs"] * bool(self.groups)
+        names += ["height", "captures"] * bool(terms.function)
         names += self.quantization.aux(self.dtypes)
         return *names, *SPLIT * self.split
 
@@ -305,6 +310,34 @@ class ActivationKernel:
         direction = "backward" if self.backward else "forward"
         access = "vectors" if self.vectors else "scalars"
         return f"{self.activation}_{direction}_{self.dtype}_{access}"
+
+
+@dataclass(frozen=True)
+class FunctionKernel:
+    """Called as `kernel(dy, values, results, height, captures, sums)`, on matrices with elements.
+
+    `values` is what the function is given, in fp32, and `height` the rows of one product. Without
+    `dy` the one result is the function's. With it, they are the gradients of the values and of the
+    `direct` tensors, which the function reads once, at each element's own row and column.
+    """
+
+    function: str  # its program
+    dtypes: tuple[str, ...]  # of the results, which are contiguous
+    vectors: bool  # whether their rows are aligned
+    dy_dtype: str = ""  # or it is None
+    reads_values: bool = True  # or they are None
+    direct: tuple[int, ...] = ()
+    scattered: Scattered | None = None  # or `sums` is None
+
+    program = "cute_kernels.gemm.kernels.function:Alone"
+    smem_bytes = 0
+
+    @property
+    def name(self) -> str:
+        direction = "backward" if self.dy_dtype else "forward"
+        return (
+            f"function_{direction}_{self.dtypes[0]}{self.scattered.name if self.scattered else ''}"
+        )
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Index
 from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile
 from cute_kernels.gemm.kernels.config import GATES, GemmKernel
+from cute_kernels.gemm.kernels.function import Apply
 from cute_kernels.gemm.kernels.scales import ScaleTensor
 
 Terms = Callable[[int, int], Any]  # of a thread's row and column
@@ -48,6 +49,10 @@ def steps_of(
         steps.append(Gate(GATES[epilogue.activation]))
     elif epilogue.activation:
         steps.append(Activate(epilogue.activation))
+    if epilogue.function:
+        steps.append(
+            Apply.of(epilogue.function, given["captures"], given["height"], config.swapped)
+        )
     return tuple(steps)
 
 

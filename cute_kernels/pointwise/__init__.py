@@ -1,0 +1,1 @@
+"""Functions that users write: from Python to a program, and to the arguments of an op."""
