@@ -4,6 +4,7 @@ from cute_kernels import moved, nn, reference
 from cute_kernels.attention import max_logits as _max_logits  # noqa: F401  # registers its op
 from cute_kernels.attention.api import flash_attention, flash_attention_varlen
 from cute_kernels.attention.block_mask.api import BlockMask, prepare_mask
+from cute_kernels.attention.flex import flex_attention
 from cute_kernels.attention.kvcache import flash_attention_kvcache
 from cute_kernels.attention.merge import merge_attention
 from cute_kernels.attention.packing import pack, unpack
@@ -32,6 +33,7 @@ __all__ = [
     "flash_attention",
     "flash_attention_kvcache",
     "flash_attention_varlen",
+    "flex_attention",
     "grouped_matmul",
     "linear",
     "matmul",

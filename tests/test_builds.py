@@ -12,19 +12,32 @@ import subprocess
 import sysconfig
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import pytest
+import torch
 
 from cute_kernels.attention.backward import kernels
-from cute_kernels.attention.heuristics import all_chunk_tiles, all_forward_tiles, chunk_dims
+from cute_kernels.attention.heuristics import (
+    TINY_TILES,
+    all_chunk_tiles,
+    all_forward_tiles,
+    bias_gradient,
+    chunk_dims,
+    staged,
+    tiny_backward,
+    with_spares,
+)
 from cute_kernels.attention.kernels.chunk.config import ChunkKernel
 from cute_kernels.attention.kernels.config import ForwardKernel, PrePostKernel, padded_dim
 from cute_kernels.attention.kernels.decode.config import DecodeKernel
 from cute_kernels.attention.kernels.params import PLAIN, Features
 from cute_kernels.gemm.heuristics import tiles
 from cute_kernels.gemm.kernels.config import Epilogue, GemmKernel, Granularity, Quantization
+from cute_kernels.pointwise.api import record, text_of
 from cute_kernels.runtime.compiler import build
 from cute_kernels.runtime.gpu import TARGETS, named_gpu
+from tests.support import functions
 
 DTYPES = ["bfloat16", "float16"]
 DIMS = sorted({padded_dim(dim) for dim in range(8, 257, 8)})
@@ -148,10 +161,16 @@ def option_sample(gpu, turn):
     """Every option alone. The targets take turns at them, but for Hopper's own kernels."""
     for names in OPTIONS if gpu.arch == 90 else OPTIONS[turn::3]:
         features = Features.of(names.split(), "bfloat16" if names == "bias" else "")
-        yield ForwardKernel(
-            "bfloat16", 128, 128, all_forward_tiles(gpu, 128, 128, features)[0], features
-        )
-        yield from kernels(gpu, "bfloat16", 128, 128, False, features, names == "bias", True)
+        tile = all_forward_tiles(gpu, 128, 128, features)[0]
+        yield staged(gpu, ForwardKernel(BF16, 128, 128, tile, features))
+        yield from kernels(gpu, BF16, 128, 128, False, with_floors(features), long_work=True)
+        if names == "bias":
+            for dim, sharers in itertools.product((32, 128), (1, 16)):
+                yield bias_gradient(gpu, BF16, dim, with_floors(features), sharers)
+
+
+def with_floors(features):
+    return features.having("floors") if "bias" in features else features
 
 
 def backward_sample(gpu, turn):
@@ -161,6 +180,10 @@ def backward_sample(gpu, turn):
         for separate_dq, long_work in itertools.product((False, True), repeat=2):
             for config in kernels(gpu, DTYPES[turn % 2], *dims, separate_dq, long_work=long_work):
                 found[config.gradients, config.tile, dims[0] == dims[1]] = config
+    biased = Features(("bias", "floors"), BF16)
+    for dim, side, features in itertools.product((32, 64, 128), TINY_TILES, (PLAIN, biased)):
+        config = tiny_backward(BF16, (dim, dim), side, features, "bias" in features)
+        found[config] = config
     return found.values()
 
 
@@ -176,7 +199,9 @@ def decode_sample(gpu, turn):
         config = DecodeKernel(
             BF16, cache_dtype, dim, dim, warps, gpu.arch, cache, fp8_cores=gpu.fp8_cores
         )
-        yield config.fitted(gpu.smem_limit)
+        yield (fitted := config.fitted(gpu.smem_limit))
+        if (spared := with_spares(gpu, fitted, 8, 1, 2**20)) != fitted:
+            yield spared
 
 
 def chunk_kernels(gpu, cache_dtype, dims, by_tma, cache=(), names="", latent=False, scaling=""):
@@ -232,12 +257,34 @@ def wide_backward_sample(gpu, turn):
     masks = Features.of(["q_valid", "kv_valid", "segment_ids", "mask_bits", "mask_cells"])
     problems = [(512, PLAIN), (320, PLAIN), (512, options)] + [(512, masks)] * (gpu.arch == 90)
     for dim, features in problems if gpu.target != "sm_89" else ():
-        yield from kernels(gpu, BF16, dim, dim, False, features, "bias" in features)
+        yield from kernels(gpu, BF16, dim, dim, False, with_floors(features))
+
+
+def function_features(score_mod=None, mask_mod=None, names=()):
+    given = {"score_mod": score_mod, "mask_mod": mask_mod}
+    texts = [f and text_of(*record(name, f, torch.zeros(1))) for name, f in given.items()]
+    return Features.of([*names, *filter(given.get, given)], "", *[x or "" for x in texts])
+
+
+def function_sample(gpu, turn):
+    """The common variants, at the two common head dims."""
+    for dim, name in itertools.product(
+        (64, 128), functions.VARIANTS[turn % 2 :: 1 + (gpu.arch == 80)]
+    ):
+        score_mod, mask_mod, table = functions.variant(name, 2, 2, 64, "cpu")
+        features = function_features(
+            score_mod if table is None else partial(score_mod, table), mask_mod
+        )
+        if gpu.target in ("sm_80", "sm_90a"):
+            yield ForwardKernel(
+                BF16, dim, dim, all_forward_tiles(gpu, dim, dim, features)[0], features
+            )
+            yield from kernels(gpu, BF16, dim, dim, False, features)
 
 
 def cases():
     for turn, gpu in enumerate(TARGETS.values()):
-        samples = gemm_sample, attention_sample, backward_sample, option_sample
+        samples = gemm_sample, attention_sample, backward_sample, option_sample, function_sample
         for sample in (*samples, decode_sample, chunk_sample, wide_sample, wide_backward_sample):
             for config in sample(gpu, turn):
                 yield gpu, config
@@ -258,7 +305,7 @@ def variant(config):
         return config.program, config.method, config.tile.ping_pong, *options
     if isinstance(config, DecodeKernel):
         return config.program, config.cache_dtype, config.cache
-    if ".wide" in config.program:
+    if ".wide" in config.program or ".tiny" in config.program:
         return config.program
     if isinstance(config, ChunkKernel):
         return config.by_tma, config.arch if config.widens else None
@@ -320,7 +367,7 @@ def test_build(gpu, config, tmp_path):
     chips = re.findall(r"\.target\s+sm_(\d+)|EF_CUDA_SM(\d+)", sass)
     assert {"".join(chip) for chip in chips} == {gpu.target[3:].rstrip("a")}
     used = opcodes(sass)
-    family = 80 if isinstance(config, DecodeKernel) else gpu.arch
+    family = 80 if isinstance(config, DecodeKernel) else getattr(config.tile, "arch", gpu.arch)
     gathers = isinstance(config, ChunkKernel) and not config.by_tma
     assert REQUIRED[family] - used == ({TMA_LOAD} & REQUIRED[family] if gathers else set())
     assert FORBIDDEN[family] & used == set()
@@ -351,7 +398,7 @@ def test_every_combination_fits_shared_memory(gpu):
         for latent in (False, True) if max(dims) > 256 else ():
             configs += chunk_kernels(gpu, BF16, dims, True, latent=latent)
         if 256 < max(dims) <= 512:
-            configs += kernels(gpu, BF16, *dims, False, wants_dbias=True)
+            configs += kernels(gpu, BF16, *dims, False)
     for cache_dtype, dim, warps in itertools.product([FP16, INT8], range(32, 257, 32), [1, 4]):
         decode = DecodeKernel(FP16, cache_dtype, dim, dim, warps, gpu.arch)
         configs.append(decode.fitted(gpu.smem_limit))

@@ -29,7 +29,7 @@ from tests.support.harness import (
     param,
     place,
 )
-from tests.support.op_table import SIZES, TABLE, draw, run
+from tests.support.op_table import SIZES, TABLE, WITH_FUNCTIONS, draw, run
 
 every_function = pytest.mark.parametrize("fn", [ck.matmul, ck.flash_attention])
 host_side = on("cpu", "mock", "native")  # where the choice of kernel makes no difference
@@ -42,7 +42,8 @@ def inputs(fn, device, length=40):
 
 
 PLAIN = {"plain_matmul": ck.matmul, "plain_flash_attention": ck.flash_attention}
-MOCKED = [name for name in TABLE if name not in ("quantize", "int4_linear", "max_logits")]
+UNMOCKED = "quantize", "int4_linear", "max_logits", *WITH_FUNCTIONS
+MOCKED = [name for name in TABLE if name not in UNMOCKED]
 ROWS = [param("mock" if name in MOCKED else "cpu", name) for name in TABLE]
 PLAIN_CALLS = [param(device, name) for device in ("cpu", "mock", "native") for name in PLAIN]
 every_row = pytest.mark.parametrize(("device", "name"), ROWS, indirect=["device"])
@@ -119,8 +120,10 @@ def test_autocast(device, fn):
 AUTOCAST = [name for name in TABLE if TABLE[name][1][0].trains and name != "merge_attention"]
 
 
-@pytest.mark.parametrize("name", AUTOCAST)
-def test_autocast_trains_fp32_parameters(launches, name):
+@pytest.mark.parametrize(
+    ("device", "name"), [row for row in ROWS if row.values[1] in AUTOCAST], indirect=["device"]
+)
+def test_autocast_trains_fp32_parameters(device, name):
     function, tensors = TABLE[name][0], draw(name, SIZES[0], "cpu")
     expected, _, gradients = run(function, tensors)
     wide = [x.float() if x.requires_grad else x for x in tensors]

@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 EXTENDING = ROOT / "docs/extending.md"
 # Their examples name no device. Those of other such pages are written for the CPU.
-ANY_DEVICE = ("masks.md", "migration.md", "transformers.md")
+ANY_DEVICE = ("functions.md", "masks.md", "migration.md", "transformers.md")
 # Their examples compile or export.
 LONG = ("compiled.md", "pytorch.md")
 # A block that shows a function's arguments, and is no call.

@@ -64,7 +64,9 @@ def test_one_graph_serves_every_size(name):
     function = TABLE[name][0]
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
     # PyTorch gives a size of 1 its own graph, and so also a mask of one block.
-    with torch._dynamo.config.patch(recompile_limit=2 if name == "prepare_mask" else 1):
+    with torch._dynamo.config.patch(
+        recompile_limit=2 if name in ("prepare_mask", "flex_attention") else 1
+    ):
         for sizes in SIZES:
             inputs = draw(name, sizes, "cpu")
             check_equal(run(compiled, inputs), run(function, inputs))
@@ -77,6 +79,7 @@ MODELS = {
     "attention": ["flash_attention", "scaled_dot_product_attention"],
     "options": ["flash_attention_with_options", "merge_attention"],
     "masks": ["prepare_mask", "flash_attention_varlen"],
+    "functions": ["linear_with_epilogue", "flash_attention_with_functions", "flex_attention"],
 }
 
 

@@ -8,9 +8,18 @@ from typing_extensions import Unpack
 
 from cute_kernels.attention import forward
 from cute_kernels.attention.block_mask.api import BlockMask
+from cute_kernels.attention.block_mask.flex import FlexBlockMask, as_function, check_fit
 from cute_kernels.attention.kernels.params import Options
-from cute_kernels.attention.options import check_offsets, checked, common
+from cute_kernels.attention.options import (
+    as_bits,
+    attend_with_functions,
+    check_offsets,
+    checked,
+    common,
+)
 from cute_kernels.reference.attention import Causal, Sides
+from cute_kernels.reference.block_mask import is_flex
+from cute_kernels.reference.pointwise import MaskMod, ScoreMod
 from cute_kernels.runtime.checks import as_count, as_float, check_tensors
 from cute_kernels.runtime.dispatch import autocast, is_plain, refuse_onnx
 
@@ -21,9 +30,13 @@ class ScoreOptions(TypedDict, total=False):
     causal: Causal
     scale: SupportsFloat | None
     window: Sides | None
+    attn_mask: Tensor | BlockMask | FlexBlockMask | None
+    bias: Tensor | None
     alibi_slopes: Tensor | None
     softcap: SupportsFloat | None
     sinks: Tensor | None
+    score_mod: ScoreMod | None
+    mask_mod: MaskMod | None
 
 
 class TrainingOptions(ScoreOptions, total=False):
@@ -35,8 +48,6 @@ class AttentionOptions(TrainingOptions, total=False):
     q_valid: Tensor | None
     kv_valid: Tensor | None
     segment_ids: Tensor | None
-    attn_mask: Tensor | BlockMask | None
-    bias: Tensor | None
 
 
 class VarlenOptions(TrainingOptions, total=False):
@@ -83,7 +94,7 @@ def flash_attention(
     q_valid: Tensor | None = None,
     kv_valid: Tensor | None = None,
     segment_ids: Tensor | None = None,
-    attn_mask: Tensor | BlockMask | None = None,
+    attn_mask: Tensor | BlockMask | FlexBlockMask | None = None,
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     softcap: SupportsFloat | None = None,
@@ -91,11 +102,13 @@ def flash_attention(
     dropout_p: SupportsFloat = 0.0,
     deterministic: bool = False,
     return_lse: bool = False,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`softmax(softcap(scale * q @ k.T) + bias + alibi) @ v`, with no score ever stored.
 
     All masks intersect, and True means visible. The output and the LSE are differentiable with
-    respect to `q`, `k`, `v`, `bias` and `sinks`.
+    respect to `q`, `k`, `v`, `bias`, `sinks` and the tensors that `score_mod` captures.
 
     Args:
         q, k, v: (batch, seq, heads, dim), fp16 or bf16, at any strides. `k` and `v` may have any
@@ -107,7 +120,7 @@ def flash_attention(
         q_valid, kv_valid: (batch, seq) padding masks, bool or 0/1. Padding may hold NaN.
         segment_ids: (batch, seq) integers. A token sees its own segment.
         attn_mask: bool or 0/1, broadcastable to (batch, heads, q_len, k_len); or `prepare_mask`'s
-            result for such a tensor.
+            result for such a tensor; or FlexAttention's `BlockMask`.
         bias: fp16, bf16 or fp32, broadcastable likewise. It may hold -inf.
         alibi_slopes: (heads,) or (batch, heads). A score loses its slope times the key's distance
             from the diagonal.
@@ -117,6 +130,9 @@ def flash_attention(
         deterministic: make gradients repeat bit for bit, as `torch.use_deterministic_algorithms`
             also does. The output always does.
         return_lse: also return each row's log-sum-exp, (batch, heads, q_len) in fp32.
+        score_mod: `score_mod(score, b, h, q_idx, kv_idx)` replaces each score, after the changes
+            above. It is pointwise PyTorch, and may index tensors that it captures.
+        mask_mod: `mask_mod(b, h, q_idx, kv_idx)`, written likewise, is True for what is visible.
 
     Returns:
         (batch, q_len, heads, v_dim), in `q`'s dimension order in memory. A query that sees no key
@@ -125,7 +141,7 @@ def flash_attention(
     fields = common(causal, scale, window, deterministic)
     no_masks = q_valid is None and kv_valid is None and segment_ids is None and attn_mask is None
     plain_scores = bias is None and alibi_slopes is None and softcap is None and sinks is None
-    if no_masks and plain_scores and dropout_p == 0:
+    if no_masks and plain_scores and score_mod is None and mask_mod is None and dropout_p == 0:
         if is_plain(q, k, v):
             return (forward.op.run if return_lse else forward.op.run_first)(q, k, v, *fields)
         return attend(autocast(q), autocast(k), autocast(v), fields, return_lse)
@@ -139,6 +155,8 @@ def flash_attention(
         alibi_slopes=alibi_slopes,
         softcap=softcap,
         sinks=sinks,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
         dropout_p=as_float("dropout_p", dropout_p),
     )
     return attend(*operands(q, k, v), options, return_lse)
@@ -195,12 +213,16 @@ def flash_attention_varlen(
     causal: Causal = False,
     scale: SupportsFloat | None = None,
     window: Sides | None = None,
+    attn_mask: Tensor | BlockMask | FlexBlockMask | None = None,
+    bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     softcap: SupportsFloat | None = None,
     sinks: Tensor | None = None,
     dropout_p: SupportsFloat = 0.0,
     deterministic: bool = False,
     return_lse: bool = False,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`flash_attention` on each of several sequences that lie end to end.
 
@@ -209,6 +231,8 @@ def flash_attention_varlen(
         cu_seqlens_q, cu_seqlens_k: (sequences + 1,) integers on `q`'s device. Sequence `i` has the
             tokens from offset `i` up to offset `i + 1`, and may be empty.
         max_seqlen_q, max_seqlen_k: upper bounds on the lengths. The kernels do not need them.
+        attn_mask, bias: broadcastable to (sequences, heads, queries, keys), where tokens count from
+            the start of their sequence. `queries` and `keys` are at least the longest lengths.
 
     Returns:
         (tokens, heads, v_dim), and with `return_lse` the LSE as (heads, tokens). Tokens outside
@@ -229,9 +253,13 @@ def flash_attention_varlen(
         *fields,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
+        attn_mask=as_bits(attn_mask),
+        bias=bias,
         alibi_slopes=alibi_slopes,
         softcap=softcap,
         sinks=sinks,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
         dropout_p=as_float("dropout_p", dropout_p),
     )
     results = attend(q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), options, return_lse)
@@ -261,6 +289,13 @@ def attend(
     """Takes `Options` as a caller gave them, or only their `common` fields."""
     op, tensors = forward.op, [q, k, v]
     if isinstance(options, Options):
+        if (
+            options.score_mod is not None
+            or options.mask_mod is not None
+            or is_flex(options.attn_mask)
+        ):
+            results = _attend_with_functions(q, k, v, options, out)
+            return results if return_lse else results[0]
         options = fields_of(q, k, v, options)
         tensors += [x for x in options if isinstance(x, Tensor)]
     if out is not None:
@@ -269,6 +304,15 @@ def attend(
         return op.run(q, k, v, *options) if return_lse else op.run_first(q, k, v, *options)
     results = op(q, k, v, *options)
     return results if return_lse else results[0]
+
+
+def _attend_with_functions(q: Tensor, k: Tensor, v: Tensor, options: Options, out: Any) -> Any:
+    blocks, mask_mod = options.attn_mask if is_flex(options.attn_mask) else None, options.mask_mod
+    fields = fields_of(q, k, v, options if blocks is None else options._replace(attn_mask=None))
+    if blocks is not None:
+        check_fit("attn_mask", blocks, q, k.shape[1])
+        mask_mod = as_function(blocks, mask_mod)
+    return attend_with_functions(forward.op, (q, k, v), fields, out, options.score_mod, mask_mod)
 
 
 def fields_of(

@@ -2,25 +2,30 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from cute_kernels.attention import heuristics, to_reference
+from cute_kernels.attention import bias, heuristics, to_reference
 from cute_kernels.attention.block_mask import lists
 from cute_kernels.attention.block_mask.api import transposed_bits
+from cute_kernels.attention.block_mask.evaluate import SharedBits
 from cute_kernels.attention.kernels.config import (
+    CELL,
     STATISTICS_OVERRUN,
     WIDE,
     BackwardKernel,
     PrePostKernel,
+    TiesKernel,
+    TinyBackwardKernel,
 )
-from cute_kernels.attention.kernels.params import PLAIN, Features, Options
+from cute_kernels.attention.kernels.params import BLOCK_SPARSE, PLAIN, Features, Options
 from cute_kernels.attention.options import SCHEMA, default_scale, key_of, likeness_of
 from cute_kernels.attention.repack import dense_result, for_kernels, roughly, staged, stand_ins
+from cute_kernels.device.program import Scattered
 from cute_kernels.gemm.blocks.sizes import ceil_div, round_up
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.autograd import no_second_derivative
@@ -29,6 +34,8 @@ from cute_kernels.runtime.layout import rounded
 from cute_kernels.runtime.op import define_op
 from cute_kernels.runtime.plans import Launch, Result, dtype_name, shared, signature
 from cute_kernels.runtime.staging import has_usable_pointer
+
+_TIES = "cu_seqlens_q", "cu_seqlens_k", "bias", "softcap", "floors"  # with the masks
 
 
 def has_no_scores(q: Tensor, k: Tensor, options: Options) -> bool:
@@ -82,16 +89,16 @@ def _prepare(gpu: Gpu, *values: Any, heads_first: bool = False) -> Launch:
     no_dlse = q.new_empty((0, 0, 0), dtype=torch.float32)
 
     def launch(*values: Any) -> None:
-        lse, dlse, fields = _packed(values[10]), values[11], values[13:]
-        inputs = *values[5:10], lse, no_dlse if dlse is None else _packed(dlse)
+        lse, dlse, fields = packed(values[10]), values[11], values[13:]
+        inputs = *values[5:10], lse, no_dlse if dlse is None else packed(dlse)
         scale = default if fields[1] is None else fields[1]
         kernels(inputs, values[:5], scale, convert and convert(fields))
 
     outputs, inputs = dict(enumerate(values[:3])), dict(enumerate(values[5:10], 5))
-    return shared(staged(launch, outputs, inputs), when=not wants_dbias)
+    return shared(staged(launch, outputs, inputs))
 
 
-def _packed(tensor: Tensor) -> Tensor:
+def packed(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() and has_usable_pointer(tensor):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
@@ -105,23 +112,23 @@ def kernels(
     v_dim: int,
     separate_dq: bool,
     features: Features = PLAIN,
-    wants_dbias: bool = False,
     long_work: bool = False,
+    scattered: Scattered | None = None,
 ) -> tuple[BackwardKernel, ...]:
     step = 128 if max(dim, v_dim) > WIDE else 16 if gpu.arch == 90 else 64
     dim, v_dim = round_up(dim, step), round_up(v_dim, step)
     features = features.without("sinks")  # the LSE holds them
-    passes = heuristics.backward_passes(
-        gpu, dim, v_dim, separate_dq, features, wants_dbias, long_work
-    )
-    return tuple(BackwardKernel(dtype, dim, v_dim, name, tile, features) for name, tile in passes)
+    names = ["b"] if scattered else heuristics.backward_passes(gpu, dim, v_dim, separate_dq)
+    tile = partial(heuristics.backward_tile, gpu, dim, v_dim, features, long_work)
+    configs = (BackwardKernel(dtype, dim, v_dim, x, tile(x), features, scattered) for x in names)
+    return tuple(heuristics.staged(gpu, config) for config in configs)
 
 
 class Pass(NamedTuple):
     kernel: Callable[..., None]
-    pick: Callable[[Options, int, int], Any]
+    pick: Callable[[Options, Tensor, int, int], Any]
     holds_keys: bool
-    written: Callable[[Any], Any]  # from dq or its sums, dk, dv, the sums of dbias, and None
+    written: Callable[[Any], Any]  # from dq or its sums, dk, dv, None, and dbias
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,9 +140,11 @@ class Kernels:
     sum_groups: Callable[..., None] | None
     parts: int  # of each group of query heads
     claims: bool
+    aligns_bias: bool
     statistics_shape: tuple[int, ...]
     sums: tuple[int, ...] | Tensor  # their shape, or an empty tensor
-    dbias_shape: tuple[int, ...] | None  # of its fp32 sums
+    count_ties: Callable[..., None] | None  # if rows may have floors
+    bias_gradient: Callable[..., None] | None
 
     def __call__(
         self, inputs: tuple[Tensor, ...], gradients: Any, scale: float, options: Any
@@ -147,28 +156,33 @@ class Kernels:
         if options:
             offsets, sinks = options.cu_seqlens_q, options.sinks
             lengths = q.shape[1 + heads_first], k.shape[1 + heads_first]
-            by_keys = _by_keys(options, *lengths)
+            if self.count_ties:
+                options = options._replace(floors=lse.new_empty(self.statistics_shape[:3]))
+            if self.aligns_bias:
+                options = bias.with_aligned_bias(options)
+            by_keys = _by_keys(options, *lengths) if self.passes[0].holds_keys else None
         if sinks is not None:
             sink_terms = lse.new_empty((*statistics.shape[:2], statistics.shape[2] // 16))
         sums = lse.new_empty(self.sums) if isinstance(self.sums, tuple) else self.sums
-        bias_sums = None if self.dbias_shape is None else lse.new_zeros(self.dbias_shape)
         parts = [self._in_parts(x) for x in (dk, dv)] if self.sum_groups else (dk, dv)
-        results = sums if self.postprocess else dq, *parts, bias_sums, None
+        results = sums if self.postprocess else dq, *parts, None, dbias
         counter = lse.new_empty(2) if self.claims else None  # each pass leaves it as it was
         numbers = scale, 0 if counter is None else counter.data_ptr(), *self.planned
 
         others = dout, lse, dlse, statistics, sums, sinks, sink_terms
         self.preprocess(out, others, offsets, heads_first)
+        if self.count_ties:
+            self.count_ties(statistics, lengths, numbers, options)
         for kernel, pick, holds_keys, written in self.passes:
-            aux = options and pick(by_keys if holds_keys else options, *lengths)
+            aux = options and pick(by_keys if holds_keys else options, q, *lengths)
             kernel((q, k, v, dout), statistics, written(results), numbers, aux)
         if self.postprocess:
             self.postprocess(sums, (dq, scale), offsets, heads_first)
         if self.sum_groups:
             self.sum_groups(parts[0], (dk,), None, heads_first)
             self.sum_groups(parts[1], (dv,), None, heads_first)
-        if bias_sums is not None:
-            dbias.copy_(bias_sums.sum_to_size(dbias.shape))
+        if self.bias_gradient:
+            self.bias_gradient((q, k, v, dout), statistics, dbias, numbers, options)
         if sink_terms is not None:
             torch.sum(sink_terms, (0, 2), out=dsinks)
 
@@ -181,6 +195,8 @@ class Kernels:
 def _by_keys(options: Options, q_len: int, k_len: int) -> Options:
     if options.mask_bits is None:
         return options
+    if options.cu_seqlens_q is not None:  # the mask is as large as its caller chose
+        q_len, k_len = options.mask_bits.shape[2], CELL * options.mask_cells.shape[3]
     bits = transposed_bits(options.mask_bits, options.mask_cells, q_len, k_len)
     return options._replace(mask_bits=bits, mask_cells=options.mask_cells.mT)
 
@@ -193,32 +209,52 @@ def prepare_kernels(
     options: Options,
     wants_dbias: bool,
     heads_first: bool = False,
-) -> Kernels:
-    """As `forward.prepare_kernels`."""
+    scattered: Scattered | None = None,
+) -> Callable[[tuple[Tensor, ...], Any, float, Any], None]:
+    """As `forward.prepare_kernels`. With `scattered`, it gives only those sums, in `dq`'s place."""
+    if bits := SharedBits.of(gpu, q, k, options):
+        like = bits.like(options, q)
+        inner = prepare_kernels(gpu, q, k, v, like, wants_dbias, heads_first, scattered)
+        return lambda inputs, gradients, scale, options: inner(
+            inputs, gradients, scale, bits.apply(options, inputs[0], inputs[1], heads_first)
+        )
     window, deterministic = options.window, options.deterministic
     (batch, q_len, heads, dim), (_, k_len, kv_heads, v_dim) = q.shape, v.shape
-    dtype, features = dtype_name(q.dtype), lists.features_of(options)
-    q_len, k_len = rounded(q_len), rounded(k_len)
+    shape = _, _, q_len, k_len = batch, heads, rounded(q_len), rounded(k_len)
+    dtype, features = dtype_name(q.dtype), lists.features_of(options, k_len)
+    if "bias" in features and "score_mod" not in features:
+        features = features.having("floors")
     sequences = None if options.cu_seqlens_q is None else len(options.cu_seqlens_q) - 1
     lengths = q_len // (sequences or 1), k_len // (sequences or 1)
-    separate_dq = deterministic or heuristics.rows_are_short(gpu, dim, *lengths, window)
-    long_work = heuristics.work_is_long(*lengths, window)
-    configs = kernels(gpu, dtype, dim, v_dim, separate_dq, features, wants_dbias, long_work)
-    fused, group = configs[0].gradients == "qkv", heads // kv_heads
+    configs: tuple[BackwardKernel, ...]
+    side, group = (
+        heuristics.tiny_side(gpu, max(dim, v_dim), *lengths, batch * heads, features),
+        heads // kv_heads,
+    )
+    if side and not scattered:
+        configs = (heuristics.tiny_backward(dtype, (dim, v_dim), side, features, wants_dbias),)
+    else:
+        separate_dq = deterministic or heuristics.rows_are_short(gpu, dim, *lengths, window)
+        long_work = heuristics.work_is_long(*lengths, window)
+        configs = kernels(gpu, dtype, dim, v_dim, separate_dq, features, long_work, scattered)
+    sums_bias = isinstance(configs[0], TinyBackwardKernel) and configs[0].sums_bias
+    dbias_apart = wants_dbias and not sums_bias
     key_tiles = batch * kv_heads * ceil_div(k_len, configs[0].tile.held)
     # A work tile has one list of blocks, so it cannot go through heads with different masks.
-    parts = (
-        group if lists.mask_heads(options) > 1 else heuristics.group_parts(gpu, key_tiles, group)
-    )
+    is_apart = side or lists.mask_extent(shape, options, features)[1] > 1
+    parts = 1 if scattered else group if is_apart else heuristics.group_parts(gpu, key_tiles, group)
 
     def main(config: BackwardKernel) -> Pass:
         tile = config.tile.held, config.tile.passing
-        pick = lists.prepare(gpu, (q_len, k_len), options, config.features, tile, config.holds_keys)
-        places = [i if wanted else 4 for i, wanted in enumerate(config.writes)]
-        written = itemgetter(3 if config.gradients == "b" else places[0], *places[1:])
+        pick = lists.prepare(gpu, shape, options, config.features, tile, config.holds_keys)
+        if isinstance(config, TinyBackwardKernel) and sums_bias:
+            return Pass(
+                bias.prepare_tiny(gpu, config, batch, heads), pick, False, itemgetter(0, 1, 2, 4)
+            )
+        written = itemgetter(*[i if wanted else 3 for i, wanted in enumerate(config.writes)])
         return Pass(compiler.load(config, gpu.target), pick, config.holds_keys, written)
 
-    def side(step: str, *names: str) -> Callable[..., None]:
+    def small(step: str, *names: str) -> Callable[..., None]:
         return compiler.load(
             PrePostKernel(step, dtype, gpu.arch, features.only(*names)), gpu.target
         )
@@ -229,24 +265,36 @@ def prepare_kernels(
             return ceil_div(q_len + gap, 16)
         return q_len // 16 + (sequences + 2) * (1 + gap // 16)
 
-    dbias_shape = None
-    if wants_dbias:  # atomic sums over a broadcast dimension have no fixed order
-        dbias_shape = (
-            (batch, heads, q.shape[1], k.shape[1]) if deterministic else tuple(options.bias.shape)
-        )
+    def ties() -> Callable[..., None]:
+        config = TiesKernel(gpu.arch, features.only(*BLOCK_SPARSE, *_TIES))
+        kernel, pick = compiler.load(config, gpu.target), config.features.picker
+        return lambda *arguments: kernel(*arguments[:3], pick(arguments[3]))
+
+    def bias_gradient() -> Callable[..., None]:
+        scores = sequences or batch, heads, *lengths
+        sharers = scores[0] * heads // (options.bias.shape[0] * options.bias.shape[1])
+        config = heuristics.bias_gradient(gpu, dtype, max(dim, v_dim), features, sharers)
+        return bias.prepare_gradient(gpu, config, scores)
+
+    fused = configs[0].gradients == "qkv"
     sums = batch, heads, ceil_div(dim, 16) * fused, 256 * strips(0)
     query_tiles = batch * heads * ceil_div(q_len, configs[-1].tile.held)
+    is_staged = any(config.bias_stages for config in configs)
+    is_alone = isinstance(configs[0], TinyBackwardKernel) and not dbias_apart
     return Kernels(
         planned=(tuple(window), gpu.sm_count, int(heads_first)),
         passes=list(map(main, configs)),
-        preprocess=side("Preprocess", "cu_seqlens_q", "sinks"),
-        postprocess=side("Postprocess", "cu_seqlens_q") if fused else None,
-        sum_groups=side("SumGroups") if parts > 1 else None,
+        preprocess=small("Preprocess", "cu_seqlens_q", "sinks", "floors"),
+        postprocess=small("Postprocess", "cu_seqlens_q") if fused else None,
+        sum_groups=small("SumGroups") if parts > 1 else None,
         parts=parts,
-        claims=heuristics.claims(gpu, max(key_tiles * parts, query_tiles), features),
-        statistics_shape=(batch, heads, 16 * strips(STATISTICS_OVERRUN), 2),
+        claims=configs[0].tile.arch == 90
+        and heuristics.claims(gpu, max(key_tiles * parts, query_tiles), features),
+        aligns_bias=is_staged or dbias_apart or lists.reads_bias(features, k_len),
+        statistics_shape=(batch, heads, side if is_alone else 16 * strips(STATISTICS_OVERRUN), 2),
         sums=sums if fused else q.new_empty(sums, dtype=torch.float32),
-        dbias_shape=dbias_shape,
+        count_ties=ties() if "floors" in features else None,
+        bias_gradient=bias_gradient() if dbias_apart else None,
     )
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.attention import heuristics
+from cute_kernels.attention.bias import with_aligned_bias
 from cute_kernels.attention.block_mask import lists
 from cute_kernels.attention.kernels.chunk.config import (
     HEADER,
@@ -24,6 +25,7 @@ from cute_kernels.attention.kernels.decode.config import STATE, Cache
 from cute_kernels.attention.kernels.params import OPEN, Options
 from cute_kernels.attention.kvcache_checks import are_shared, is_latent, scaling_of
 from cute_kernels.gemm.blocks.sizes import ceil_div, round_up
+from cute_kernels.reference.kvcache import capacity_of
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.layout import rounded
@@ -58,16 +60,18 @@ def prepare_kernels(
     They are as `decode.prepare_kernels` has them, but the rows of `out` are aligned like `q`'s, and
     any option works. Packed sequences of up to `skipped` queries are left unwritten.
     """
-    (batch, q_len, heads, dim), (_, page_size, kv_heads, v_dim) = q.shape, v.shape
+    (batch, q_len, heads, dim), (_, _, kv_heads, v_dim) = q.shape, v.shape
     dims, offsets = heuristics.chunk_dims(dim, v_dim), options.cu_seqlens_q
-    features = lists.features_of(options)
-    if max(dims) <= WIDE:  # those come here only with few queries, where lists would not pay
-        features = features.without("block_lists")
+    q_len, piece, cached = rounded(q_len), piece_of(k, cache), cache.lengths is not None
+    keys = rounded(capacity := capacity_of(k, cache.page_table))
+    shape, features = (batch, heads, q_len, keys), lists.features_of(options, keys, cached)
+    is_apart = lists.mask_extent(shape, options, features, cached)[1] > 1
+    mean = q_len if offsets is None else q_len // (len(offsets) - 1)
+    if not heuristics.chunk_lists(max(dims), mean, cached, is_apart, features):
+        features, is_apart = features.without("block_lists"), False
     # Dropout draws its bits for the queries of one head, and a list is for one head's mask.
-    if options.seed is not None or ("block_lists" in features and lists.mask_heads(options) > 1):
+    if options.seed is not None or is_apart:
         kv_heads = heads
-    q_len, piece = rounded(q_len), piece_of(k, cache)
-    keys = rounded(page_size * (1 if cache.page_table is None else cache.page_table.shape[1]))
     if options.indices is not None:  # each token counts as a sequence, with scattered keys
         batch, q_len, keys, offsets, piece = batch * q_len, 1, options.indices.shape[2], None, 1
     rows, sequences = q_len * heads // kv_heads, batch if offsets is None else len(offsets) - 1
@@ -80,7 +84,7 @@ def prepare_kernels(
     types = dtype_name(q.dtype), stored_type(k)
     config = ChunkKernel(*types, *dims, tile, by_tma, cache.names, features, gpu.fp8_cores, scaling)
     kernel = compiler.load(config, gpu.target)
-    pick = lists.prepare(gpu, (q_len, keys), options, features, (tile.queries, tile.keys))
+    pick = lists.prepare(gpu, shape, options, features, (tile.queries, tile.keys), cached=cached)
 
     if options.window.left < OPEN:
         keys = min(keys, options.window.left + options.window.right + tile.queries)
@@ -100,6 +104,7 @@ def prepare_kernels(
     piece = math.gcd(piece, tile.keys) if cache.page_table is not None else tile.keys
     sizes = Sizes(ctas, splits, records, slots, partials, skipped, piece, int(heads_first))
     planned = *options.window, *sizes
+    lists_bias = "block_lists" in features and lists.reads_bias(features, keys, cached)
 
     def launch(
         q: Tensor,
@@ -112,8 +117,11 @@ def prepare_kernels(
         cache: Cache | None = None,
         added: int = 0,
     ) -> None:
-        given = cache and (tuple([x for x in cache if x is not None]) or None)
-        aux = options and pick(options, q.shape[1 + heads_first], k.shape[1 + heads_first])
+        given: Any = cache and (tuple([x for x in cache if x is not None]) or None)
+        if aux := options:
+            k_len = (capacity, given[0], added) if cached else k.shape[1 + heads_first]
+            options = with_aligned_bias(options) if lists_bias else options
+            aux = pick(options, q, q.shape[1 + heads_first], k_len)
         kernel(q, k, v, out, lse, lse.new_empty(size), scale, added, planned, given, aux)
 
     return launch

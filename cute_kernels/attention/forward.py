@@ -11,13 +11,30 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from cute_kernels.attention import backward, chunk, decode, guesses, heuristics, to_reference
+from cute_kernels.attention import (
+    backward,
+    captured_backward,
+    chunk,
+    decode,
+    guesses,
+    heuristics,
+    to_reference,
+)
+from cute_kernels.attention.bias import with_aligned_bias
 from cute_kernels.attention.block_mask import lists
+from cute_kernels.attention.block_mask.evaluate import SharedBits
 from cute_kernels.attention.kernels.chunk.config import ChunkTile
 from cute_kernels.attention.kernels.config import MAX_DIM, WIDE, ForwardKernel, padded_dim
 from cute_kernels.attention.kernels.decode.config import Cache
-from cute_kernels.attention.kernels.params import COMMON, Options
-from cute_kernels.attention.options import SCHEMA, check_scale, default_scale, key_of, likeness_of
+from cute_kernels.attention.kernels.params import COMMON, FIRST_CAPTURED, Options
+from cute_kernels.attention.options import (
+    SCHEMA,
+    check_counts,
+    check_scale,
+    default_scale,
+    key_of,
+    likeness_of,
+)
 from cute_kernels.attention.repack import (
     dense_result,
     for_kernels,
@@ -27,6 +44,7 @@ from cute_kernels.attention.repack import (
     with_rounded_length,
 )
 from cute_kernels.gemm.blocks.sizes import ceil_div
+from cute_kernels.pointwise.sums import wanted_of
 from cute_kernels.runtime import compiler, overrides
 from cute_kernels.runtime.autograd import is_zero
 from cute_kernels.runtime.checks import check_operands
@@ -38,6 +56,7 @@ from cute_kernels.runtime.staging import has_aligned_rows
 
 _SEED = Options._fields.index("seed")
 _BIAS, _SINKS = (3 + Options._fields.index(name) for name in to_reference.GRADIENTS)
+_CAPTURED = 3 + FIRST_CAPTURED
 _NO_GRADIENTS = [None] * len(Options._fields)
 
 
@@ -142,13 +161,19 @@ def prepare_kernels(
     They serve all lengths that have the same `rounded` one.
     """
     (batch, q_len, heads, dim), (_, k_len, _, v_dim) = q.shape, v.shape
-    lengths = q_len, k_len = rounded(q_len), rounded(k_len)
+    whole = _, _, q_len, k_len = batch, heads, rounded(q_len), rounded(k_len)
+    check_counts(options, *whole)
+    if bits := SharedBits.of(gpu, q, k, options):
+        inner = prepare_kernels(gpu, q, k, v, bits.like(options, q), heads_first)
+        return lambda q, k, v, out, lse, scale, options: inner(
+            q, k, v, out, lse, scale, bits.apply(options, q, k, heads_first)
+        )
     if max(dim, v_dim) <= WIDE and heuristics.decodes(
         q_len, k_len, heads // k.shape[2], options.names
     ):
         q, k, v = map(with_rounded_length, (q, k, v))
         return decode.prepare_kernels(gpu, q, k, v, Cache(), options, heads_first)
-    dim, v_dim, features = padded_dim(dim), padded_dim(v_dim), lists.features_of(options)
+    dim, v_dim, features = padded_dim(dim), padded_dim(v_dim), lists.features_of(options, k_len)
     if options.cu_seqlens_q is not None:
         batch = len(options.cu_seqlens_q) - 1
         q_len, k_len = ceil_div(q_len, batch), ceil_div(k_len, batch)
@@ -160,11 +185,13 @@ def prepare_kernels(
     if isinstance(tile, ChunkTile):
         q, k, v = map(with_rounded_length, (q, k, v))
         return chunk.prepare_kernels(gpu, q, k, v, Cache(), options, heads_first, tile=tile)
-    config = ForwardKernel(dtype_name(q.dtype), dim, v_dim, tile, features)
+    config = heuristics.staged(gpu, ForwardKernel(dtype_name(q.dtype), dim, v_dim, tile, features))
     kernel = compiler.load(config, gpu.target)
-    pick = lists.prepare(gpu, lengths, options, features, (tile.queries, tile.keys), forward=True)
-    planned = tuple(window), gpu.sm_count * (1 + (gpu.arch == 80)), int(heads_first)
-    claims = heuristics.claims(gpu, batch * heads * ceil_div(q_len, tile.queries), features)
+    pick = lists.prepare(gpu, whole, options, features, (tile.queries, tile.keys), forward=True)
+    planned = tuple(window), gpu.sm_count * (1 + (tile.arch == 80)), int(heads_first)
+    work_tiles = batch * heads * ceil_div(q_len, tile.queries)
+    aligns_bias = config.bias_stages or lists.reads_bias(features, whole[3])
+    claims = tile.arch == 90 and heuristics.claims(gpu, work_tiles, features)
     guesses.order(prepare_kernels, gpu, q, k, v, options)
 
     def launch(
@@ -172,7 +199,8 @@ def prepare_kernels(
     ) -> None:
         counter = lse.new_empty(2) if claims else None
         numbers = scale, 0 if counter is None else counter.data_ptr(), *planned
-        aux = options and pick(options, q.shape[1 + heads_first], k.shape[1 + heads_first])
+        options = with_aligned_bias(options) if aligns_bias else options
+        aux = options and pick(options, q, q.shape[1 + heads_first], k.shape[1 + heads_first])
         kernel((q, k, v), out, lse, numbers, aux)
 
     return launch
@@ -203,11 +231,12 @@ def differentiate(
     dout = torch.zeros_like(out) if is_zero(dout) else dout
     needed = ctx.needs_input_grad
     wants_dbias = len(needed) > _BIAS and needed[_BIAS]
-    *gradients, dbias, dsinks = backward_op(
-        q, k, v, out, dout, lse, None if is_zero(dlse) else dlse, wants_dbias, *fields
-    )
+    dlse = None if is_zero(dlse) else dlse
+    *gradients, dbias, dsinks = backward_op(q, k, v, out, dout, lse, dlse, wants_dbias, *fields)
     gradients += _NO_GRADIENTS
     gradients[_BIAS], gradients[_SINKS] = dbias, dsinks
+    if len(needed) > _CAPTURED and (wanted := wanted_of(needed[_CAPTURED:])):
+        gradients[_CAPTURED:] = captured_backward.op(q, k, v, out, dout, lse, dlse, wanted, *fields)
     return tuple(gradients[: len(needed)])
 
 

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple, replace
-from functools import cache
+from functools import cache, partial
+from typing import Any, TypeVar, cast
 
 from cute_kernels.attention.kernels.chunk.config import (
     MIN_BLOCKS,
@@ -14,8 +15,12 @@ from cute_kernels.attention.kernels.chunk.config import (
 )
 from cute_kernels.attention.kernels.config import (
     WIDE,
+    BackwardKernel,
     BackwardTile,
+    BiasGradientKernel,
+    ForwardKernel,
     ForwardTile,
+    TinyBackwardKernel,
     WideBackwardTile,
     padded_dim,
 )
@@ -48,21 +53,63 @@ SHORT_QUERY, LONG_KEYS = 16, 512
 SPARED_BYTES = 2**27  # from here on, the microsecond that spare workers cost a decode is small
 MIN_KEYS = 32  # of a split
 MIN_SAVING = 128 * 128  # in scores; less is not worth the compile of one more kernel
+PART_COST = 4  # in visits: to write a part of a bias's gradient, and to add it to the others
 PLAN_COST = 3  # in blocks: the launches before and after a chunk kernel that the device plans
+# By their side, for sequences that leave most of a larger tile empty. Several CTAs share an SM.
+TINY_TILES = {32: ForwardTile(80, 32, 32, 2, 1), 64: ForwardTile(80, 64, 64, 4, 1)}
+TINY_DIM = 128  # their widest head
+MANY_VISITS = 4  # to a tile of a bias's gradient, which outweigh a Hopper CTA's start and end
+
+Kernel = TypeVar("Kernel", ForwardKernel, BackwardKernel)
 
 
-@cache
+def staged(gpu: Gpu, config: Kernel) -> Kernel:
+    """With as many stages for its bias as are of use and have room.
+
+    A tiny tile has other CTAs to hide its loads, and its rows are seldom aligned.
+    """
+    tile = config.tile
+    is_tiny = tile in TINY_TILES.values() and max(config.dim, config.v_dim) <= TINY_DIM
+    if "bias" not in config.features or is_tiny or isinstance(tile, WideBackwardTile):
+        return config
+    counts = (2, 1) if tile.arch == 90 else (tile.stages,)
+    options = (replace(config, bias_stages=stages) for stages in counts)
+    return next((x for x in options if x.smem_bytes <= gpu.smem_limit), config)
+
+
+def _fitting(gpu: Gpu, configs: Iterable[Kernel]) -> list[Any]:
+    """Their tiles; with a bias, only those that have room for it, if any has."""
+    fitting = [staged(gpu, x) for x in configs if x.smem_bytes <= gpu.smem_limit]
+    return [x.tile for x in [x for x in fitting if x.bias_stages] or fitting]
+
+
 def all_forward_tiles(
     gpu: Gpu, dim: int, v_dim: int, features: Features = PLAIN
 ) -> tuple[ForwardTile, ...]:
     if max(dim, v_dim) > WIDE:
         return ()
-    if narrow := _narrow_tiles(gpu, dim, v_dim):
-        hungry = features.has_any(*HUNGRY, "alibi_slopes", "segment_ids")
-        warps = 8 if hungry else 12 if "block_lists" in features else 16  # registers run short
-        return tuple(tile for tile in narrow if tile.warps <= warps)
-    candidates = (_forward_sm90 if gpu.arch == 90 else _forward_sm80)(dim, v_dim, features)
-    return (next(tile for tile in candidates if tile.smem_bytes(dim, v_dim) <= gpu.smem_limit),)
+    tiny = TINY_TILES.values() if tiny_side(gpu, max(dim, v_dim), 1, 1, OPEN, features) else ()
+    return tuple(dict.fromkeys((*_usual_tiles(gpu, dim, v_dim, features), *tiny)))
+
+
+@cache
+def _usual_tiles(gpu: Gpu, dim: int, v_dim: int, features: Features) -> list[ForwardTile]:
+    hungry = features.has_any("seed", "alibi_slopes", "segment_ids")
+    warps = 8 if hungry else 12 if features.has_any("block_lists", "bias") else 16  # for registers
+    narrow = [tile for tile in _narrow_tiles(gpu, dim, v_dim) if tile.warps <= warps]
+    others = (_forward_sm90 if gpu.arch == 90 else _forward_sm80)(dim, v_dim, features)
+    tiles = _fitting(gpu, [ForwardKernel("", dim, v_dim, x, features) for x in (*narrow, *others)])
+    return [tile for tile in narrow if tile in tiles] or tiles[:1]
+
+
+def tiny_side(gpu: Gpu, dim: int, q_len: int, k_len: int, heads: int, features: Features) -> int:
+    """Of the tiles that very many, very short sequences take, on Ampere's kernels. Else 0.
+
+    Among packed sequences, one may be long.
+    """
+    if dim > TINY_DIM or heads < 4 * gpu.sm_count or "cu_seqlens_q" in features:
+        return 0
+    return next((side for side in TINY_TILES if max(q_len, k_len) <= side), 0)
 
 
 def _narrow_tiles(gpu: Gpu, dim: int, v_dim: int) -> dict[ForwardTile, float]:
@@ -96,8 +143,9 @@ def choose_forward_tile(
             rounds = count * heads / gpu.sm_count
         return rounds * tile.queries * (keys + tile.keys) / speeds.get(tile, 1.0)
 
-    tiles = all_forward_tiles(gpu, dim, v_dim, features)
-    return min(tiles, key=cost) if len(tiles) > 1 else tiles[0]
+    if side := tiny_side(gpu, max(dim, v_dim), q_len, k_len, heads, features):
+        return TINY_TILES[side]
+    return min(_usual_tiles(gpu, dim, v_dim, features), key=cost)
 
 
 def _forward_sm90(dim: int, v_dim: int, features: Features) -> Iterator[ForwardTile]:
@@ -138,36 +186,26 @@ def _mean_keys(q_len: int, k_len: int, window: Window) -> float:
     return max(min(middle + window.right, k_len) - max(middle - window.left, 0), 0)
 
 
-def backward_passes(
-    gpu: Gpu,
-    dim: int,
-    v_dim: int,
-    separate_dq: bool,
-    features: Features = PLAIN,
-    wants_dbias: bool = False,
-    long_work: bool = False,
-) -> tuple[tuple[str, BackwardTile], ...]:
-    """The gradients that each pass computes, and its tile. One that holds keys comes first."""
+def backward_passes(gpu: Gpu, dim: int, v_dim: int, separate_dq: bool) -> list[str]:
+    """The gradients that each computes. One that holds keys comes first."""
     # For a wide head, the atomic sums of dQ cost more than two more products.
     if not separate_dq and max(dim, v_dim) <= (WIDE if gpu.arch == 80 else 128):
-        names = ["qkv"]
-    elif gpu.arch == 80 or dim + v_dim <= 320:
-        names = ["kv", "q"]
-    else:  # a warpgroup has no registers for both
-        names = ["k", "v", "q"]
+        return ["qkv"]
+    # Beyond this, a warpgroup has no registers for both dK and dV.
+    return ["kv", "q"] if gpu.arch == 80 or dim + v_dim <= 320 else ["k", "v", "q"]
 
-    # Under a mask that reads a tensor, a work tile's length is not known here.
-    is_plain = features == features.only("cu_seqlens_q", "cu_seqlens_k")
-    long_work = long_work and is_plain
 
-    def first_to_fit(gradients: str) -> BackwardTile:
-        if gpu.arch == 90:
-            listed = _backward_sm90(dim, v_dim, gradients, features, long_work)
-        else:
-            listed = _backward_sm80(dim, v_dim, gradients, features)
-        return next(t for t in listed if t.smem_bytes(dim, v_dim, gradients) <= gpu.smem_limit)
-
-    return tuple((gradients, first_to_fit(gradients)) for gradients in names + ["b"] * wants_dbias)
+def backward_tile(
+    gpu: Gpu, dim: int, v_dim: int, features: Features, long_work: bool, gradients: str
+) -> BackwardTile:
+    if gpu.arch == 90:
+        # Under a mask that reads a tensor, a work tile's length is not known here.
+        is_plain = features == features.only("cu_seqlens_q", "cu_seqlens_k")
+        tiles = _backward_sm90(dim, v_dim, gradients, features, long_work and is_plain)
+    else:
+        tiles = _backward_sm80(dim, v_dim, gradients, features)
+    configs = [BackwardKernel("", dim, v_dim, gradients, tile, features) for tile in tiles]
+    return cast(BackwardTile, _fitting(gpu, configs)[0])
 
 
 def _backward_sm90(
@@ -183,7 +221,11 @@ def _backward_sm90(
             yield WIDE_STEPS_SM90
         # dQ comes in parts of 64 x 64 at most, and needs the last work tile's K. A warpgroup of its
         # own would leave the others too few registers, and atomic adds from registers are slower.
-        yield BackwardTile(90, 128, 128 if max(dim, v_dim) <= 64 and not hungry else 64, 8, 2, 2, 2)
+        passing = 128 if max(dim, v_dim) <= 64 and not hungry else 64
+        if max(dim, v_dim) <= 64 and features.without("floors", "block_lists").names == ("bias",):
+            yield BackwardTile(90, 128, 128, 8, 2, held_stages=1, store_slots=1)
+        for held_stages in 2, 1:
+            yield BackwardTile(90, 128, passing, 8, 2, held_stages, 2)
     else:
         yield from _apart_sm90(dim, v_dim, gradients, features, long_work)
 
@@ -220,6 +262,51 @@ def _backward_sm80(
         if held * widths // (32 * warps) <= registers:
             for stages in (2, 1):
                 yield BackwardTile(80, held, passing, warps, stages)
+
+
+def tiny_backward(
+    dtype: str, dims: tuple[int, int], side: int, features: Features, wants_dbias: bool
+) -> TinyBackwardKernel:
+    """Under a cap, a bias's gradient is not the scores'."""
+    dim, v_dim = (round_up(n, 32) for n in dims)
+    features, tile = (
+        features.without("sinks", "block_lists"),
+        BackwardTile(80, side, side, side // 16, 1),
+    )
+    sums_bias = wants_dbias and "softcap" not in features
+    is_light = features == features.only("bias", "floors")
+    widest = {512: 64 * (not sums_bias), 384: 64 if sums_bias else 128}  # that does not spill
+    threads = next((n for n, dims in widest.items() if is_light and dim + v_dim <= dims), 256)
+    return TinyBackwardKernel(
+        dtype, dim, v_dim, "q", tile, features, sums_bias=sums_bias, threads_per_sm=threads
+    )
+
+
+def bias_gradient(
+    gpu: Gpu, dtype: str, dim: int, features: Features, sharers: int
+) -> BiasGradientKernel:
+    """So many heads, counting those of all sequences, have the same bias."""
+    depth, features = 32 if dim <= 32 else 64, features.without("sinks", "block_lists")
+    is_light = gpu.arch == 90 and features == features.only("bias", "floors")
+    config = partial(BiasGradientKernel, dtype, depth, depth, "b", features=features)
+    if gpu.arch == 80 or sharers < MANY_VISITS:
+        return config(BackwardTile(80, 64, 64, 4, 2), threads_per_sm=384 if is_light else 256)
+    cols = 128 if is_light else 64
+    configs = (config(BackwardTile(90, 128, cols, 8, stages)) for stages in (4, 3, 2))
+    return next(x for x in configs if x.smem_bytes <= gpu.smem_limit)
+
+
+@cache
+def bias_parts(tiles: tuple[int, ...], is_summed: tuple[bool, ...], ctas: int) -> int:
+    """Among how many CTAs the visits to each tile of a bias's gradient are split."""
+    visits = math.prod(n for n, summed in zip(tiles, is_summed, strict=True) if summed)
+    count = math.prod(tiles) // visits
+
+    def time(parts: int) -> int:
+        return ceil_div(count * parts, ctas) * (ceil_div(visits, parts) + PART_COST * (parts > 1))
+
+    options = (min(rounds * ctas // count, visits) for rounds in range(ROUNDS + 1))
+    return min((max(parts, 1) for parts in options), key=time)
 
 
 def group_parts(gpu: Gpu, key_tiles: int, group: int) -> int:
@@ -306,6 +393,16 @@ def all_chunk_tiles(
     is_light = features == features.only("cu_seqlens_q", "cu_seqlens_k", "sinks", "softcap")
     narrow = _narrow_tiles(gpu, dim, v_dim) if by_tma and is_light else {}
     return usual, *[ChunkTile(*astuple(tile)[:-1]) for tile in narrow if tile.warps == 12]
+
+
+def chunk_lists(dim: int, q_len: int, cached: bool, is_apart: bool, features: Features) -> bool:
+    """Whether lists of blocks pay. `is_apart` heads have their own, and then share no tile.
+
+    Without a cache, a narrow head has few queries here, and a tensor seldom hides many of its keys.
+    """
+    if dim > WIDE:
+        return True
+    return (cached or "mask_mod" in features) and (q_len >= 64 or not is_apart)
 
 
 def chunk_dims(dim: int, v_dim: int) -> tuple[int, int]:

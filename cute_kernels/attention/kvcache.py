@@ -15,9 +15,11 @@ from typing_extensions import Unpack
 from cute_kernels import reference
 from cute_kernels.attention import kvcache_launch, to_reference
 from cute_kernels.attention.api import ScoreOptions, check_bound
+from cute_kernels.attention.block_mask.api import BlockMask
+from cute_kernels.attention.block_mask.flex import FlexBlockMask
 from cute_kernels.attention.forward import results_of
 from cute_kernels.attention.kernels.decode.config import Cache
-from cute_kernels.attention.kernels.params import OP_FIELDS, ROTARY, Options
+from cute_kernels.attention.kernels.params import FIRST_FUNCTION, ROTARY, Options
 from cute_kernels.attention.kvcache_checks import (
     FACTORS,
     Operands,
@@ -34,6 +36,8 @@ from cute_kernels.attention.kvcache_checks import (
 from cute_kernels.attention.kvcache_launch import MAX_INDEX, as_int32
 from cute_kernels.attention.options import (
     SCHEMA,
+    as_bits,
+    attend_with_functions,
     check_scale,
     checked,
     common,
@@ -43,6 +47,7 @@ from cute_kernels.attention.options import (
 )
 from cute_kernels.attention.repack import roughly
 from cute_kernels.reference.attention import Causal, Sides
+from cute_kernels.reference.pointwise import MaskMod, ScoreMod
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import autocast, is_plain, refuse_gradients
 from cute_kernels.runtime.gpu import Gpu
@@ -51,7 +56,7 @@ from cute_kernels.runtime.plans import Launch, Result, shared, signature
 from cute_kernels.runtime.staging import has_aligned_rows
 
 _OTHERS = "alibi_slopes", "sinks", "cu_seqlens_q", "tree_mask", "indices", *ROTARY[:2], "out"
-_NAMES = (*Operands._fields, "cache_seqlens", *Cache._fields[1:], *_OTHERS)
+_NAMES = (*Operands._fields, "cache_seqlens", *Cache._fields[1:], *_OTHERS, "bias", "attn_mask")
 _PER_TOKEN = "tree_mask", "indices"
 _OFFSETS = Options._fields.index("cu_seqlens_q")
 
@@ -128,6 +133,8 @@ def flash_attention_kvcache(
     causal: Causal = True,
     scale: SupportsFloat | None = None,
     window: Sides | None = None,
+    attn_mask: Tensor | BlockMask | FlexBlockMask | None = None,
+    bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     softcap: SupportsFloat | None = None,
     sinks: Tensor | None = None,
@@ -140,6 +147,8 @@ def flash_attention_kvcache(
     rotary_interleaved: bool = False,
     out: Tensor | None = None,
     return_lse: bool = False,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Writes `k` and `v`, if given, after each sequence's cached tokens, then attends to them all.
 
@@ -165,6 +174,9 @@ def flash_attention_kvcache(
         k_zero, v_zero: int8, likewise, for an int8 cache. They are computed if their scale is.
         causal, scale, window, alibi_slopes, softcap, sinks, return_lse: as `flash_attention` has
             them, for each sequence with its own length after the append.
+        attn_mask, bias: broadcastable to (batch, heads, queries, keys). A row is one of this call's
+            queries, and a column a position in the cache. `keys` is at least the longest length
+            after the append, and with packed tokens `queries` at least their most in a sequence.
         cu_seqlens_q: (batch + 1,) integers on `q`'s device. With them `q`, `k`, `v` and the output
             are (tokens, heads, dim), and sequence `i` has the tokens from offset `i` up to offset
             `i + 1`. The LSE is (heads, tokens). Tokens outside every sequence give 0 and -inf.
@@ -179,6 +191,8 @@ def flash_attention_kvcache(
             each head of `q` and `k`, by the token's position in the cache.
         rotary_interleaved: whether a pair is two neighbours, or has one element in each half.
         out: where to write the output.
+        score_mod, mask_mod: as `flash_attention` has them. `q_idx` is the query's position in the
+            cache, and `b` the number of its sequence.
 
     Returns:
         (batch, q_len, heads, v_dim), in `q`'s dimension order in memory. A query that sees no key
@@ -191,7 +205,9 @@ def flash_attention_kvcache(
     lengths = cache_seqlens if isinstance(cache_seqlens, Tensor) else None
     cache = Cache(lengths, page_table, k_scale, v_scale, k_zero, v_zero)
     others = alibi_slopes, sinks, cu_seqlens_q, tree_mask, indices, rotary_cos, rotary_sin, out
-    arguments = *operands, *cache, *others
+    if attn_mask is not None:
+        attn_mask = as_bits(attn_mask)
+    arguments = *operands, *cache, *others, bias, getattr(attn_mask, "bits", attn_mask)
     plain = is_plain(*[x for x in arguments if x is not None])  # not if one of them is no tensor
     if not plain:
         named = {name: x for name, x in zip(_NAMES, arguments, strict=True) if x is not None}
@@ -209,17 +225,19 @@ def flash_attention_kvcache(
         operands = Operands(q, k_cache, v_cache, *new)
     if lengths is None:
         cache = cache._replace(lengths=_filled(q, cache_seqlens, cu_seqlens_q))
-    if not (alibi_slopes is None and softcap is None and sinks is None):
+    if not (alibi_slopes is softcap is sinks is bias is attn_mask is None):
         check_shapes(q, k_cache, v_cache)
-        scores = {"alibi_slopes": alibi_slopes, "softcap": softcap, "sinks": sinks}
-        fields = checked(operands.q, k_cache, Options(*fields, cu_seqlens_q=cu_seqlens_q, **scores))
+        scores = {"bias": bias, "alibi_slopes": alibi_slopes, "softcap": softcap, "sinks": sinks}
+        options = Options(*fields, cu_seqlens_q=cu_seqlens_q, attn_mask=attn_mask, **scores)
+        fields = checked(operands.q, k_cache, options, cached=True)
     elif cu_seqlens_q is not None:
         fields = *fields, *[None] * (_OFFSETS - len(fields)), cu_seqlens_q.int()
     if not (tree_mask is None and indices is None and rotary_cos is None and rotary_sin is None):
         check_shapes(q, k_cache, v_cache)
         fields = _with_tree(arguments[0], Options(*fields), tree_mask)
         fields = _with_indices(arguments[0], fields, indices)
-        fields = _with_rotary(q, fields, rotary_cos, rotary_sin, rotary_interleaved)[:OP_FIELDS]
+        fields = _with_rotary(q, fields, rotary_cos, rotary_sin, rotary_interleaved)
+        fields = fields[:FIRST_FUNCTION]
     if k is None and v is None:
         op, inputs = read, (*operands[:3], *cache, *fields)
     elif k is None or v is None:
@@ -230,8 +248,14 @@ def flash_attention_kvcache(
             append,
             (*operands, *cache[:2], *_static_then_written(operands, cache), *fields),
         )
-    if out is not None:
-        whole = out if cu_seqlens_q is None else out.unsqueeze(0)
+    whole = out if out is None or cu_seqlens_q is None else out.unsqueeze(0)
+    if score_mod is not None or mask_mod is not None:
+        if indices is not None:
+            raise ValueError("score_mod or mask_mod is given with indices; both must be None then")
+        tensors = inputs[: len(inputs) - len(fields)]
+        results = attend_with_functions(op, tensors, fields, whole, score_mod, mask_mod)
+        results = results if return_lse else results[0]
+    elif whole is not None:
         results = (op.run_into if plain else op.into)(whole, *inputs, first_only=not return_lse)
     elif plain:
         results = op.run(*inputs) if return_lse else op.run_first(*inputs)

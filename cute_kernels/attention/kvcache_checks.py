@@ -131,6 +131,8 @@ def check_indices(indices: Tensor, q: Tensor, options: Options) -> None:
     others = {
         "window": window,
         "tree_mask": options.tree_mask,
+        "attn_mask": options.mask_bits,
+        "bias": options.bias,
         "alibi_slopes": options.alibi_slopes,
     }
     for name, value in others.items():

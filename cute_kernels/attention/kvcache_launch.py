@@ -27,7 +27,7 @@ from cute_kernels.attention.kvcache_checks import (
     scaling_of,
     written_factors,
 )
-from cute_kernels.attention.options import default_scale, with_rank
+from cute_kernels.attention.options import check_counts, default_scale, with_rank
 from cute_kernels.attention.repack import for_kernels, staged, widened, with_rounded_length
 from cute_kernels.gemm.blocks.quantize.config import PIECE
 from cute_kernels.gemm.blocks.sizes import round_up
@@ -69,6 +69,7 @@ def prepare(gpu: Gpu, out: Tensor, operands: Operands, given: Cache, fields: Any
     cache, k, options = _converted(given), operands.k, Options(*fields)
     converts = any(x is not y for x, y in zip(given, cache, strict=True))
     capacity = capacity_of(operands.k_cache, cache.page_table)
+    check_counts(options, capacity, *operands.q.shape[:3])
     appends = k is not None and k.shape[1] > 0 and capacity > 0
     write = None
     attend: Launch = _see_nothing

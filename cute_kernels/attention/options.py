@@ -11,20 +11,34 @@ import torch
 from torch import Tensor
 
 from cute_kernels.attention.block_mask.api import BlockMask, prepare_mask
-from cute_kernels.attention.kernels.params import COMMON, OP_OPTIONS, OPTIONS, Option, Options
+from cute_kernels.attention.kernels.params import (
+    COMMON,
+    FIRST_FUNCTION,
+    FUNCTIONS,
+    OP_OPTIONS,
+    OPTIONS,
+    PLACES,
+    Option,
+    Options,
+)
+from cute_kernels.pointwise.api import call, check_sizes
+from cute_kernels.reference.block_mask import is_flex
 from cute_kernels.reference.dropout import draw_seed
 from cute_kernels.runtime.checks import as_count, as_float, check_tensors
 from cute_kernels.runtime.dispatch import refuse_gradients, refuse_onnx
+from cute_kernels.runtime.op import Op
 
 MASKS = {False: "none", True: "bottom_right", "top_left": "top_left"}  # by the value of `causal`
 CAUSAL: dict[str, Any] = {mask: causal for causal, mask in MASKS.items()}
 
 # The `OP_FIELDS`. A Scalar, unlike a float, may be symbolic, as one read from a tensor is.
 SCHEMA = "str mask, Scalar? scale, bool deterministic, SymInt? left=None, SymInt? right=None, "
-SCHEMA += ", ".join(f"{'Tensor' if x.dtype else 'Scalar'}? {x.name}=None" for x in OP_OPTIONS)
+SCHEMA += ", ".join(
+    f"{x.spelled or ('Tensor' if x.dtype else 'Scalar')}? {x.name}=None" for x in OP_OPTIONS
+)
 
-_PLACES = {name: Options._fields.index(name) for name in OPTIONS}
-_PLACED = [(place, OPTIONS[name]) for name, place in _PLACES.items()]
+_PLACED = [(place, OPTIONS[name]) for name, place in PLACES.items() if name not in FUNCTIONS]
+_PROGRAMS = slice(FIRST_FUNCTION - 3, FIRST_FUNCTION - 3 + len(FUNCTIONS))  # among a key's `rest`
 _INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 _FLAGS = (torch.bool, *_INTEGERS)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -53,7 +67,7 @@ def key_of(mask: str, scale: float | None, deterministic: bool, *rest: Any) -> H
         x is None or (isinstance(x, Tensor) and (x.shape, x.dtype, x.stride(), x.is_neg()))
         for x in rest[2:]
     ]
-    return mask, is_valid, *rest[:2], *given
+    return mask, is_valid, *rest[:2], *given, rest[_PROGRAMS]
 
 
 def likeness_of(mask: str, scale: float | None, deterministic: bool, *rest: Any) -> Hashable:
@@ -62,12 +76,18 @@ def likeness_of(mask: str, scale: float | None, deterministic: bool, *rest: Any)
         x is None or (isinstance(x, Tensor) and (x.shape[: 1 + (x.ndim > 2)], x.dtype, x.is_neg()))
         for x in rest[2:]
     ]
-    return mask, *rest[:2], *given
+    return mask, *rest[:2], *given, rest[_PROGRAMS]
 
 
 def check_scale(scale: Any) -> None:
     if type(scale) is float and not math.isfinite(scale):
         raise ValueError(f"scale is {scale}; it must be finite")
+
+
+def check_counts(options: Options, *sizes: int) -> None:
+    for name in FUNCTIONS:
+        if getattr(options, name) is not None:
+            check_sizes(name, *sizes)
 
 
 def default_scale(q: Tensor) -> float:
@@ -122,20 +142,24 @@ KINDS = {
 }
 
 
-def checked(q: Tensor, k: Tensor, options: Options, heads_first: bool = False) -> tuple[Any, ...]:
-    """The op's fields, up to the last that is used. For valid 4-D `q` and `k`."""
+def checked(
+    q: Tensor, k: Tensor, options: Options, heads_first: bool = False, cached: bool = False
+) -> tuple[Any, ...]:
+    """The op's fields, up to the last that is used. For valid 4-D `q`, and `k` or a cache."""
     (batch, q_len, heads, _), offsets = q.shape, options.cu_seqlens_q
     q_len, heads = (heads, q_len) if heads_first else (q_len, heads)
     sizes = {"batch": batch, "heads": heads, "q_len": q_len, "k_len": k.shape[1 + heads_first]}
     if offsets is not None:
         sizes |= {"batch": offsets.shape[0] - 1, "offsets": offsets.shape[0]}
+    # Lengths that only the device knows. An option may have any size along those.
+    ragged = ("q_len", "k_len") if offsets is not None else ("k_len",) if cached else ()
     found: dict[str, Any] = {}
     tensors = []
     for place, option in _PLACED:
         if (value := options[place]) is None:
             continue
         if option.dtype:
-            _check_tensor(option, value, q, sizes)
+            _check_tensor(option, value, q, sizes, ragged)
             tensors.append((option, value))
         elif (number := NUMBERS[option.takes](option.name, value)) is not None:
             found[option.name] = number
@@ -154,11 +178,26 @@ def checked(q: Tensor, k: Tensor, options: Options, heads_first: bool = False) -
             "attention with dropout", "export the model in eval mode, with a dropout_p of 0"
         )
         found["seed"] = draw_seed(q.device)
-    count = max([_PLACES[name] + 1 for name in found], default=len(COMMON))
+    count = max([PLACES[name] + 1 for name in found], default=len(COMMON))
     return Options(*options[: len(COMMON)], **found)[:count]
 
 
-def _check_tensor(option: Option, tensor: Any, q: Tensor, sizes: dict[str, int]) -> None:
+def as_bits(attn_mask: Any) -> Any:
+    """FlexAttention's mask is made for fixed lengths, so ragged sequences take its values."""
+    return prepare_mask(attn_mask) if is_flex(attn_mask) else attn_mask
+
+
+def attend_with_functions(
+    op: Op, tensors: Sequence[Any], fields: Sequence[Any], out: Tensor | None, *functions: Any
+) -> Any:
+    """Calls an op on its first `tensors`, its `checked` fields, and the `FUNCTIONS`."""
+    padded = *fields[:FIRST_FUNCTION], *[None] * (FIRST_FUNCTION - len(fields))
+    return call(op, (*tensors, *padded), out, **dict(zip(FUNCTIONS, functions, strict=True)))
+
+
+def _check_tensor(
+    option: Option, tensor: Any, q: Tensor, sizes: dict[str, int], ragged: Sequence[str]
+) -> None:
     name, kind = option.name, KINDS[option.takes]
     if option.takes == "mask" and isinstance(tensor, BlockMask):
         refuse_onnx("a BlockMask", "call prepare_mask inside the model, or pass the tensor")
@@ -173,6 +212,9 @@ def _check_tensor(option: Option, tensor: Any, q: Tensor, sizes: dict[str, int])
             f"{name} needs as many queries as keys, not {sizes['q_len']} and {sizes['k_len']}"
         )
     shape = tuple(tensor.shape)
+    for dim, size in zip(option.dims[::-1], shape[::-1], strict=False) if ragged else ():
+        if dim in ragged:
+            sizes = {**sizes, dim: max(size, min(sizes[dim], 1))}
     full = tuple([sizes["q_len" if dim == "seq" else dim] for dim in option.dims])
     if option.shapes == "broadcast":
         return check_broadcast(name, shape, _spelled(option.dims), full)

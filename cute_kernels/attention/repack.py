@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_kernels.attention.kernels.params import Options
+from cute_kernels.attention.kernels.params import FIRST_FUNCTION, FUNCTIONS, Options
+from cute_kernels.pointwise.api import for_launch, split
 from cute_kernels.runtime.layout import rounded, strides_like
 from cute_kernels.runtime.plans import Launch, Result
 from cute_kernels.runtime.staging import has_aligned_rows
@@ -59,15 +60,24 @@ def for_kernels(options: Options) -> Callable[[Sequence[Any]], Options] | None:
         return None
     tensors = [(i, x) for i, x in enumerate(options) if isinstance(x, Tensor)]
     changed = [i for i, x in tensors if x.dtype == torch.bool or x.is_neg()]
+    has_functions = options.score_mod is not None or options.mask_mod is not None
 
     def convert(fields: Sequence[Any]) -> Options:
         fields = list(fields)
         for i in changed:
             x = fields[i]
             fields[i] = x.view(torch.uint8) if x.dtype == torch.bool else x.resolve_neg()
+        if has_functions:
+            fields[FIRST_FUNCTION:] = [x and for_launch(x) for x in functions_of(fields)]
         return Options(*fields)
 
     return convert
+
+
+def functions_of(fields: Sequence[Any]) -> list[Any]:
+    """A `Bound` or None for each of the `FUNCTIONS`."""
+    end = FIRST_FUNCTION + len(FUNCTIONS)
+    return split((*fields[FIRST_FUNCTION:end], None)[: len(FUNCTIONS)], *fields[end:])
 
 
 def is_addressable(tensor: Tensor) -> bool:

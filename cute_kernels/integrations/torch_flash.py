@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention import register_flash_attention_impl
 
 from cute_kernels.attention import backward, forward
-from cute_kernels.attention.kernels.params import OP_FIELDS, Options
+from cute_kernels.attention.kernels.params import FIRST_FUNCTION, Options
 from cute_kernels.attention.options import MASKS, check_offsets, probability
 from cute_kernels.integrations.conventions import as_window, refuse
 from cute_kernels.reference.dropout import draw_seed
@@ -163,7 +163,7 @@ def _fields(
             "seed": state.view(torch.long)[:1],
         }
     left, right = as_window((window_size_left, window_size_right)) or (None, None)
-    return Options(MASKS[is_causal], scale, False, left, right, **given)[:OP_FIELDS]
+    return Options(MASKS[is_causal], scale, False, left, right, **given)[:FIRST_FUNCTION]
 
 
 def _laid_out_like(result: Tensor, tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.attention import api
-from cute_kernels.attention.kernels.config import MAX_DIM, PACKED_SUPPORTS
+from cute_kernels.attention.kernels.config import MAX_DIM, PER_TOKEN_MASKS
 from cute_kernels.attention.kernels.params import OPTIONS, Options
 from cute_kernels.attention.options import (
     KINDS,
@@ -95,8 +95,8 @@ class AttentionConfig:
             )
         fields.one_of("layout", self.layout, ("bshd", "bhsd", "thd"))
         fields.one_of("causal", self.causal, tuple(MASKS))
-        for name in _FIELDS if self.layout == "thd" else ():
-            if getattr(self, name) and name not in PACKED_SUPPORTS:
+        for name in PER_TOKEN_MASKS if self.layout == "thd" else ():
+            if getattr(self, name):
                 fields.refuse(self, name, f'the layout "thd" takes no {name}')
 
 

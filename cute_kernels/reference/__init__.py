@@ -7,6 +7,7 @@ derivative are differentiable.
 from cute_kernels.reference.attention import (
     flash_attention,
     flash_attention_varlen,
+    flex_attention,
     merge_attention,
     scaled_dot_product_attention,
 )
@@ -21,6 +22,7 @@ __all__ = [
     "flash_attention",
     "flash_attention_kvcache",
     "flash_attention_varlen",
+    "flex_attention",
     "grouped_matmul",
     "linear",
     "matmul",

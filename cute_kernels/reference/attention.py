@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.reference import block_mask, dropout
+from cute_kernels.reference.pointwise import MaskMod, ScoreMod, indices_of, pointwise
 
 Causal = bool | Literal["top_left"]
 Sides = Sequence[SupportsIndex | None]
@@ -25,13 +26,16 @@ class Rule:
     q_valid: Tensor | None = None
     kv_valid: Tensor | None = None
     segment_ids: Tensor | None = None
-    attn_mask: Any = None  # a tensor or a `BlockMask`
+    attn_mask: Any = None  # a tensor, our `BlockMask` or FlexAttention's
     bias: Tensor | None = None
     alibi_slopes: Tensor | None = None
     softcap: SupportsFloat | None = None
     sinks: Tensor | None = None
     dropout_p: SupportsFloat = 0.0
     seed: Tensor | None = None
+    score_mod: ScoreMod | None = None
+    mask_mod: MaskMod | None = None
+    first_query: int = 0  # the `q_idx` of the first row; those below 0 count as 0
 
 
 def flash_attention(
@@ -53,6 +57,8 @@ def flash_attention(
     dropout_p: SupportsFloat = 0.0,
     deterministic: bool = False,
     return_lse: bool = False,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`softmax(softcap(scale * q @ k.T) + bias + alibi) @ v` over the visible keys."""
     rule = Rule(
@@ -67,6 +73,8 @@ def flash_attention(
         alibi_slopes=alibi_slopes,
         softcap=softcap,
         sinks=sinks,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
         dropout_p=dropout_p,
         seed=dropout.draw_seed(q.device) if dropout_p else None,
     )
@@ -86,21 +94,29 @@ def flash_attention_varlen(
     causal: Causal = False,
     scale: SupportsFloat | None = None,
     window: Sides | None = None,
+    attn_mask: Any = None,
+    bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     softcap: SupportsFloat | None = None,
     sinks: Tensor | None = None,
     dropout_p: SupportsFloat = 0.0,
     deterministic: bool = False,
     return_lse: bool = False,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`flash_attention` on each sequence of (tokens, heads, dim) tensors in turn."""
     rule = Rule(
         causal=causal,
         scale=scale,
         window=window,
+        attn_mask=attn_mask,
+        bias=bias,
         alibi_slopes=alibi_slopes,
         softcap=softcap,
         sinks=sinks,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
         dropout_p=dropout_p,
         seed=dropout.draw_seed(q.device) if dropout_p else None,
     )
@@ -142,10 +158,39 @@ def scaled_dot_product_attention(
     return out.reshape(*leading, *out.shape[2:])
 
 
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: ScoreMod | None = None,
+    block_mask: Any = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: Any = None,
+    *,
+    return_aux: Any = None,
+) -> Any:
+    """`flash_attention` on (batch, heads, seq, dim). `key` and `value` may have a batch of 1."""
+    q, k, v = (t.expand(len(query), -1, -1, -1).transpose(1, 2) for t in (query, key, value))
+    out, lse = attend(q, k, v, Rule(scale=scale, attn_mask=block_mask, score_mod=score_mod))
+    return flex_results(out, lse, return_lse, return_aux)
+
+
+def flex_results(out: Tensor, lse: Tensor, return_lse: bool, return_aux: Any) -> Any:
+    """From those of `flash_attention`."""
+    out = out.transpose(1, 2)
+    if return_aux is None:
+        return (out, lse) if return_lse else out
+    from torch.nn.attention.flex_attention import AuxOutput  # which is slow to import
+
+    return out, AuxOutput(lse if return_aux.lse else None)
+
+
 def attend(
     q: Tensor, k: Tensor, v: Tensor, rule: Rule, first_batch: int = 0
 ) -> tuple[Tensor, Tensor]:
-    """The output and the LSE. Dropout numbers the batch from `first_batch`."""
+    """The output and the LSE. Dropout and functions number the batch from `first_batch`."""
     dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
     group = q.shape[2] // max(k.shape[2], 1)
     q, k, v = (t.to(wide) for t in (q, k, v))
@@ -157,7 +202,8 @@ def attend(
 
     with torch.autocast(q.device.type, enabled=False):
         distance = _distance(q.shape[2], k_len, rule.causal, q.device)
-        scores = _scores(q, k, distance, rule).where(_visible(distance, rule), -math.inf)
+        scores, visible = _scores(q, k, distance, rule), _visible(distance, rule)
+        scores = _under_functions(scores, visible, rule, first_batch)
         blind = (scores == -math.inf).all(dim=3, keepdim=True)
         if rule.sinks is not None:
             sinks = rule.sinks.to(wide)[:, None, None].expand(blind.shape)
@@ -179,20 +225,36 @@ def attend_packed(
     """`attend` on each sequence of a batch of one. Queries outside every sequence see nothing."""
     starts_q = cu_seqlens_q.clamp(0, q.shape[1]).cummax(0).values.tolist()
     starts_k = cu_seqlens_k.clamp(0, k.shape[1]).cummax(0).values.tolist()
-    slopes = rule.alibi_slopes
-    if slopes is not None:
-        slopes = slopes.expand(len(starts_q) - 1, q.shape[2])
 
     def outside(queries: Tensor) -> tuple[Tensor, Tensor]:
         return attend(queries, k[:, :0], v[:, :0], Rule(sinks=rule.sinks))
 
     parts = [outside(q[:, : starts_q[0]])]
     for i, (rows, cols) in enumerate(zip(pairwise(starts_q), pairwise(starts_k), strict=True)):
-        own = rule if slopes is None else replace(rule, alibi_slopes=slopes[i])
+        own = of_sequence(rule, i, rows[1] - rows[0], cols[1] - cols[0])
         parts.append(attend(q[:, slice(*rows)], k[:, slice(*cols)], v[:, slice(*cols)], own, i))
     parts.append(outside(q[:, starts_q[-1] :]))
     outs, lses = zip(*parts, strict=True)
     return torch.cat(outs, dim=1), torch.cat(lses, dim=2)
+
+
+def of_sequence(rule: Rule, i: int, q_len: int, k_len: int) -> Rule:
+    """With one sequence's part of the slopes, the mask and the bias."""
+
+    def part(x: Tensor | None, rank: int) -> Tensor | None:
+        if x is None:
+            return None
+        x = x[(None,) * (rank - x.ndim)]
+        x = x[min(i, len(x) - 1), None]
+        for dim, length in zip(range(2, rank), (q_len, k_len), strict=False):
+            x = x.index_select(
+                dim, torch.arange(length, device=x.device).clamp(max=x.shape[dim] - 1)
+            )
+        return x
+
+    mask = rule.attn_mask if rule.attn_mask is None else _unpacked(rule.attn_mask)
+    slopes, bias = part(rule.alibi_slopes, 2), part(rule.bias, 4)
+    return replace(rule, alibi_slopes=slopes, attn_mask=part(mask, 4), bias=bias)
 
 
 def seen_keys(q_len: int, k_len: int, rule: Rule, device: torch.device) -> Tensor:
@@ -235,14 +297,42 @@ def _visible(distance: Tensor, rule: Rule) -> Tensor:
         visible = visible & rule.kv_valid.bool()[:, None, None, :]
     if (ids := rule.segment_ids) is not None:
         visible = visible & (ids[:, None, :, None] == ids[:, None, None, :])
-    if rule.attn_mask is not None:
+    if rule.attn_mask is not None and not block_mask.is_flex(rule.attn_mask):
         visible = visible & _unpacked(rule.attn_mask)
     return visible
+
+
+def _under_functions(scores: Tensor, visible: Tensor, rule: Rule, first_batch: int) -> Tensor:
+    """With -inf where they are hidden."""
+    if not (rule.score_mod or rule.mask_mod or block_mask.is_flex(rule.attn_mask)):
+        return scores.where(visible, -math.inf)
+    b, h, q_idx, kv_idx = indices_of(scores.shape, scores.device)
+    indices = b + first_batch, h, (q_idx + rule.first_query).clamp(min=0), kv_idx
+    if block_mask.is_flex(rule.attn_mask):
+        visible = visible & _in_blocks(rule.attn_mask, indices)
+    if rule.mask_mod:
+        visible = visible & pointwise(rule.mask_mod, *indices)
+    if rule.score_mod:  # whose derivative may be NaN where a score is hidden
+        given = scores.where(visible, scores.detach())
+        scores = pointwise(rule.score_mod, given, *indices).to(scores.dtype)
+    return scores.where(visible, -math.inf)
+
+
+def _in_blocks(mask: Any, indices: Sequence[Tensor]) -> Tensor:
+    """What FlexAttention's `BlockMask` leaves visible."""
+    (height, width), (_, _, q_idx, kv_idx) = mask.BLOCK_SIZE, indices
+    lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+    states = block_mask.block_states(*lists, -(-len(kv_idx) // width))
+    state = states[:, :, q_idx // height, kv_idx // width]
+    return (state == 2) | ((state == 1) & pointwise(mask.mask_mod, *indices))
 
 
 def _unpacked(mask: Any) -> Tensor:
     if isinstance(mask, Tensor):
         return mask.bool()
+    if block_mask.is_flex(mask):
+        shape = *(1, 1, *mask.kv_num_blocks.shape[:-1])[-2:], *mask.seq_lengths
+        return _in_blocks(mask, indices_of(shape, mask.kv_indices.device))
     cols = mask.shape[3]  # fewer are stored only if all are the same
     return block_mask.unpack_bits(mask.bits, cols if cols <= 128 * mask.bits.shape[3] else 1)
 

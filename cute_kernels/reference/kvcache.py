@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cute_kernels.reference.attention import Causal, Rule, Sides, attend, seen_keys
+from cute_kernels.reference.attention import Causal, Rule, Sides, attend, of_sequence, seen_keys
+from cute_kernels.reference.pointwise import MaskMod, ScoreMod
 from cute_kernels.reference.quantize import BLOCK, LARGEST, dequantized, quantize
 from cute_kernels.reference.rotary import rotate
 
@@ -32,6 +33,8 @@ def flash_attention_kvcache(
     causal: Causal = True,
     scale: SupportsFloat | None = None,
     window: Sides | None = None,
+    attn_mask: Any = None,
+    bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     softcap: SupportsFloat | None = None,
     sinks: Tensor | None = None,
@@ -44,6 +47,8 @@ def flash_attention_kvcache(
     rotary_interleaved: bool = False,
     out: Tensor | None = None,
     return_lse: bool = False,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Writes `k` and `v` after the cached tokens, then runs `flash_attention` on each sequence."""
     spans = _spans(q, cu_seqlens_q)
@@ -82,22 +87,21 @@ def flash_attention_kvcache(
 
     result = q.new_zeros((*q.shape[:-1], v_cache.shape[3]))
     lse = q.new_full((*q.shape[:-3], heads, q.shape[-3]), -torch.inf, dtype=wide)
+    whole = Rule(causal, scale, window, attn_mask=attn_mask, bias=bias, alibi_slopes=alibi_slopes)
+    whole = replace(whole, softcap=softcap, sinks=sinks, score_mod=score_mod, mask_mod=mask_mod)
     for i, (span, end) in enumerate(zip(spans, ends, strict=True)):
         (rows, found), q_len = locate(i, 0), len(q[span])
         dims = q.shape[-1], v_cache.shape[3]
         keys, values = (q.new_zeros((1, end, k_cache.shape[2], dim), dtype=wide) for dim in dims)
         read = [side.read(rows, wide) for side in sides]
         keys[0, found], values[0, found] = read[0], read[-1][..., : dims[1]]
-        slopes = None if alibi_slopes is None else alibi_slopes.expand(batch, heads)[i]
-        rule = Rule(causal, scale, window, alibi_slopes=slopes, softcap=softcap, sinks=sinks)
+        rule = of_sequence(replace(whole, first_query=end - q_len), i, q_len, end)
+        built_in = Rule(causal, window=window)
         if tree_mask is not None:
-            rule = _under_tree(rule, tree_mask.expand(*q.shape[:-2], -1)[span], end)
+            built_in = _under_tree(built_in, tree_mask.expand(*q.shape[:-2], -1)[span], end)
         queries = rotated(q[span], end - q_len)[None]
         if indices is None:
-            rule = replace(
-                rule, kv_valid=seen_keys(q_len, end, rule, q.device)
-            )  # others may be NaN
-            own, own_lse = attend(queries, keys, values, rule)
+            own, own_lse = attend(queries, keys, values, _within(rule, built_in, q_len, keys), i)
         else:
             own, own_lse = _sparse(queries, keys, values, indices[span].long(), rule)
         result[span], lse.mT[span] = own[0], own_lse[0].mT
@@ -128,6 +132,14 @@ def _under_tree(rule: Rule, tree: Tensor, k_len: int) -> Rule:
     earlier = tree.new_ones((q_len, k_len), dtype=torch.bool)
     mask = torch.cat([earlier, tree[:, :q_len].bool()], 1)[:, q_len:]
     return replace(rule, causal=False, attn_mask=mask)
+
+
+def _within(rule: Rule, built_in: Rule, q_len: int, keys: Tensor) -> Rule:
+    """Under the `built_in` masks too. The keys that those hide from all queries may be NaN."""
+    masks = [x.attn_mask for x in (rule, built_in) if x.attn_mask is not None]
+    seen = seen_keys(q_len, keys.shape[1], built_in, keys.device)
+    mask = masks[0] & masks[-1] if masks else None
+    return replace(rule, causal=built_in.causal, attn_mask=mask, kv_valid=seen)
 
 
 def capacity_of(values: Tensor, page_table: Tensor | None) -> int:

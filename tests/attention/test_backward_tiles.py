@@ -6,8 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cute_kernels.attention import heuristics
-from cute_kernels.gemm.blocks.sizes import round_up
+from cute_kernels.attention import backward, heuristics
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.gpu import TARGETS
 from tests.support.harness import BUDGETS, AttentionCase, check_gradients, on, param
@@ -36,11 +35,9 @@ SAMPLE = [
 ]
 
 
-def passes(gpu, dim, v_dim, deterministic):
-    step = 16 if gpu.arch == 90 else 64
-    return heuristics.backward_passes(
-        gpu, round_up(dim, step), round_up(v_dim, step), deterministic
-    )
+def passes(gpu, dim, v_dim, deterministic, **choices):
+    configs = backward.kernels(gpu, "bfloat16", dim, v_dim, deterministic, **choices)
+    return [(config.gradients, config.tile) for config in configs]
 
 
 def covering_sample(gpu):
@@ -98,7 +95,7 @@ def test_wide_steps(device, long_work, dim, v_dim, dtype):
 @on("native")
 @pytest.mark.slow
 def test_wide_steps_without_dq(device, long_work):
-    chosen = heuristics.backward_passes(TARGETS["sm_90"], 128, 128, True, long_work=True)
+    chosen = passes(TARGETS["sm_90"], 128, 128, True, long_work=True)
     assert chosen[0][1].passing == 80
     check_passes(device, AttentionCase(0, 0, 128, deterministic=True), chosen[:1])
 
@@ -108,6 +105,18 @@ def test_wide_steps_without_dq(device, long_work):
 def test_wide_steps_that_end_with_their_allocation(device, long_work):
     for q_len, causal in (161, True), (77, False), (1, False):
         check_gradients(AttentionCase(q_len, 203, 120, causal=causal, guard=0), device)
+
+
+@on("native", "sm_86")
+@pytest.mark.parametrize(
+    "dim, length, deterministic",
+    [(24, 32, False), (64, 17, True), (128, 49, False), (80, 64, True)],
+)
+@pytest.mark.slow
+def test_very_many_short_sequences(device, dim, length, deterministic):
+    case = AttentionCase(length, length, dim, batch=150, heads=4, deterministic=deterministic)
+    check_gradients(replace(case, kv_heads=2), device)
+    check_gradients(replace(case, q_len=length - 9, kv_heads=4, causal=True), device)
 
 
 def check_passes(device, case, chosen):

@@ -50,10 +50,23 @@ def test_every_option(launched):
     ck.flash_attention(
         q, kv, kv, attn_mask=attn_mask, dropout_p=0.5, **masks, **changes
     ).sum().backward()
-    assert steps(launched) >= {"ListBlocks", "Forward", "qkv", "b"}
+    assert steps(launched) >= {"ListBlocks", "Forward", "CountTies", "qkv", "b"}
 
 
 def test_varlen(launched):
     q, offsets = leaf(40, 4, 64), torch.tensor([0, 10, 40])
     ck.flash_attention_varlen(q, q, q, offsets, offsets, sinks=leaf(4), scale=1).sum().backward()
     assert steps(launched) == {"Forward", "Preprocess", "qkv", "Postprocess"}
+
+
+@pytest.mark.parametrize("shape", [(4, 20, 20), (300, 4, 20, 20), (300, 1, 1, 20)])
+def test_very_many_short_sequences(launched, shape):
+    q, kv = leaf(300, 20, 4, 64), leaf(300, 20, 2, 64)
+    ck.flash_attention(q, kv, kv, bias=leaf(*shape)).sum().backward()
+    assert steps(launched) == {"Forward", "Preprocess", "CountTies", "q", "SumGroups"}
+
+
+def test_a_cache_under_a_mask(launched):
+    q, kv, mask = leaf(2, 3, 4, 64).detach(), leaf(2, 90, 2, 64).detach(), torch.ones(3, 70).bool()
+    ck.flash_attention_kvcache(q, kv, kv, 70, attn_mask=mask, bias=mask.float())
+    assert steps(launched) == {"Pack", "ListCachedBlocks", "Chunk"}

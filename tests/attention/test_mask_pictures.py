@@ -1,17 +1,19 @@
-"""Each picture in docs/masks.md is what the call above it sees."""
+"""Each picture in the docs is what the call above it sees."""
 
 import re
 from pathlib import Path
 
+import pytest
 import torch
 
-PAGE = Path(__file__).parents[2] / "docs" / "masks.md"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
-def test_every_picture_is_what_its_call_sees():
-    page = PAGE.read_text()
+@pytest.mark.parametrize("name", ["masks.md", "functions.md"])
+def test_every_picture_is_what_its_call_sees(name):
+    page = (DOCS / name).read_text()
     blocks = re.findall(r"```python\n(.*?)```\n(?:```text\n(.*?)```)?", page, re.DOTALL)
-    (setup, _), *examples = blocks
+    (setup, _), examples = blocks[0], [block for block in blocks if block[1]]
     assert len(examples) == page.count("```text") > 0
 
     names = {}

@@ -10,8 +10,8 @@ import torch
 import cute_kernels as ck
 from cute_kernels.attention import api
 from cute_kernels.attention.api import AttentionOptions, VarlenOptions
-from cute_kernels.attention.kernels.config import PACKED_SUPPORTS
-from cute_kernels.attention.kernels.params import OPTIONS, ROTARY
+from cute_kernels.attention.kernels.config import PER_TOKEN_MASKS
+from cute_kernels.attention.kernels.params import FUNCTIONS, OPTIONS, ROTARY
 from cute_kernels.attention.kvcache import CacheOptions
 from cute_kernels.reference.attention import Rule
 from tests.support.mock_kvcache import SUPPORTS
@@ -39,8 +39,15 @@ def test_type_checkers_see_every_keyword(function, typed):
 
 def test_each_function_takes_what_its_kernels_support():
     assert GIVEN - arguments(ck.flash_attention) == {"cu_seqlens_q", "cu_seqlens_k"}
-    assert GIVEN & arguments(ck.flash_attention_varlen) == GIVEN & PACKED_SUPPORTS
-    assert set(OPTIONS) & arguments(ck.flash_attention_kvcache) == {*SUPPORTS, *ROTARY, "indices"}
+    assert GIVEN - arguments(ck.flash_attention_varlen) == set(PER_TOKEN_MASKS)
+    assert set(OPTIONS) & arguments(ck.flash_attention_kvcache) == {
+        *SUPPORTS,
+        *ROTARY,
+        *FUNCTIONS,
+        "indices",
+        "attn_mask",
+        "bias",
+    }
 
 
 def test_the_reference_has_every_option():

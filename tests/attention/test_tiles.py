@@ -22,10 +22,10 @@ def test_every_head_dim_has_tiles_that_fit_with_options(gpu, names):
             gpu, dim, v_dim, 1000, 1000, 8, Window(right=0), features
         )
         assert forward.smem_bytes(dim, v_dim) <= gpu.smem_limit
-        passes = kernels(gpu, "float16", dim, v_dim, separate_dq, features, "bias" in names)
+        passes = kernels(gpu, "float16", dim, v_dim, separate_dq, features)
         assert max(config.smem_bytes for config in passes) <= gpu.smem_limit
         computed = "".join(config.gradients for config in passes)
-        assert sorted(computed) == sorted("qkv" + "b" * ("bias" in names))
+        assert sorted(computed) == sorted("qkv")
 
 
 def test_only_short_rows_take_a_pass_of_their_own_for_dq():
@@ -55,3 +55,11 @@ def test_a_group_is_split_only_to_fill_the_gpu():
     assert heuristics.group_parts(HOPPER, key_tiles=256, group=8) == 2
     assert heuristics.group_parts(HOPPER, key_tiles=256, group=7) == 7
     assert heuristics.group_parts(HOPPER, key_tiles=4, group=8) == 8
+
+
+def test_only_very_many_short_sequences_of_known_length_take_tiny_tiles():
+    def side(length, heads, names=()):
+        return heuristics.tiny_side(HOPPER, 64, length, length, heads, Features.of(names))
+
+    assert [side(length, 4096) for length in (1, 32, 33, 64, 65)] == [32, 32, 64, 64, 0]
+    assert side(16, 256) == side(16, 4096, ["cu_seqlens_q", "cu_seqlens_k"]) == 0

@@ -13,6 +13,7 @@ from itertools import accumulate, pairwise
 import torch
 
 import cute_kernels as ck
+from cute_kernels.attention.kernels.params import FUNCTIONS
 from tests.support.harness import (
     GUARD,
     ORDERS,
@@ -25,7 +26,7 @@ from tests.support.harness import (
     place,
 )
 from tests.support.mock_kvcache import encode
-from tests.support.option_harness import formula, geometry, guarded_allocations
+from tests.support.option_harness import formula, geometry, guarded_allocations, pattern
 
 STORED = "k_cache", "v_cache", "k_scale", "v_scale", "k_zero", "v_zero"
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -53,6 +54,10 @@ class Case:
     softcap: float | None = None
     alibi: str = ""  # the slopes' dimensions, "h" or "bh"
     q_lens: tuple[int, ...] | None = None  # of packed sequences; only whether it is None
+    bias: str = ""  # its dimensions, of "bhqk"; a 1 broadcasts
+    mask: str = ""  # likewise
+    score_mod: object = None
+    mask_mod: object = None
     tree: str = ""  # a mask for "each" sequence, or one that is "shared"
 
     lengths: tuple[int, ...] = (130, 0, 1, 333, 77, 64)
@@ -186,6 +191,13 @@ class Case:
         if self.alibi:
             shape = (len(self.lengths), self.heads)[-len(self.alibi) :]
             options["alibi_slopes"] = 2.0 ** -torch.randint(3, 9, shape)
+        sizes = {"b": len(self.lengths), "h": self.heads, "1": 1}
+        sizes |= {"q": max(self.q_lens or [self.q_len]), "k": max(*self.ends, 1)}
+        if self.bias:
+            options["bias"] = torch.randn([sizes[dim] for dim in self.bias]).to(self.dtype)
+        if self.mask:
+            options["attn_mask"] = pattern("blocks", [sizes[dim] for dim in self.mask])
+        options |= {name: x for name in FUNCTIONS if (x := getattr(self, name))}
         if self.sinks:
             options["sinks"] = (3 + 2 * torch.randn(self.heads)).to(self.dtype).float()
         return options
@@ -257,7 +269,7 @@ def lengths_of(call, appending=False):
     return (call["cache_seqlens"].long().clamp(0, capacity) + added).clamp(max=capacity).tolist()
 
 
-def fill_unused(call, pattern):
+def fill_unused(call, filler):
     """Sets the bits of each row that holds no cached token."""
     unused = torch.ones(call["k_cache"].shape[:2], dtype=torch.bool)
     for i, length in enumerate(lengths_of(call)):
@@ -265,7 +277,7 @@ def fill_unused(call, pattern):
         unused[page[exists], slot[exists]] = False
     for name in STORED:
         if name in call and call[name].ndim == 4:
-            bits(call[name])[unused] = pattern
+            bits(call[name])[unused] = filler
 
 
 def fill_unseen(call):
@@ -368,7 +380,28 @@ def _geometry(call, i, span, k_len):
             drafts = min(q_len, k_len)
             options["attn_mask"] = torch.ones(q_len, k_len, dtype=torch.bool)
             options["attn_mask"][:, k_len - drafts :] = tree[:, q_len - drafts : q_len]
-    return geometry(q, torch.empty(1, k_len), options)
+    seen, alibi = geometry(q, torch.empty(1, k_len), options | _own(call, i, q_len, k_len))
+    if "attn_mask" in call:
+        seen &= _part(call["attn_mask"], i, q_len, k_len)
+    return seen, alibi
+
+
+def _part(x, i, q_len, k_len):
+    return x[min(i, len(x) - 1), None, :, :q_len, :k_len]
+
+
+def _own(call, i, q_len, k_len):
+    """The bias and the functions, for one sequence as a batch of one."""
+
+    def placed(function):
+        def shifted(*arguments):
+            *score, b, h, q_idx, kv_idx = arguments
+            return function(*score, b + i, h, (q_idx + k_len - q_len).clamp(min=0), kv_idx)
+
+        return shifted
+
+    own = {name: placed(call[name]) for name in FUNCTIONS if name in call}
+    return own | ({"bias": _part(call["bias"], i, q_len, k_len)} if "bias" in call else {})
 
 
 def _unfused(call, i, span, k, v):
@@ -376,8 +409,9 @@ def _unfused(call, i, span, k, v):
     q, k_len = call["q"][span], k.shape[1]
     q = turned(call, q, k_len - len(q))[None]
     seen, alibi = _geometry(call, i, span, k_len)
-    used = seen[0, 0].any(0)[:, None, None]
+    used = seen[0].any(0).any(0)[:, None, None]
     options = {name: call[name] for name in ("scale", "softcap", "sinks") if name in call}
+    options |= _own(call, i, q.shape[1], k_len)
     arguments = q, k.where(used, 0), v.where(used, 0), seen, alibi, None
     exact, lse = formula(*arguments, torch.float64, **options)
     return exact[0], lse[0], formula(*arguments, q.dtype, **options)[0][0]
@@ -398,6 +432,7 @@ def check_results(out, lse, call):
     assert not out[exact_lse == -math.inf].any(), "a query that sees nothing must give 0"
     check_error(out, exact, baseline)
     unmasked = call.get("window") is None and call.get("causal") != "top_left"
+    unmasked &= "attn_mask" not in call and "mask_mod" not in call
     for span, length in zip(spans, lengths_of(call), strict=True):
         own = out[span]
         if unmasked and length >= _ENOUGH_KEYS + len(own) and own.numel() >= _ENOUGH_VALUES:
@@ -485,7 +520,8 @@ def _check_lookup(case, device):
 def check_case(case, device):
     call = case.draw()
     check_results(*run(case, call, device), appended(call))
-    if not (case.softcap or case.alibi or case.sinks or case.bad_pages):
+    changes_scores = case.softcap or case.alibi or case.sinks or case.bias or case.score_mod
+    if not (changes_scores or case.bad_pages or "h" in case.mask):
         _check_lookup(case, device)
 
 

@@ -23,14 +23,8 @@ def check_options(q, k, window, options):
     assert options.softcap is None or (type(options.softcap) is float and options.softcap > 0)
     assert options.segment_ids is None or q_len == k_len
     if options.cu_seqlens_q is not None:
-        dense = (
-            options.q_valid,
-            options.kv_valid,
-            options.segment_ids,
-            options.mask_bits,
-            options.bias,
-        )
-        assert batch == 1 and all(x is None for x in dense)
+        assert batch == 1 and options.q_valid is options.kv_valid is options.segment_ids is None
+        assert options.bias is options.mask_bits is None, "this mock has none for packed sequences"
         batch = len(options.cu_seqlens_q) - 1
     kinds = {
         "cu_seqlens_q": ([torch.int32], (batch + 1,)),

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import BlockMask
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -81,6 +82,11 @@ def linear(x, weight, bias):
     return ck.linear(x, weight, bias, activation="swiglu")
 
 
+@row(leaf(B, S, 64), leaf(24, 64), scales(S))
+def linear_with_epilogue(x, weight, gains):
+    return ck.linear(x, weight, epilogue=lambda value, i, j: value * gains[i] + 0.5 * j)
+
+
 @row(leaf(S, 64), leaf(3, 24, 64), ends(3), leaf(3, 24))
 def grouped_matmul(a, b, offs, bias):
     return ck.grouped_matmul(a, b.mT, offs, bias=bias)
@@ -139,6 +145,27 @@ def scaled_dot_product_attention(q, k, v):
     return ck.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
 
+@row(*QKV, leaf(4, 9, dtype=FP32), ends(B))
+def flash_attention_with_functions(q, k, v, table, prefix):
+    return ck.flash_attention(
+        q,
+        k,
+        v,
+        score_mod=lambda score, b, h, i, j: 0.5 * score + table[h, (i - j).clamp(-4, 4)],
+        mask_mod=lambda b, h, i, j: (i >= j) | (j < prefix[b]),
+        deterministic=True,
+    )
+
+
+@row(*[fixed(B, 2, S, 64)] * 3, ends(1, 1, 2), ends(1, 1, 2, 2))
+def flex_attention(q, k, v, counts, indices):
+    lists = counts % 2 + 1, indices % 2, *[None] * 6
+    blocks = BlockMask((q.shape[2],) * 2, *lists, (150, 150), lambda b, h, i, j: i >= j)
+    packed = ck.prepare_mask(blocks)
+    out = ck.flex_attention(q, k, v, block_mask=blocks)
+    return out, ck.flash_attention(*[x.transpose(1, 2) for x in (q, k, v)], attn_mask=packed)
+
+
 @row(leaf(B, S, 3, 2, 64), flags(B, S))
 def flash_attention_varlen(qkv, valid):
     tokens, starts, places = ck.pack(qkv, valid)
@@ -173,6 +200,7 @@ def max_logits(q, k_cache, v_cache, indices):
     return sparse_with_max_logits(q, k_cache, v_cache, indices - 1, 0.1)
 
 
+WITH_FUNCTIONS = "linear_with_epilogue", "flash_attention_with_functions", "flex_attention"
 every_row = pytest.mark.parametrize("name", TABLE)
 
 

@@ -6,6 +6,7 @@ Each `Kit` compiles kernels of its own, so tests share the few listed here and v
 import math
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from itertools import accumulate, product
 
 import pytest
@@ -161,6 +162,8 @@ class Case:
             batch, sequences = 1, len(self.q_lens)
             q_len, k_len = starts[0][-1] + after, starts[1][-1] + after
         sizes = {"b": sequences, "h": self.heads, "q": q_len, "k": k_len, "1": 1}
+        if "varlen" in kit:
+            sizes |= {"q": max(self.q_lens), "k": max(self.k_lens or self.q_lens)}
         options |= {name: self._option(name, sizes) for name in _DRAWN if name in kit}
         options = {name: _to(value, device) for name, value in options.items()}
 
@@ -200,7 +203,7 @@ class Case:
 
 
 _DRAWN = KITS["everything"].options.split()
-DIFFERENTIABLE = "bias", "sinks"
+DIFFERENTIABLE = "bias", "sinks", "captured"  # with the last, `score_mod` takes that tensor first
 
 
 def _to(value, device):
@@ -228,8 +231,15 @@ class Problem:
         return [value for value in values if isinstance(value, torch.Tensor)]
 
 
+def _with_captured(options):
+    if "captured" in options:
+        options["score_mod"] = partial(options["score_mod"], options.pop("captured"))
+    return options
+
+
 def attend(q, k, v, library=ck, **options):
     """The output and the LSE from the public function that takes these options."""
+    options = _with_captured(options)
     if "cu_seqlens_q" not in options:
         return library.flash_attention(q, k, v, return_lse=True, **options)
     offsets = options.pop("cu_seqlens_q"), options.pop("cu_seqlens_k")
@@ -297,6 +307,24 @@ def _tokens(length, offsets, device):
     return sequence, index - offsets[sequence], offsets.diff()
 
 
+def indices(q, k, options):
+    """What a function gets, shaped to broadcast."""
+    sequence, i, _ = _tokens(q.shape[1], options.get("cu_seqlens_q"), q.device)
+    _, j, _ = _tokens(k.shape[1], options.get("cu_seqlens_k"), q.device)
+    b, h = (torch.arange(q.shape[dim], device=q.device) for dim in (0, 2))
+    b = sequence[:, None] if "cu_seqlens_q" in options else b[:, None, None, None]
+    return [x.clamp(min=0) for x in (b, h[:, None, None], i[:, None], j)]
+
+
+def spread(x, q, k, options):
+    """A mask or a bias, with a row for each of the packed queries and a column for each key."""
+    if "cu_seqlens_q" not in options:
+        return x
+    x = x[(None,) * (4 - x.ndim)]
+    at = zip(indices(q, k, options), x.shape, strict=True)
+    return x[tuple(index.clamp(max=size - 1) for index, size in at)]
+
+
 def geometry(q, k, options):
     """Who sees whom (batch, heads, q, k), and ALiBi's term."""
     (batch, q_len, heads, _), get = q.shape, options.get
@@ -321,9 +349,11 @@ def geometry(q, k, options):
     if "segment_ids" in options:
         seen &= get("segment_ids")[:, None, :, None] == get("segment_ids")[:, None, None, :]
     if "attn_mask" in options:
-        seen &= get("attn_mask")
+        seen &= spread(get("attn_mask"), q, k, options)
+    if "mask_mod" in options:
+        seen &= get("mask_mod")(*indices(q, k, options))
     if "bias" in options:
-        seen &= get("bias") != -math.inf
+        seen &= spread(get("bias"), q, k, options) != -math.inf
 
     slopes = get("alibi_slopes", torch.zeros(heads, device=q.device)).double()
     if "cu_seqlens_q" in options:
@@ -350,9 +380,12 @@ def formula(q, k, v, seen, alibi, kept, dtype, **options):
     if cap := options.get("softcap"):
         scores = cap * torch.tanh(scores / cap)
     if "bias" in options:
-        scores = scores + options["bias"].to(dtype)
+        scores = scores + spread(options["bias"], q, k, options).to(dtype)
     sees = seen.any(3, keepdim=True)
-    logits = (scores + alibi.to(dtype)).where(seen, -math.inf).where(sees, 0)
+    scores = scores + alibi.to(dtype)
+    if score_mod := _with_captured(options).get("score_mod"):
+        scores = score_mod(scores.where(seen, scores.detach()), *indices(q, k, options)).to(dtype)
+    logits = scores.where(seen, -math.inf).where(sees, 0)
     if "sinks" in options:
         logits = torch.cat([options["sinks"].to(dtype)[:, None, None].expand_as(sees), logits], 3)
     weights = logits.softmax(3)[..., -k.shape[1] :] * sees
@@ -365,6 +398,7 @@ def formula(q, k, v, seen, alibi, kept, dtype, **options):
 # Checks.
 
 _AXES = {"lse": "batch, head, query", "dbias": "as the bias", "dsinks": "head"}
+_AXES["dcaptured"] = "as the tensor"
 
 
 def _describe(name, actual, expected, allowed):
@@ -425,7 +459,9 @@ class Expected:
             error = (baseline[name].double() - exact).abs().max().item()
             self.allowed[name] = used.get(name, 1) * max(2 * error, floors.get(name, 0))
         # The hardware's tanh is good to 11 bits.
-        capping = 2**-11 * (options.get("softcap") or 0)
+        capping = 2**-11 * (
+            (options.get("softcap") or 0) + getattr(options.get("score_mod"), "cap", 0)
+        )
         self.allowed["lse"] = 1e-4 + capping + 1e-5 * self.exact["lse"].nan_to_num(neginf=0).abs()
 
     @staticmethod
@@ -435,7 +471,9 @@ class Expected:
         keys = seen.any(2).unflatten(1, (problem.k.shape[2], -1)).any(2).mT[..., None].double()
         used = {"out": queries, "dq": queries, "dk": keys, "dv": keys}
         if "bias" in problem.options:
-            used["dbias"] = seen.double().sum_to_size(problem.options["bias"].shape).sign()
+            ones = torch.ones_like(problem.options["bias"], dtype=torch.float64).requires_grad_()
+            count = (seen * spread(ones, problem.q, problem.k, problem.options)).sum()
+            used["dbias"] = torch.autograd.grad(count, ones)[0].sign()
         return used
 
     def _floors(self, problem):

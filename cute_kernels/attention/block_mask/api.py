@@ -6,9 +6,13 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from cute_kernels.attention.block_mask.evaluate import evaluate_mask, packed_results
+from cute_kernels.attention.block_mask.flex import FlexBlockMask, as_function, shape_of
 from cute_kernels.attention.kernels.config import CELL, GROUP, PackKernel, TransposeKernel
 from cute_kernels.gemm.blocks.sizes import ceil_div
+from cute_kernels.pointwise.api import call
 from cute_kernels.reference import block_mask as reference
+from cute_kernels.reference.block_mask import is_flex
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import exports_onnx, is_plain, subclass_rule
@@ -32,15 +36,22 @@ class BlockMask:
 torch.export.register_dataclass(BlockMask, serialized_type_name="cute_kernels.BlockMask")
 
 
-def prepare_mask(attn_mask: Tensor | BlockMask) -> BlockMask:
+def prepare_mask(attn_mask: Tensor | BlockMask | FlexBlockMask) -> BlockMask:
     """Packs a mask ahead of attention, which takes the result as its `attn_mask`.
 
     Args:
         attn_mask: bool or 0/1 integers, true where a query sees a key, at any strides. It
-            broadcasts to (batch, heads, queries, keys), and is not expanded to do so.
+            broadcasts to (batch, heads, queries, keys), and is not expanded to do so. Or
+            FlexAttention's `BlockMask`, whose function is evaluated now, for the batch and heads
+            that it was made for.
     """
     if isinstance(attn_mask, BlockMask):
         return attn_mask
+    if not isinstance(attn_mask, Tensor) and is_flex(attn_mask):
+        extent, function = shape_of(attn_mask), as_function(attn_mask)
+        arguments = attn_mask.kv_indices, list(extent)
+        return BlockMask(extent, *call(evaluate_mask, arguments, mask_mod=function))
+    attn_mask = cast(Tensor, attn_mask)
     _validate(attn_mask)
     if rule := subclass_rule("prepare_mask", attn_mask):
         return rule(attn_mask)
@@ -92,20 +103,6 @@ def as_flags(tensor: Tensor) -> Tensor:
     return (tensor.resolve_neg() if tensor.is_neg() else tensor).view(_FLAG_DTYPES[tensor.itemsize])
 
 
-def _check_pack(mask: Tensor) -> list[Result]:
-    batch, heads, rows, cols = mask.shape
-    groups, cells = ceil_div(cols, GROUP), (ceil_div(rows, CELL), ceil_div(cols, CELL))
-    if torch.compiler.is_exporting() and not (type(rows) is type(cols) is int):
-        # A tracer asks of each size whether it is 1. For a count of blocks, the answer would tie
-        # the program to lengths on one side of a block's, so these counts are left unknown.
-        unknown = torch.library.get_ctx().new_dynamic_size
-        groups, cells = unknown(), (unknown(), unknown())
-    return [
-        Result((batch, heads, rows, groups, 4), torch.int32),
-        Result((batch, heads, *cells), torch.uint8),
-    ]
-
-
 def _prepare_pack(gpu: Gpu, bits: Tensor, cells: Tensor, mask: Tensor) -> Launch:
     flags = as_flags(mask)
     vectors = int(has_aligned_rows(flags) and flags.itemsize == 1)
@@ -135,7 +132,7 @@ pack_mask = define_op(
     "(Tensor mask) -> (Tensor, Tensor)",
     key=signature,
     likeness=lambda mask: outline(mask, 4),
-    check=_check_pack,
+    check=lambda mask: packed_results(*mask.shape),
     prepare=_prepare_pack,
     reference=lambda mask: (
         reference.pack_bits(mask.bool()),

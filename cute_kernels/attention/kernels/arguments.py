@@ -8,10 +8,13 @@ from cutlass import Float32, Int32, Int64, cute
 from cute_kernels.attention.kernels.params import OPTIONS, Features, Numbers, Option, Window
 from cute_kernels.device import gmem
 from cute_kernels.device.integers import select
+from cute_kernels.device.lowering import fake_captures
 
 
 def fake_aux(features: Features) -> tuple[Any, ...] | None:
     def fake(option: Option) -> Any:
+        if option.takes == "function":
+            return fake_captures(getattr(features, option.name))
         if not option.dtype:
             return Float32(0.0)
         dtype = features.bias_dtype if option.dtype == "any" else option.dtype

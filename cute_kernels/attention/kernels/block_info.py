@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cutlass import Constexpr, Int32, Int64, cute
 
-from cute_kernels.attention.kernels.coords import Coords
+from cute_kernels.attention.kernels.coords import BlockStart, Coords
 from cute_kernels.attention.kernels.mask import Band, Mask, Padding, hide, masks_of
 from cute_kernels.attention.kernels.params import Numbers, Options, Window
 from cute_kernels.attention.kernels.scheduler import TileIndex, TileScheduler
@@ -74,6 +74,7 @@ class BlockInfo:
     tile: Constexpr[tuple[int, int]]
     transposed: Constexpr[bool]
     forward: Constexpr[bool]
+    sums_rows: Constexpr[bool]  # if not, those past the end may hold junk, which is never stored
 
     @staticmethod
     def of(
@@ -83,18 +84,18 @@ class BlockInfo:
         tile: tuple[int, int],
         transposed: bool = False,
         forward: bool = False,
+        sums_rows: bool = False,
     ) -> "BlockInfo":
         """`shape` is (batch, heads, q_len, k_len)."""
         (batch, heads, q_len, k_len), window = shape, Window(*numbers.window)
         sides = SeqlenInfo(q_len, options.cu_seqlens_q), SeqlenInfo(k_len, options.cu_seqlens_k)
         rows, cols = sides[::-1] if transposed else sides
         triangle = (window.right < q_len - 1) & (2 * window.left > k_len)
-        uneven = triangle | (options.cu_seqlens_q is not None)
+        uneven = triangle | (options.cu_seqlens_q is not None or options.block_lists is not None)
         scheduler = TileScheduler.of(batch, heads, rows.slots(tile[0]), numbers.ctas, uneven)
         masks, lists = masks_of(options, transposed, forward), options.block_lists
-        return BlockInfo(
-            rows, cols, window, masks, lists, numbers.counter, scheduler, tile, transposed, forward
-        )
+        kind = tile, transposed, forward, sums_rows
+        return BlockInfo(rows, cols, window, masks, lists, numbers.counter, scheduler, *kind)
 
     @property
     def is_packed(self) -> bool:
@@ -121,7 +122,7 @@ class BlockInfo:
             turned = not self.forward and tile_index.turned
             first_block = select(turned ^ self.transposed, first_block, 1 - blocks - first_block)
         else:
-            place = list_place(self.lists, work.batch, work.head, slot)
+            place = list_place(self.lists, tile_index.batch, work.head, slot)
             first_block, blocks = place + 1, self._entry(place)
         return work._replace(first_block=first_block, blocks=blocks)
 
@@ -137,6 +138,10 @@ class BlockInfo:
     def band(self, work: WorkTile) -> Band:
         rows, cols = self.sequences(work)
         return band_of(self.window, rows.length, cols.length, self.transposed)
+
+    def start(self, work: WorkTile, block: Block, head: Index) -> BlockStart:
+        lengths = (side.length for side in self.sequences(work))
+        return BlockStart(work.batch, head, work.first_row, block.first_col, *lengths)
 
     def coords(self, warp_tile: WarpTile, work: WorkTile, block: Block, head: Index) -> Coords:
         rows, cols = self.sequences(work)
@@ -156,26 +161,36 @@ class BlockInfo:
 
     @cute.jit
     def mask(
-        self, scores: Accumulator, work: WorkTile, block: Block, coords: Coords, hidden: float
+        self,
+        scores: Accumulator,
+        work: WorkTile,
+        block: Block,
+        coords: Coords,
+        hidden: float,
+        twin: Accumulator | None = None,
     ) -> None:
-        """Sets what is not visible to `hidden`. A warp that sees all only compares."""
+        """Sets what is hidden to `hidden`, in a `twin` too. A warp that sees all only compares."""
         if not self._sees_all(work, coords) or block.partial:
             ptx.keep_branch()
-            self._hide(scores, work, replace(coords, first_row=ptx.here(coords.first_row)), hidden)
+            self._hide(
+                (scores, twin), work, replace(coords, first_row=ptx.here(coords.first_row)), hidden
+            )
 
     def _sees_all(self, work: WorkTile, coords: Coords) -> Flag:
         warp_tile, band = coords.warp_tile, self.band(work)
         row, col = coords.first_row + warp_tile.first_row, coords.warp_col
-        # Queries past the end only give rows that are never stored. Keys past the end add to dQ.
-        exists = row + warp_tile.height <= band.rows if self.transposed else True
+        exists = row + warp_tile.height <= band.rows if self.sums_rows else True
         return band.covers(row, warp_tile.height, col, warp_tile.cols) & exists
 
-    def _hide(self, scores: Accumulator, work: WorkTile, coords: Coords, hidden: float) -> None:
-        visible = self.band(work).visible(coords, check_rows=self.transposed)
+    def _hide(
+        self, tiles: tuple[Accumulator | None, ...], work: WorkTile, coords: Coords, hidden: float
+    ) -> None:
+        visible = self.band(work).visible(coords, check_rows=self.sums_rows)
         for mask in self.masks:
             allowed = mask.visible(coords)
             visible = {at: visible[at] & bits for at, bits in allowed.items()}
-        hide(scores, visible, hidden)
+        for tile in filter(None, tiles):
+            hide(tile, visible, hidden)
 
     def has_zero_fill(self, side: int) -> bool:
         """Whether tiles of rows (0) or of columns (1) may hold tokens that do not belong."""

@@ -33,7 +33,7 @@ from cute_kernels.attention.kernels.config import (
 )
 from cute_kernels.attention.kernels.coords import BlockStart
 from cute_kernels.attention.kernels.mask import Band, Mask, masks_of
-from cute_kernels.attention.kernels.params import Window
+from cute_kernels.attention.kernels.params import Options, Window
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import (
     Index,
@@ -50,7 +50,7 @@ from cute_kernels.device.pipeline import follow_previous_kernel
 WARPS = 4  # of `Pack` and `Transpose`
 STEPS = 4  # rows that a thread loads before it looks at any
 LIST_WARPS = 8
-HIDDEN = -1  # in a list, until its holes are closed
+HIDDEN = -1  # in a list, until its holes are closed; any negative entry is one
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ class Pack(Program):
             else:
                 visible, hidden = self.pack(mask, bits, tile, _words_from_elements, 1)
             existing = tile.existing(cols, ptx.lane() & 3)
-            _store_cells(cells, tile, visible & existing, hidden & existing)
+            store_cells(cells, tile, visible & existing, hidden & existing)
 
     @cute.jit
     def pack(
@@ -227,7 +227,7 @@ def _permute(low: Int32, high: Int32, selector: Index) -> Int32:
     return ptx.asm("prmt.b32 $0, $1, $2, $3;", [low, high, selector], [Int32], pure=True)[0]
 
 
-def _store_cells(cells: cute.Tensor, tile: Patch, visible: Int32, hidden: Int32) -> None:
+def store_cells(cells: cute.Tensor, tile: Patch, visible: Int32, hidden: Int32) -> None:
     """A patch has two cells, one in each half of the words."""
     lane, cell = ptx.lane(), Int32(0)
     for flag, found in (SOME_VISIBLE, visible), (SOME_HIDDEN, hidden):
@@ -316,18 +316,17 @@ class ListBlocks:
         self,
         lists: cute.Tensor,
         q_len: Int32,
-        k_len: Int32,
+        k_len: Any,
         window: tuple,
         aux: tuple,
         stream: CUstream,
     ) -> None:
         config, options = self.config, self.config.features.restore(aux)
-        lengths = (k_len, q_len) if const_expr(config.transposed) else (q_len, k_len)
-        band = band_of(Window(*window), *lengths, config.transposed)
+        extent = self.extent(q_len, k_len, Window(*window), options)
         masks = masks_of(options, config.transposed, config.forward)
         launch(
             self.kernel,
-            (band, masks, lists),
+            (extent, masks, lists),
             config.name,
             ctas=lists.shape[0] * lists.shape[1] * lists.shape[2],
             threads=32 * LIST_WARPS,
@@ -335,8 +334,20 @@ class ListBlocks:
             use_pdl=config.arch == 90,
         )
 
+    def extent(self, q_len: Index, k_len: Any, window: Window, options: Options) -> Any:
+        """What `locate` takes."""
+        lengths = (k_len, q_len) if self.config.transposed else (q_len, k_len)
+        return band_of(window, *lengths, self.config.transposed)
+
+    def locate(
+        self, extent: Any, batch: Index, head: Index, slot: Index
+    ) -> tuple[Band, BlockStart]:
+        """The band and the corner of a list's tile."""
+        row = slot * self.config.tile[0]
+        return extent, BlockStart(batch, head, row, 0, extent.rows, extent.cols)
+
     @cute.kernel
-    def kernel(self, band: Band, masks: tuple, lists: cute.Tensor) -> None:
+    def kernel(self, extent: Any, masks: tuple, lists: cute.Tensor) -> None:
         if const_expr(self.config.arch == 90):
             follow_previous_kernel()
         tile, index = self.config.tile, cute.arch.block_idx()[0]
@@ -344,22 +355,27 @@ class ListBlocks:
         batch, head = quotient(head, lists.shape[1]), remainder(head, lists.shape[1])
         start = gmem.address_of(lists, (batch, head, slot, 0))
 
-        first, count = band.blocks(slot * tile[0], tile)
+        band, corner = self.locate(extent, batch, head, slot)
+        first, count = band.blocks(corner.row, tile)
         for i in cutlass.range(ptx.warp(), count, LIST_WARPS, unroll=2):
             # Counted from the causal diagonal.
             col = (first + select(self.config.transposed, i, count - 1 - i)) * tile[1]
-            entry = self.classify(masks, BlockStart(batch, head, slot * tile[0], col))
+            entry = self.classify(extent, masks, corner._replace(col=col))
             ptx.store(start + Int64(4 + 4 * i), [entry], when=ptx.lane() == 0)
         cute.arch.sync_threads()
+        self.review(extent, masks, corner, (start + 4, count))
         if ptx.warp() == 0:
             ptx.store(start, [self.close_holes(start + 4, count)], when=ptx.lane() == 0)
 
-    def classify(self, masks: tuple[Mask, ...], start: BlockStart) -> Index:
+    def classify(self, extent: Any, masks: tuple[Mask, ...], start: BlockStart) -> Index:
         some, every = True, True
         for mask in masks:
             in_part, in_whole = mask.classify(start, self.config.tile)
             some, every = in_part & some, in_whole & every
         return select(some, start.col + select(every, 0, 1), HIDDEN)
+
+    def review(self, extent: Any, masks: tuple, tile: BlockStart, listed: tuple) -> None:
+        """By all threads, once the list has its entries. `listed` is their address and count."""
 
     @cute.jit
     def close_holes(self, entries: Int64, count: Index) -> Index:
@@ -368,8 +384,8 @@ class ListBlocks:
             entry = Int32(HIDDEN)
             if i + lane < count:
                 entry = ptx.load(entries + Int64(4 * (i + lane)), Int32)[0]
-            keepers = Int32(cute.arch.vote_ballot_sync(entry != HIDDEN))
+            keepers = Int32(cute.arch.vote_ballot_sync(entry >= 0))
             place = kept + Int32(cute.arch.popc(keepers & ptx.low_bits(lane)))
-            ptx.store(entries + Int64(4 * place), [entry], when=entry != HIDDEN)
+            ptx.store(entries + Int64(4 * place), [entry], when=entry >= 0)
             kept += Int32(cute.arch.popc(keepers))
         return kept

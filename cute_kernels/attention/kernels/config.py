@@ -7,6 +7,7 @@ Decoding has its own, in `decode.config`.
 from dataclasses import dataclass
 
 from cute_kernels.attention.kernels.params import PLAIN, Features
+from cute_kernels.device.program import Scattered
 from cute_kernels.gemm.blocks.quantize.config import PIECE, REDUCE_BYTES, thread_group_size
 from cute_kernels.gemm.blocks.sizes import BARRIER_BYTES, SHORT_NAMES, STORE_SLOT_BYTES, round_up
 
@@ -14,15 +15,14 @@ MAX_DIM, MAX_LATENT_DIM = 512, 576  # the second for the keys of a cache
 # A token of a cache of records: e4m3 codes, a float for each 128 of them, then 16-bit elements.
 RECORD_CODES, RECORD_TAIL, RECORD_BYTES = 512, 528, 656
 WIDE = 256  # beyond this head dim, one warp has no registers for 16 rows of the output
-# The forward and backward kernels take every option, but with packed sequences only these.
-PACKED_SUPPORTS = frozenset(
-    {"cu_seqlens_q", "cu_seqlens_k", "alibi_slopes", "sinks", "seed", "dropout_p", "softcap"}
-)
+PER_TOKEN_MASKS = "q_valid", "kv_valid", "segment_ids"  # the options that packed sequences lack
 STATISTICS_OVERRUN = 128  # the most queries whose statistics a tile reads, from any that exists
+BIAS_COLUMNS = 128  # of any tile, at most
 
 GROUP = 128  # columns of a packed mask in four words; see `block_sparse`
 CELL = 64  # rows and columns that one byte sums up
 SOME_VISIBLE, SOME_HIDDEN = 1, 2
+PARTIAL, FULL = 1, 2  # the states of the blocks that FlexAttention lists
 
 MAX_TOKENS = 2**30  # of a batch that is packed
 MAX_CHUNKS = 1024  # every chunk's warp adds up the counts of all chunks
@@ -34,6 +34,11 @@ MAX_ROWS = 2**30  # of new keys, counting each head's: indices have 32 bits
 def padded_dim(dim: int) -> int:
     """The head dim that the tensor cores see. Loads fill the difference with zeros."""
     return round_up(dim, 16)
+
+
+def bias_bytes(queries: int, keys: int, features: Features) -> int:
+    """Of one block's bias in shared memory, with its barriers."""
+    return queries * round_up(keys * features.bias_itemsize, 128) + 64
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,7 @@ class ForwardKernel:
     v_dim: int
     tile: ForwardTile
     features: Features = PLAIN
+    bias_stages: int = 0  # with none, a bias is read from global memory
 
     @property
     def program(self) -> str:
@@ -79,7 +85,8 @@ class ForwardKernel:
 
     @property
     def smem_bytes(self) -> int:
-        return self.tile.smem_bytes(self.dim, self.v_dim)
+        bias = bias_bytes(self.tile.queries, self.tile.keys, self.features)
+        return self.tile.smem_bytes(self.dim, self.v_dim) + self.bias_stages * bias
 
     @property
     def name(self) -> str:
@@ -106,7 +113,7 @@ class BackwardTile:
         return max(self.store_slots * STORE_SLOT_BYTES, dq * (gradients == "qkv"))
 
     def smem_bytes(self, dim: int, v_dim: int, gradients: str) -> int:
-        x, y = round_up(dim, 64), round_up(v_dim, 64)
+        x, y = (round_up(width, 64 if self.arch == 90 else 32) for width in (dim, v_dim))
         held = self.held * (self.held_stages * x + y * (gradients != "v"))
         operands = 2 * (held + self.stages * self.passing * (x + y))
         statistics = self.stages * self.passing * 8
@@ -134,10 +141,11 @@ class WideBackwardTile(BackwardTile):
 class BackwardKernel:
     """One pass of the backward; `attention.backward` shows the call.
 
-    `gradients` names those that it computes: "q", "k", "v", "kv", "qkv", or "b" for the bias. In
-    "qkv", `dq` stands for fp32 sums, which `Postprocess` turns into the gradient; in "b" for the
-    bias's fp32 gradient, to which the pass adds. `dk` and `dv` may have a multiple of K's heads,
-    and then each takes a part of the group of query heads.
+    `gradients` names those that it computes: "q", "k", "v", "kv" or "qkv". In "qkv", `dq` stands
+    for fp32 sums, which `Postprocess` turns into the gradient. `dk` and `dv` may have a multiple of
+    K's heads, and then each takes a part of the group of query heads.
+
+    "b" is for the tensors that a score function captured and are `scattered`; `dq` is their sums.
     """
 
     dtype: str
@@ -146,6 +154,8 @@ class BackwardKernel:
     gradients: str
     tile: BackwardTile
     features: Features = PLAIN
+    scattered: Scattered | None = None
+    bias_stages: int = 0  # as in `ForwardKernel`
 
     @property
     def writes(self) -> tuple[bool, ...]:
@@ -157,19 +167,92 @@ class BackwardKernel:
         return self.gradients not in ("q", "b")
 
     @property
+    def sums_rows(self) -> bool:
+        """Whether the rows of a tile of scores may meet in one result."""
+        return self.gradients != "q"
+
+    @property
     def program(self) -> str:
         kernel = "wide90" if isinstance(self.tile, WideBackwardTile) else f"sm{self.tile.arch}"
         return f"cute_kernels.attention.kernels.backward.{kernel}:Backward"
 
     @property
     def smem_bytes(self) -> int:
-        return self.tile.smem_bytes(self.dim, self.v_dim, self.gradients)
+        sides = self.tile.held, self.tile.passing
+        bias = bias_bytes(*(sides[::-1] if self.holds_keys else sides), self.features)
+        return self.tile.smem_bytes(self.dim, self.v_dim, self.gradients) + self.bias_stages * bias
 
     @property
     def name(self) -> str:
         tile = self.tile
         problem = f"{SHORT_NAMES[self.dtype]}_d{self.dim}_v{self.v_dim}{self.features.name}"
+        problem += self.scattered.name if self.scattered else ""
         return f"attention_d{self.gradients}_sm{tile.arch}_{problem}_{tile.held}x{tile.passing}"
+
+
+@dataclass(frozen=True)
+class BiasGradientKernel(BackwardKernel):
+    """Its gradients are `(sums, dbias)`, and its dims are the columns of a stage.
+
+    Unless `sums` is empty, it writes those instead: fp32 (parts * batch, heads, queries, keys), as
+    in `dbias`, but with a whole tile of queries or keys where that has one.
+    """
+
+    threads_per_sm: int = 256  # that there must be registers for
+
+    @property
+    def program(self) -> str:
+        return f"cute_kernels.attention.kernels.bias.gradient{self.tile.arch}:Gradient"
+
+    @property
+    def smem_bytes(self) -> int:
+        rows, cols, is_hopper = self.tile.held, self.tile.passing, self.tile.arch == 90
+        operands = 4 * self.tile.stages * (rows + cols) * (64 if is_hopper else self.dim)
+        return operands + bias_bytes(rows, cols, self.features) + 64 * is_hopper
+
+    @property
+    def name(self) -> str:
+        return super().name.replace("_db_", "_dbias_")
+
+
+@dataclass(frozen=True)
+class TinyBackwardKernel(BackwardKernel):
+    """A pass "q" over sequences of one tile, which also writes a `dk` and a `dv` for each head.
+
+    If it `sums_bias`, `(sums, dbias)` follow. Unless `sums` is empty, it writes those instead:
+    fp32 (parts of the batch, heads, queries, keys).
+    """
+
+    sums_bias: bool = False
+    threads_per_sm: int = 256  # as in `BiasGradientKernel`
+
+    program = "cute_kernels.attention.kernels.backward.tiny:Backward"
+    writes = True, True, True
+    sums_rows = True
+
+    @property
+    def smem_bytes(self) -> int:
+        side = self.tile.held
+        return 4 * side * (self.dim + self.v_dim + side)
+
+    @property
+    def name(self) -> str:
+        return super().name.replace("_dq_", "_dqkv_tiny_" + "dbias_" * self.sums_bias)
+
+
+@dataclass(frozen=True)
+class TiesKernel:
+    """Called as `kernel(statistics, (q_len, k_len), numbers, features.picker(options))`."""
+
+    arch: int
+    features: Features
+
+    program = "cute_kernels.attention.kernels.bias.floors:CountTies"
+    smem_bytes = 0
+
+    @property
+    def name(self) -> str:
+        return f"attention_ties_sm{self.arch}{self.features.name}"
 
 
 @dataclass(frozen=True)
@@ -195,20 +278,34 @@ class PrePostKernel:
 
 @dataclass(frozen=True)
 class ListKernel:
-    """Called as `kernel(lists, q_len, k_len, window, features.picker(options))`."""
+    """Called as `kernel(lists, q_len, k_len, window, features.picker(options))`.
+
+    If the keys are `cached`, `k_len` is `(capacity, lengths, added)`, as `Sequences` has them.
+    """
 
     tile: tuple[int, int]  # rows, columns
     transposed: bool
     forward: bool
     arch: int
     features: Features
+    cached: bool = False
 
-    program = "cute_kernels.attention.kernels.block_sparse:ListBlocks"
     smem_bytes = 0
 
     @property
+    def program(self) -> str:
+        if self.cached:
+            return "cute_kernels.attention.kernels.ragged_lists:ListCachedBlocks"
+        if "cu_seqlens_q" in self.features:
+            return "cute_kernels.attention.kernels.ragged_lists:ListPackedBlocks"
+        if "bias" in self.features:
+            return "cute_kernels.attention.kernels.bias.lists:ListBiasedBlocks"
+        return "cute_kernels.attention.kernels.block_sparse:ListBlocks"
+
+    @property
     def name(self) -> str:
-        return f"attention_list_sm{self.arch}{self.features.name}_{self.tile[0]}x{self.tile[1]}"
+        problem = "_cached" * self.cached + self.features.name
+        return f"attention_list_sm{self.arch}{problem}_{self.tile[0]}x{self.tile[1]}"
 
 
 @dataclass(frozen=True)
@@ -227,6 +324,33 @@ class PackKernel:
     @property
     def name(self) -> str:
         return f"mask_pack_sm{self.arch}_{self.dtype}"
+
+
+@dataclass(frozen=True)
+class EvaluateKernel:
+    """Called as `kernel(bits, cells, cols, captures)`, with no size 0."""
+
+    mask_mod: str  # its program
+    arch: int
+
+    program = "cute_kernels.attention.kernels.flex_mask:Evaluate"
+    smem_bytes = 0
+
+    @property
+    def name(self) -> str:
+        return f"mask_evaluate_sm{self.arch}"
+
+
+@dataclass(frozen=True)
+class MarkKernel:
+    """Called as `kernel(states, (counts, indices), (full_counts, full_indices))`.
+
+    `states` is not empty, and the lists are int32.
+    """
+
+    program = "cute_kernels.attention.kernels.flex_mask:Mark"
+    smem_bytes = 0
+    name = "mask_mark_blocks"
 
 
 @dataclass(frozen=True)

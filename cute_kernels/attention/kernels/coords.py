@@ -21,6 +21,13 @@ class BlockStart(NamedTuple):
     head: Index
     row: Index
     col: Index
+    rows: Index  # that the sequence has
+    cols: Index
+    first_query: Index | None = None  # as in `Coords`
+
+    @property
+    def T(self) -> "BlockStart":
+        return BlockStart(self.batch, self.head, self.col, self.row, self.cols, self.rows)
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class Coords:
     diagonal: Index = 0  # the column that lies on the diagonal of row 0
     transposed: Constexpr[bool] = False
     group: Divisor | None = None  # the heads that are packed into the rows
+    first_query: Index | None = None  # on a cache, the position there of the sequence's first
 
     def head(self, r: int) -> Index:
         if self.group is None:

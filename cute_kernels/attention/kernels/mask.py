@@ -2,7 +2,7 @@
 
 A kernel's score tile has rows and columns: queries and keys, or the reverse where it holds keys.
 
-Every kernel has a `Band`, which is arithmetic. The others read tensors, and follow `Mask`.
+Every kernel has a `Band`, which is arithmetic. The others follow `Mask`.
 """
 
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from cutlass import Constexpr, Float32, Int32, cute
 
 from cute_kernels.attention.kernels.config import CELL
 from cute_kernels.attention.kernels.coords import BlockStart, Coords
+from cute_kernels.attention.kernels.mask_function import MaskFunction
 from cute_kernels.attention.kernels.params import Options
 from cute_kernels.attention.kernels.seqlen import Sequence
 from cute_kernels.device import gmem, ptx
@@ -29,6 +30,7 @@ from cute_kernels.device.integers import (
     quotient,
     select,
 )
+from cute_kernels.device.lowering import Function
 from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile
 
 # Bit `c % 32` of the word at `(r, c // 32)` stands for a thread's `r`-th row and `c`-th column.
@@ -116,6 +118,8 @@ def masks_of(options: Options, transposed: bool, forward: bool) -> tuple[Mask, .
     masks: list[Mask] = [Padding(*valid, hides_rows=not forward)] * is_padded
     masks += [Segments(options.segment_ids)] * (options.segment_ids is not None)
     masks += [TensorMask(options.mask_bits, options.mask_cells)] * (options.mask_bits is not None)
+    if options.mask_mod is not None:
+        masks.append(MaskFunction(Function.of(*options.mask_mod), transposed))
     return tuple(masks)
 
 

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
+from cute_kernels.device.program import MAX_TENSORS
+
 OPEN = 2**29  # a window's side without a limit
 
 
@@ -47,6 +49,7 @@ class Option(NamedTuple):
     gradient: bool = False
     block_sparse: bool = False  # a mask that can hide whole blocks
     named: bool = True  # in a kernel's name, unless another option implies it
+    spelled: str = ""  # in a schema, unless that is "Tensor" by its dtype or else "Scalar"
 
 
 _SCORES = ("batch", "heads", "q_len", "k_len")
@@ -73,14 +76,26 @@ OP_OPTIONS = (
     Option("rotary_sin", "any", ("positions", "pairs"), named=False),
     Option("rotary_interleaved"),
     Option("indices", "int32", ("batch", "q_len", "keys")),
+    # An op takes a function's program. A kernel takes what it captured, from the next rows.
+    Option("score_mod", takes="function", spelled="str"),
+    Option("mask_mod", takes="function", spelled="str", block_sparse=True),
+    Option("floats", takes="captures", spelled="float[]"),
+    Option("integers", takes="captures", spelled="SymInt[]"),
+    *[
+        Option(f"captured_{slot}", takes="captures", spelled="Tensor")
+        for slot in range(MAX_TENSORS)
+    ],
 )
 _OTHERS = (
     Option("attn_mask", "uint8", _SCORES, "mask", shapes="broadcast"),  # becomes bits and cells
     Option("max_logits", "float32", ("batch", "heads", "q_len")),  # a chunk kernel writes it
-    # A launch adds this one, which must stay last.
+    # A launch adds these two. The lists must stay last.
+    Option("floors", "float32", ("batch", "heads", "q_len"), named=False),  # see `bias.floors`
     Option("block_lists", "int32", ("batch", "heads", "tiles", "entries"), named=False),
 )
-OPTIONS = {option.name: option for option in (*OP_OPTIONS, *_OTHERS)}
+_ROWS = *OP_OPTIONS, *_OTHERS
+OPTIONS = {option.name: option for option in _ROWS if option.takes != "captures"}
+FUNCTIONS = tuple(name for name, option in OPTIONS.items() if option.takes == "function")
 BLOCK_SPARSE = tuple(name for name, option in OPTIONS.items() if option.block_sparse)
 ROTARY = ("rotary_cos", "rotary_sin", "rotary_interleaved")
 
@@ -89,8 +104,13 @@ COMMON = {"causal": "none", "scale": None, "deterministic": False, "left": None,
 OP_FIELDS = len(COMMON) + len(OP_OPTIONS)
 
 _Fields: Any = cast(Any, namedtuple)(
-    "_Fields", (*COMMON, *OPTIONS), defaults=(*COMMON.values(), *[None] * len(OPTIONS))
+    "_Fields",
+    (*COMMON, *[x.name for x in _ROWS]),
+    defaults=(*COMMON.values(), *[None] * len(_ROWS)),
 )
+PLACES = {name: _Fields._fields.index(name) for name in OPTIONS}
+FIRST_FUNCTION = PLACES[FUNCTIONS[0]]
+FIRST_CAPTURED = _Fields._fields.index("captured_0")
 
 
 class Options(_Fields):
@@ -106,7 +126,7 @@ class Options(_Fields):
     @property
     def names(self) -> tuple[str, ...]:
         """Of the table's options that it has."""
-        return tuple([name for i, name in enumerate(OPTIONS, len(COMMON)) if self[i] is not None])
+        return tuple([name for name, i in PLACES.items() if self[i] is not None])
 
 
 @dataclass(frozen=True)
@@ -115,14 +135,16 @@ class Features:
 
     names: tuple[str, ...] = ()  # in the table's order
     bias_dtype: str = ""  # or that of the rotary tables
+    score_mod: str = ""  # its program
+    mask_mod: str = ""
 
     @staticmethod
-    def of(given: Iterable[str], bias_dtype: str = "") -> "Features":
+    def of(given: Iterable[str], bias_dtype: str = "", *programs: str) -> "Features":
         """For the options that a call gives, and those that the launch will add."""
         names = set(given)
         if names.intersection(BLOCK_SPARSE):
             names.add("block_lists")
-        return Features(tuple(name for name in OPTIONS if name in names), bias_dtype)
+        return Features(tuple(name for name in OPTIONS if name in names), bias_dtype, *programs)
 
     def __contains__(self, name: str) -> bool:
         return name in self.names
@@ -131,10 +153,19 @@ class Features:
         return any(name in self.names for name in names)
 
     def only(self, *names: str) -> "Features":
-        return Features(tuple(name for name in self.names if name in names))
+        programs = [getattr(self, name) * (name in names) for name in FUNCTIONS]
+        kept = tuple(name for name in self.names if name in names)
+        return Features(kept, self.bias_dtype * ("bias" in kept), *programs)
 
-    def without(self, name: str) -> "Features":
-        return replace(self, names=tuple(other for other in self.names if other != name))
+    def without(self, *names: str) -> "Features":
+        return replace(self, names=tuple(name for name in self.names if name not in names))
+
+    def having(self, added: str) -> "Features":
+        return replace(self, names=tuple(name for name in OPTIONS if name in (*self.names, added)))
+
+    @property
+    def bias_itemsize(self) -> int:
+        return 0 if "bias" not in self else 4 if self.bias_dtype == "float32" else 2
 
     @property
     def name(self) -> str:
@@ -143,12 +174,17 @@ class Features:
     @property
     def picker(self) -> Callable[[Options], Any]:
         """Gives what the kernel takes as its last argument, which is None if that is nothing."""
-        places = [Options._fields.index(name) for name in self.names]
+        places = [PLACES[name] for name in self.names]
         return lambda options: tuple([options[i] for i in places]) or None
 
     def restore(self, aux: tuple[Any, ...] | None) -> Options:
-        """In the kernel. The scale and the window come apart from these."""
-        return Options(**dict(zip(self.names, aux or (), strict=True)))
+        """In the kernel. The scale and the window come apart from these.
+
+        A function is its program and what it captured.
+        """
+        given = dict(zip(self.names, aux or (), strict=True))
+        given |= {name: (getattr(self, name), given[name]) for name in FUNCTIONS if name in given}
+        return Options(**given)
 
 
 PLAIN = Features()

@@ -66,7 +66,8 @@ class Sums(NamedTuple):
     def normalised(self, sinks: Any, head: Index) -> tuple[list[Float32], Float32]:
         """The output and the LSE."""
         factor = select(self.row_sum == 0.0, Float32(0.0), cute.arch.rcp_approx(self.row_sum))
-        lse = ptx.fma(self.row_max, self.exponent, ptx.log2(self.row_sum)) * math.log(2)
+        unit = self.exponent * math.log(2)  # in powers of two, `finfo.min` would overflow
+        lse = ptx.fma(self.row_max, unit, ptx.log2(self.row_sum) * math.log(2))
         if sinks is not None:
             lse, left = add_sink(lse, gmem.read(sinks, [head]))
             factor *= left

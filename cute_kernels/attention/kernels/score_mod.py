@@ -13,6 +13,7 @@ from cutlass import Float32, Int64, const_expr, cute
 
 from cute_kernels.attention.kernels.coords import Coords
 from cute_kernels.attention.kernels.params import Options
+from cute_kernels.attention.kernels.score_function import ScoreFunction
 from cute_kernels.attention.kernels.softmax import Scale
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Flag, Index, clamp
@@ -27,11 +28,20 @@ class ScoreMod(Protocol):
 def score_mods_of(options: Options, scale: Float32) -> tuple[Scale, tuple[ScoreMod, ...]]:
     unit = Float32(1.0) if options.softcap is None else options.softcap
     score_mods: list[ScoreMod] = [] if options.softcap is None else [Softcap()]
-    if options.bias is not None:
-        score_mods.append(Bias(options.bias, 1.0 / unit))
+    ahead = scale
+    if options.bias is not None and options.softcap is None:
+        ahead = Float32(1.0)
+        score_mods.append(Bias(options.bias, Float32(1.0), scale))
+    elif options.bias is not None:
+        score_mods.append(Bias(options.bias, 1.0 / unit, None))
     if options.alibi_slopes is not None:
         score_mods.append(Alibi(options.alibi_slopes, 1.0 / unit))
-    return Scale.in_units(scale, unit) if score_mods else Scale.of(scale), tuple(score_mods)
+    split = Scale.in_units(ahead, unit) if score_mods else Scale.of(scale)
+    if options.score_mod is not None:
+        unit, ahead = (unit, split.ahead) if score_mods else (scale, Float32(1.0))
+        split, function = ScoreFunction.of(unit, *options.score_mod)
+        return replace(split, ahead=ahead), (*score_mods, function)
+    return split, tuple(score_mods)
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,11 @@ class Softcap:
 class Bias:
     values: cute.Tensor
     per_unit: Float32
+    scale: Float32 | None  # as the first mod, whose unit is 1, it also scales the scores
+
+    @staticmethod
+    def among(score_mods: tuple[ScoreMod, ...]) -> "Bias":
+        return next(x for x in score_mods if isinstance(x, Bias))
 
     @cute.jit
     def apply(self, scores: Accumulator, coords: Coords) -> None:
@@ -56,6 +71,11 @@ class Bias:
             self._add_pairs(scores, coords)
         else:
             self._add_elements(scores, coords)
+
+    def added(self, score: Float32, value: Float32) -> Float32:
+        if self.scale is None:
+            return ptx.fma(value, self.per_unit, score)
+        return ptx.fma(score, self.scale, value)
 
     def _lies_in_pairs(self, end: Index) -> Flag:
         """Whether a thread's two neighbouring keys, up to `end`, are one aligned word."""
@@ -70,7 +90,7 @@ class Bias:
             for c in warp_tile.thread_cols[::2]:
                 pair = gmem.read_pair(dtype, address + c * dtype.width // 2)
                 for i, value in enumerate(pair):
-                    scores[r, c + i] = ptx.fma(value, self.per_unit, scores[r, c + i])
+                    scores[r, c + i] = self.added(scores[r, c + i], value)
 
     def _add_elements(self, scores: Accumulator, coords: Coords) -> None:
         warp_tile, mode = scores.warp_tile, 2 if coords.transposed else 3
@@ -83,7 +103,7 @@ class Bias:
             offset = Int64(clamp(room, 0, c // 2 * 8 + c % 2)) * pitch
             for r, address in enumerate(addresses):
                 value = gmem.read_at(self.values.element_type, address + offset)
-                scores[r, c] = ptx.fma(value, self.per_unit, scores[r, c])
+                scores[r, c] = self.added(scores[r, c], value)
 
     def _address(self, coords: Coords, r: int) -> Int64:
         """Of the first element in a thread's row."""

@@ -81,7 +81,7 @@ class Softmax:
 
     def start(self, scores: Accumulator) -> None:
         """Turns a tile's first block of scores into weights."""
-        self._set_row_maxes(scores, [_over_quad(cute.arch.fmax, top) for top in _maxima(scores)])
+        self._set_row_maxes(scores, [over_quad(cute.arch.fmax, top) for top in _maxima(scores)])
         self._exponentiate(scores, first=True)
 
     @cute.jit
@@ -111,7 +111,7 @@ class Softmax:
         scale_rows(out, self.correction)
 
     def row_sums(self) -> list[Float32]:
-        return [_over_quad(add, self.row_sum[r]) for r in self.rows]
+        return [over_quad(add, self.row_sum[r]) for r in self.rows]
 
     def finish(self) -> tuple[list[Float32], list[Float32]]:
         """Each row's normalising factor and log-sum-exp: 0 and -inf for a row that saw nothing."""
@@ -143,7 +143,7 @@ class Softmax:
         for r in self.rows:
             # Only where needed: a row's rounding must not depend on its neighbours, which may be
             # junk.
-            top = _over_quad(cute.arch.fmax, maxima[r])
+            top = over_quad(cute.arch.fmax, maxima[r])
             row_maxes.append(select(top - self.row_max[r] > self.scale.slack, top, self.row_max[r]))
             drop = self.row_max[r] - finite(row_maxes[r])
             self.correction[r] = ptx.exp2(drop * self.scale.exponent)
@@ -197,7 +197,7 @@ def _maxima(scores: Accumulator) -> list[Float32]:
     return [fmax(reduce(fmax, row[0::2]), reduce(fmax, row[1::2])) for row in rows]
 
 
-def _over_quad(combine: Callable[[Float32, Float32], Float32], value: Float32) -> Float32:
+def over_quad(combine: Callable[[Float32, Float32], Float32], value: Float32) -> Float32:
     for distance in (1, 2):
         value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
     return value

@@ -36,8 +36,8 @@ def all_to_all_attention(
     The number of ranks must divide the heads of `q`.
 
     Args:
-        options: those of `flash_attention`, except `attn_mask` and `bias`. Padding masks and
-            `segment_ids` are for this rank's tokens; `alibi_slopes` and `sinks` for all heads.
+        options: those of `flash_attention`, except `attn_mask`, `bias` and functions. Padding masks
+            and `segment_ids` are for this rank's tokens; `alibi_slopes` and `sinks` for all heads.
     """
 
     def check() -> tuple[Call, Facts]:

@@ -16,24 +16,28 @@ products where two passes take seven, but the order of the additions changes fro
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from cute_kernels.attention.kernels.arguments import fake_aux, fake_numbers, per_head
 from cute_kernels.attention.kernels.backward.dq import Sums
+from cute_kernels.attention.kernels.bias.floors import Floors
 from cute_kernels.attention.kernels.block_info import Block, BlockInfo, WorkTile
 from cute_kernels.attention.kernels.config import STATISTICS_OVERRUN, BackwardKernel
-from cute_kernels.attention.kernels.coords import Coords
+from cute_kernels.attention.kernels.coords import BlockStart, Coords
 from cute_kernels.attention.kernels.dropout import Dropout
 from cute_kernels.attention.kernels.mask import hide
 from cute_kernels.attention.kernels.params import Numbers
+from cute_kernels.attention.kernels.score_function import ScoreFunction
 from cute_kernels.attention.kernels.score_mod import Bias, ScoreMod, Softcap, score_mods_of
 from cute_kernels.attention.kernels.softmax import Scale
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Divisor, Index, minimum, quotient
 from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile
+from cute_kernels.gemm.blocks.scatter import Scatter, fake_sums
 from cute_kernels.gemm.blocks.store import DirectStore
 
 STATISTICS_BYTES = 8  # for each query
@@ -65,6 +69,8 @@ class Visit:
 def backward_arguments(config: BackwardKernel) -> tuple[Any, ...]:
     q, k, v, dout, dk, dv = (gmem.fake_tensor(config.dtype, 4) for _ in range(6))
     dq = gmem.fake_tensor(config.dtype if config.gradients == "q" else "float32", 4)
+    if config.scattered:
+        dq = fake_sums(config.features.score_mod, config.scattered)
     written = tuple(t if w else None for w, t in zip(config.writes, (dq, dk, dv), strict=True))
     return (
         (q, k, v, dout),
@@ -115,7 +121,9 @@ class Params:
     statistics: cute.Tensor
     results: Pair  # the held side's gradients, as `DirectStore` or None
     dq_sums: cute.Tensor | None
-    dbias: cute.Tensor | None
+    is_past_cap: Constexpr[bool]  # whether dS is for what is added after a cap, and not for Q·Kᵀ
+    scatter: Scatter | None
+    floors: Floors | None
 
     @staticmethod
     def of(
@@ -130,11 +138,17 @@ class Params:
         heads = next(t for t in (*results, q) if t is not None).shape[2]
         scale = numbers.scale
         split_scale, score_mods = score_mods_of(options, scale)
+        exponent = split_scale.exponent if score_mods else scale * math.log2(math.e)
+        if score_mods and isinstance(last := score_mods[-1], ScoreFunction):
+            function, factor = last.for_backward()
+            score_mods, exponent = (*score_mods[:-1], function), exponent * factor
         shape = q.shape[0], heads, q.shape[1], k.shape[1]
         return Params(
-            block_info=BlockInfo.of(shape, numbers, options, tile, keys),
+            block_info=BlockInfo.of(
+                shape, numbers, options, tile, keys, sums_rows=config.sums_rows
+            ),
             scale=scale,
-            exponent=split_scale.exponent if score_mods else scale * math.log2(math.e),
+            exponent=exponent,
             split_scale=split_scale,
             score_mods=score_mods,
             dropout=Dropout.of(options),
@@ -143,7 +157,9 @@ class Params:
             statistics=statistics,
             results=Pair(*(t if t is None else DirectStore(per_head(t), True) for t in results)),
             dq_sums=dq if config.gradients == "qkv" else None,
-            dbias=dq if config.gradients == "b" else None,
+            is_past_cap=config.gradients == "b",
+            scatter=Scatter.of(config.scattered, dq),
+            floors=None if options.floors is None else Floors(options.floors),
         )
 
     @property
@@ -168,6 +184,9 @@ class Params:
     def passing_origin(self, visit: Visit) -> tuple[Index, ...]:
         head = self._query_head(visit) if self.holds_keys else self._kv_head(visit.work)
         return self.block_info.sequences(visit.work)[1].origin(visit.block.first_col, head)
+
+    def block_start(self, visit: Visit) -> BlockStart:
+        return self.block_info.start(visit.work, visit.block, self._query_head(visit))
 
     def _kv_head(self, work: WorkTile) -> Index:
         return self.heads_per_kv.divmod(work.head)[0]
@@ -215,45 +234,63 @@ class Params:
             gradient.update(lambda dp, r, c: dp - delta(r, c))
             return gradient
 
-        dscores = None
-        if self.score_mods:
-            self.split_scale.apply_ahead(scores)
-        for score_mod in self.score_mods:
-            score_mod.apply(scores, coords)
-            # The capped scores are about to be overwritten. The bias is added after the cap.
-            if isinstance(score_mod, Softcap) and dweights and self.dbias is None:
-                dscores = less_delta(dweights())
-                score_mod.differentiate(dscores, scores)
-        self._exponentiate(scores, statistics)
-        self.block_info.mask(scores, work, visit.block, coords, 0.0)
-        if dweights:
-            dscores = dscores or less_delta(dweights())
+        difference = dweights and cache(lambda: less_delta(dweights()))
+        given = self._apply_mods(scores, difference, coords)
+        self._exponentiate(scores, statistics, coords, work)
+        # Where a score is hidden, a function's derivative may be NaN, and so may a bias's dP.
+        may_be_nan = self.is_past_cap or (self.function and self.function.has_slope)
+        twin = difference() if difference and may_be_nan else None
+        self.block_info.mask(scores, work, visit.block, coords, 0.0, twin)
+        if dscores := difference and difference():
             dscores.update(lambda difference, r, c: scores[r, c] * difference)
-            if self.dbias is not None:
-                self._add_to_dbias(dscores, coords, work)
+            if self.scatter and self.function and given:
+                self.function.scatter(self.scatter, given, dscores, coords)
         if kept:
             hide(scores, kept, 0.0)
         return dscores
 
-    def _exponentiate(self, scores: Accumulator, statistics: Statistics) -> None:
-        lse = statistics.subtrahends(scores.warp_tile, 0)
+    @property
+    def function(self) -> ScoreFunction | None:
+        return next((x for x in self.score_mods if isinstance(x, ScoreFunction)), None)
+
+    def _apply_mods(
+        self, scores: Accumulator, difference: Callable[[], Accumulator] | None, coords: Coords
+    ) -> Accumulator | None:
+        """Multiplies dP - delta by the derivatives of those that follow what the pass is for.
+
+        For the gradients of captured tensors, it gives the scores that the function was given.
+        """
+        given = None
+        if self.score_mods:
+            self.split_scale.apply_ahead(scores)
+        for score_mod in self.score_mods:
+            if isinstance(score_mod, ScoreFunction) and self.scatter:
+                given = Accumulator.empty(scores.warp_tile)
+                given.set_all(scores.all())
+            if isinstance(score_mod, ScoreFunction) and difference and not self.scatter:
+                score_mod.apply_and_differentiate(scores, difference, coords)
+            else:
+                score_mod.apply(scores, coords)
+            # The capped scores are about to be overwritten.
+            if isinstance(score_mod, Softcap) and difference and not self.is_past_cap:
+                score_mod.differentiate(difference(), scores)
+        return given
+
+    def _exponentiate(
+        self, scores: Accumulator, statistics: Statistics, coords: Coords, work: WorkTile
+    ) -> None:
+        warp_tile, lse = scores.warp_tile, statistics.subtrahends(scores.warp_tile, 0)
+        if self.floors:
+            own = warp_tile.thread_cols if self.holds_keys else warp_tile.thread_rows
+            place = coords, self.block_info.sequences(work)[self.holds_keys]
+            self.floors.level(scores, [lse(i, i) for i in own], self.exponent, place)
         scores.update(lambda score, r, c: ptx.fma(score, self.exponent, -lse(r, c)))
-        if any(isinstance(score_mod, Bias) for score_mod in self.score_mods):
-            # A bias of -1e9 throughout a row leaves its LSE too coarse to cancel it.
+        has_bias = any(isinstance(score_mod, Bias) for score_mod in self.score_mods)
+        if has_bias or (self.function and not self.function.is_capped):
+            # A huge term throughout a row leaves its LSE too coarse to cancel it.
             scores.update(lambda power, r, c: cute.arch.fmin(power, 0.0, nan=True))
         scores.update(lambda power, r, c: ptx.exp2(power))
         scores.pin()
-
-    def _add_to_dbias(self, dscores: Accumulator, coords: Coords, work: WorkTile) -> None:
-        warp_tile, band = dscores.warp_tile, self.block_info.band(work)
-        shape = self.dbias.shape  # type: ignore[union-attr]
-        coords = replace(coords, first_row=ptx.here(coords.first_row))
-        for r in warp_tile.thread_rows:
-            for c in warp_tile.thread_cols:
-                row, col = coords.row(r), coords.col(c)
-                at = map(minimum, (coords.batch, coords.head(r), row, col), (n - 1 for n in shape))
-                inside = (row < band.rows) & (col < band.cols)
-                ptx.add_to(gmem.address_of(self.dbias, list(at)), dscores[r, c], when=inside)
 
     def write(self, work: WorkTile, gradients: Pair, stores: Pair, buffers: Any = None) -> None:
         """Scales the held side's gradients and stores them."""

@@ -133,14 +133,16 @@ class Preprocess(PrePost):
     def run(self, strip: Strip, args: PreprocessArguments) -> None:
         lane, sequence = ptx.lane(), strip.sequence
         row, _, head, batch = sequence.origin(strip.first + (lane >> 1), strip.head)
-        delta, power = Float32(0.0), Float32(INFINITY)
+        delta, lse = Float32(0.0), Float32(-INFINITY)
         if strip.first < sequence.length:
-            delta = self.row_sums(strip, args)
-            power = gmem.read(args.lse, (batch, head, row)) * math.log2(math.e)
+            delta, lse = self.row_sums(strip, args), gmem.read(args.lse, (batch, head, row))
             if args.dlse.shape[2] > 0:
                 delta -= gmem.read(args.dlse, (batch, head, row))
             self.clear_sums(strip, args.sums)
-        blank = (power == -INFINITY) | (strip.first + (lane >> 1) >= sequence.length)
+        # An LSE of `finfo.min` overflows here, and only `CountTies` can make up for that.
+        power = lse * math.log2(math.e)
+        blank = (lse if const_expr("floors" in self.config.features) else power) == -INFINITY
+        blank |= strip.first + (lane >> 1) >= sequence.length
         delta, power = select(blank, Float32(0.0), delta), select(blank, Float32(INFINITY), power)
 
         at = sequence.in_workspace(strip.first, strip.head, self.gap)

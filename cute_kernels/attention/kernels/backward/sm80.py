@@ -27,6 +27,7 @@ from cute_kernels.attention.kernels.backward.common import (
     backward_arguments,
     sides,
 )
+from cute_kernels.attention.kernels.bias.tiles import BiasOperand, reading
 from cute_kernels.attention.kernels.block_info import WorkTile
 from cute_kernels.attention.kernels.config import BackwardKernel, BackwardTile
 from cute_kernels.attention.kernels.params import Numbers
@@ -43,6 +44,7 @@ from cute_kernels.gemm.blocks.operand import AsyncOperand, wait_for_copies
 class Arguments:
     held: Pair  # of AsyncOperand
     passing: Pair
+    bias: Any  # a `BiasOperand`, if it goes through shared memory
     params: Params
 
 
@@ -93,9 +95,8 @@ class Backward:
         tensors = seq_first((*inputs, statistics, *gradients), numbers.heads_first)
         held, passing = sides(config, tensors)
         params = Params.of(config, tensors, numbers, aux)
-        args = Arguments(
-            self.operands(held, tile.held), self.operands(passing, tile.passing), params
-        )
+        operands = self.operands(held, tile.held), self.operands(passing, tile.passing)
+        args = Arguments(*operands, self.bias(params), params)
         launch(
             self.kernel,
             (args,),
@@ -112,6 +113,11 @@ class Backward:
         return Pair(
             *(AsyncOperand(m, lines, w, threads, True) for m, w in zip(side, widths, strict=True))
         )
+
+    def bias(self, params: Params) -> BiasOperand | None:
+        if not self.config.bias_stages:
+            return None
+        return BiasOperand.of(params, params.block_info.tile, 32 * self.tile.warps)
 
     @cute.kernel
     def kernel(self, args: Arguments) -> None:
@@ -158,6 +164,7 @@ class Loop:
     stages: int
     held: Pair  # of SmemTile
     passing: Pair
+    bias: SmemTile | None  # in stages
     weights: SmemTile | None
     dscores: SmemTile
     statistics: Int32  # in stages
@@ -177,6 +184,7 @@ class Loop:
             tile.stages,
             held=Pair(*(operand.allocate(smem) for operand in args.held)),
             passing=Pair(*(operand.allocate(smem, tile.stages) for operand in args.passing)),
+            bias=args.bias and args.bias.operand.allocate(smem, tile.stages),
             weights=smem.tile(tile.held, tile.passing, span=span) if keys else None,
             dscores=smem.tile(tile.held, tile.passing, span=span),
             statistics=smem.take(tile.stages * tile.passing * STATISTICS_BYTES),
@@ -202,6 +210,8 @@ class Loop:
         zero_fill = params.block_info.zero_fill(self.work, visit.block)
         self.args.passing.x.load(x, origin, zero_fill)
         self.args.passing.y.load(y, origin, zero_fill)
+        if self.args.bias:
+            self.args.bias.load(self._bias(step), params.block_start(visit))
         if params.holds_keys:
             offset = 16 * cute.arch.thread_idx()[0]
             source = params.block_statistics(visit) + Int64(offset)
@@ -218,7 +228,7 @@ class Loop:
 
         mma.issue(scores, self.held.x, x.T)
         statistics = self.row_statistics or Statistics(block, None)
-        params.derive(scores, compute_dweights, statistics, visit)
+        reading(params, self._bias(step)).derive(scores, compute_dweights, statistics, visit)
         if self.weights:
             self._to_smem(scores, self.weights)
         if self.dx:
@@ -243,6 +253,9 @@ class Loop:
     def _stage(self, step: Index) -> tuple[SmemTile, SmemTile, Int32]:
         stage, (x, y) = remainder(step, self.stages), self.passing
         return x.stage(stage), y.stage(stage), self.statistics + stage * x.lines * STATISTICS_BYTES
+
+    def _bias(self, step: Index) -> Any:
+        return self.bias and self.bias.stage(remainder(step, self.stages))
 
     def _to_smem(self, acc: Accumulator, tile: SmemTile) -> None:
         fragment = Fragment.empty(self.products.scores.dtype, acc.warp_tile)

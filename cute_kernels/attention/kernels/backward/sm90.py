@@ -6,7 +6,7 @@ Warps
     consumers   Two warpgroups, with 64 held tokens each. With those as the rows of the scores, P
                 and dS are already the register operands of dV and dK. `LateDq` has dQ.
     producers   Three warps of the last warpgroup load the held pair, the passing `x` with the
-                statistics, and the passing `y`. The fourth fills the work queue.
+                statistics, and the passing `y` with any bias. The fourth fills the work queue.
 
 Barriers
     queue       One step for each work tile.
@@ -39,6 +39,7 @@ from cute_kernels.attention.kernels.backward.common import (
     sides,
 )
 from cute_kernels.attention.kernels.backward.dq import LateDq
+from cute_kernels.attention.kernels.bias.tiles import BiasOperand, BiasPipeline, read_by
 from cute_kernels.attention.kernels.block_info import WorkTile
 from cute_kernels.attention.kernels.config import BackwardKernel
 from cute_kernels.attention.kernels.params import Numbers
@@ -67,6 +68,7 @@ class Arguments:
     held: Pair  # of TmaOperand
     passing: Pair
     results: Pair  # of TmaStore, DirectStore or None
+    bias: BiasOperand | None
     params: Params
 
 
@@ -78,9 +80,10 @@ class Buffers:
     statistics: Int32  # in stages, like the passing `x`
     results: SmemTile | None
     dscores: SmemTile | None
+    bias: Any = None  # a `BiasPipeline`
 
-    def pipes(self) -> list[TmaPipeline]:
-        return [pipe for pipe in (*self.held, *self.passing) if pipe is not None]
+    def pipes(self) -> list[Any]:
+        return [pipe for pipe in (*self.held, *self.passing, self.bias) if pipe is not None]
 
     def statistics_at(self, step: Index) -> Int32:
         x = self.passing.x
@@ -141,7 +144,8 @@ class Backward:
         results = params.results
         if tile.store_slots:
             results = Pair(*(r and TmaStore.of(r, tile.store_slots) for r in results))
-        return Arguments(held, passing, results, params)
+        bias = BiasOperand.of(params, (64, tile.passing)) if config.bias_stages else None
+        return Arguments(held, passing, results, bias, params)
 
     @cute.kernel
     def kernel(self, args: Arguments) -> None:
@@ -188,6 +192,7 @@ class Backward:
             statistics=smem.take(tile.stages * tile.passing * STATISTICS_BYTES),
             results=self.output_buffers(smem, warp) if store and tile.store_slots else None,
             dscores=smem.tile(tile.passing, tile.held, 2).T if config.gradients == "qkv" else None,
+            bias=BiasPipeline.allocate(smem, args.bias, config.bias_stages, 2),
         )
 
     def output_buffers(self, smem: SharedMemory, warp: Int32) -> SmemTile:
@@ -234,6 +239,8 @@ class Backward:
                     with cute.arch.elect_one():
                         order_after_reads()
                         tma.load_bytes(buffers.statistics_at(step), source, size, full)
+                if const_expr(buffers.bias is not None and not is_x):
+                    buffers.bias.load(step, params.block_start(visit))
                 step += 1
             number += 1
             work = queue.take(number, paces=is_x)
@@ -285,7 +292,8 @@ class Consumer:
         if buffers.dscores and buffers.results:
             dq = LateDq.of(mmas.dq, buffers.dscores, buffers.results.address)
         ping_pong = PingPong(warp >> 2, 2 if dq else 1)
-        return Consumer(args.params, stores, buffers, ping_pong, mmas, dx, dy, dq)
+        params = read_by(args.params, buffers.bias, warp >> 2)
+        return Consumer(params, stores, buffers, ping_pong, mmas, dx, dy, dq)
 
     @property
     def gradients(self) -> list[Accumulator]:

@@ -115,7 +115,8 @@ class Params:
     def _apply_mods(self, scores: Accumulator, item: Item, block: Index) -> Coords:
         group, shift = self.tiles.group, diagonal(self.tiles.window, item.q_len, item.k_len)
         place = item.batch, item.kv_head * group.value, item.first_row, block
-        coords = Coords(scores.warp_tile, *place, shift, group=group)
+        first_query = item.k_len - item.q_len if "lengths" in self.config.cache else None
+        coords = Coords(scores.warp_tile, *place, shift, group=group, first_query=first_query)
         self.scale.apply_ahead(scores)
         for score_mod in self.score_mods:
             score_mod.apply(scores, coords)

@@ -1,4 +1,4 @@
-"""Wide heads under the masks that read tensors. A tile takes only the blocks of its list.
+"""Under the masks that read tensors, a tile takes only the blocks of its list.
 
 The lists are `ListBlocks`', for as many tokens as a tile has rows. The tiles of a group of heads
 thus share one, and so the masks must be the same in those heads.
@@ -11,6 +11,7 @@ from cutlass import cute
 from cute_kernels.attention.kernels.block_info import list_entry, list_place
 from cute_kernels.attention.kernels.chunk.common import Params
 from cute_kernels.attention.kernels.chunk.tiles import Item, Record, Tiles, part_of
+from cute_kernels.attention.kernels.seqlen import first_slot
 from cute_kernels.device.integers import Index, minimum
 from cute_kernels.gemm.blocks.fragments import Accumulator
 
@@ -22,7 +23,10 @@ class MaskedTiles(Tiles):
     lists: cute.Tensor
 
     def item(self, record: Record, kv_head: Index) -> Item:
-        place = list_place(self.lists, record.batch, kv_head, self.group.divmod(record.tile)[0])
+        batch, slot = record.batch, self.group.divmod(record.tile)[0]
+        if self.sequences.is_packed:
+            batch, slot = 0, first_slot(batch + 1, record.extents[0], self.shape[0], 0) + slot
+        place = list_place(self.lists, batch, kv_head, slot)
         start, blocks = part_of(list_entry(self.lists, place), record.split, record.splits)
         return super().item(record, kv_head)._replace(last_block=place + 1 + start, blocks=blocks)
 
@@ -41,7 +45,8 @@ class MaskedParams(Params):
         return self.block(item, minimum(i, item.blocks - 1)) & ~1
 
     def apply_mods_and_mask(self, scores: Accumulator, item: Item, block: Index) -> None:
-        self._mask(scores, item, self._apply_mods(scores, item, block & ~1), block & 1 != 0)
+        partial = (block & 1 != 0) | self._meets_tree(item, block & ~1)
+        self._mask(scores, item, self._apply_mods(scores, item, block & ~1), partial)
 
     def drop(self, weights: Accumulator, item: Item, block: Index) -> None:
         super().drop(weights, item, block & ~1)

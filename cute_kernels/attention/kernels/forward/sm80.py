@@ -1,8 +1,8 @@
 """Attention forward on Ampere and Ada. One CTA computes one tile of queries.
 
 All warps both load and multiply. They split the queries, so the softmax needs no exchange between
-them. K and V have one buffer each: V loads during Q·Kᵀ, and the next K during the softmax and P·V.
-Each of a step's two barriers says that one buffer is full and that the other is free.
+them. K and V have one buffer each: V and any bias load during Q·Kᵀ, and the next K during the
+softmax and P·V. Each of a step's two barriers says that one buffer is full and the other free.
 """
 
 from dataclasses import dataclass
@@ -10,9 +10,10 @@ from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Int32, cute
+from cutlass import Int32, const_expr, cute
 
 from cute_kernels.attention.kernels.arguments import per_head, seq_first
+from cute_kernels.attention.kernels.bias.tiles import BiasOperand, reading
 from cute_kernels.attention.kernels.config import ForwardKernel
 from cute_kernels.attention.kernels.forward.common import Params, forward_arguments
 from cute_kernels.attention.kernels.params import Numbers
@@ -29,6 +30,7 @@ class Arguments:
     q: AsyncOperand
     k: AsyncOperand
     v: AsyncOperand
+    bias: Any  # a `BiasOperand`, if it goes through shared memory
     params: Params
 
 
@@ -69,6 +71,9 @@ class Forward:
             q=AsyncOperand(per_head(q), tile.queries, config.dim, threads, whole_vectors=True),
             k=AsyncOperand(per_head(k), tile.keys, config.dim, threads, whole_vectors=True),
             v=AsyncOperand(per_head(v), tile.keys, config.v_dim, threads, whole_vectors=True),
+            bias=BiasOperand.of(params, params.block_info.tile, threads)
+            if const_expr(config.bias_stages)
+            else None,
             params=params,
         )
         launch(
@@ -86,6 +91,7 @@ class Forward:
     def kernel(self, args: Arguments) -> None:
         tile, params, smem = self.tile, args.params, SharedMemory(self.config.smem_bytes)
         q, k, v = args.q.allocate(smem), args.k.allocate(smem), args.v.allocate(smem)
+        bias = args.bias.operand.allocate(smem) if const_expr(args.bias) else None
         qk, pv = products(self.config, ptx.warp())
         scores, weights, out = qk.accumulator(), pv.fragment(tile.keys), pv.accumulator()
         softmax = Softmax.empty(params.scale, qk.warp_tile)
@@ -101,11 +107,13 @@ class Forward:
             block = block_info.block(work, i)
             wait_for_copies()
             args.v.load(v, params.kv_origin(work, block), block_info.zero_fill(work, block))
+            if const_expr(args.bias):
+                args.bias.load(bias, block_info.start(work, block, work.head))
             qk.issue(scores, q, k.T)
             wait_for_copies()
             if i + 1 < work.blocks:
                 args.k.load(k, params.kv_origin(work, block_info.block(work, i + 1)))
-            params.apply_mods_and_mask(scores, work, block)
+            reading(params, bias).apply_mods_and_mask(scores, work, block)
             if softmax.advance(scores):
                 softmax.correct(out)
             params.drop(scores, work, block)

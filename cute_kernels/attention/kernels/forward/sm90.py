@@ -3,7 +3,7 @@
 Warps
     consumers   Two to four warpgroups, with 64 queries each; see `consumer`.
     producers   Three warps of the last warpgroup load Q, K and V with TMA, each at its own pace.
-                The fourth fills the work queue.
+                V's also loads any bias. The fourth fills the work queue.
 
 Barriers
     queue, q    One step for each work tile.
@@ -20,6 +20,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, const_expr, cute
 
 from cute_kernels.attention.kernels.arguments import per_head, seq_first
+from cute_kernels.attention.kernels.bias.tiles import BiasOperand, BiasPipeline, read_by
 from cute_kernels.attention.kernels.block_info import WorkTile
 from cute_kernels.attention.kernels.config import ForwardKernel
 from cute_kernels.attention.kernels.forward.common import Params, forward_arguments
@@ -47,6 +48,7 @@ class Arguments:
     q: TmaOperand
     k: TmaOperand
     v: TmaOperand
+    bias: BiasOperand | None
     out: TmaStore
     params: Params
 
@@ -57,6 +59,7 @@ class Buffers:
     q: TmaPipeline
     k: TmaPipeline
     v: TmaPipeline
+    bias: Any  # a `BiasPipeline` or None
     out: SmemTile
 
     def finish_keys(self, scores: Accumulator, step: Index) -> None:
@@ -105,6 +108,9 @@ class Forward:
             q=TmaOperand.of(per_head(q), tile.queries, config.dim),
             k=TmaOperand.of(per_head(k), tile.keys, config.dim),
             v=TmaOperand.of(per_head(v), tile.keys, config.v_dim),
+            bias=BiasOperand.of(params, (64, tile.keys))
+            if const_expr(config.bias_stages)
+            else None,
             out=TmaStore.of(params.out, tile.store_slots),
             params=params,
         )
@@ -131,6 +137,7 @@ class Forward:
             v=TmaPipeline.allocate(
                 smem, args.v, tile.stages, tile.warps, block_info.has_zero_fill(1)
             ),
+            bias=BiasPipeline.allocate(smem, args.bias, self.config.bias_stages, tile.warps // 4),
             out=args.out.allocate(smem, tile.warps, warp),
         )
         if warp == tile.warps:
@@ -138,6 +145,8 @@ class Forward:
             buffers.q.initialize()
             buffers.k.initialize()
             buffers.v.initialize()
+            if const_expr(buffers.bias):
+                buffers.bias.initialize()
         publish_barriers()
         follow_previous_kernel()
 
@@ -145,16 +154,17 @@ class Forward:
         if warp < tile.warps:
             cute.arch.setmaxregister_increase(consumer_registers)
             output = Output(args.params, args.out, buffers.out)
-            consume(buffers.queue, Consumer.of(self.config, args.params, output, buffers, warp))
+            params = read_by(args.params, buffers.bias, warp >> 2)
+            consume(buffers.queue, Consumer.of(self.config, params, output, buffers, warp))
             args.out.finish()
         else:
             cute.arch.setmaxregister_decrease(producer_registers)
             if warp == tile.warps:
                 self.produce_queries(buffers.queue, buffers.q)
             elif warp == tile.warps + 1:
-                self.produce_blocks(args.params, buffers.queue, buffers.k, True)
+                self.produce_blocks(args.params, buffers.queue, buffers.k, None, True)
             elif warp == tile.warps + 2:
-                self.produce_blocks(args.params, buffers.queue, buffers.v, False)
+                self.produce_blocks(args.params, buffers.queue, buffers.v, buffers.bias, False)
             else:
                 buffers.queue.produce(args.params.write_empty)
 
@@ -168,7 +178,7 @@ class Forward:
 
     @cute.jit
     def produce_blocks(
-        self, params: Params, queue: WorkQueue, pipe: TmaPipeline, paces: bool
+        self, params: Params, queue: WorkQueue, pipe: TmaPipeline, bias: Any, paces: bool
     ) -> None:
         number, step, work = Int32(0), Int32(0), queue.take(0, paces)
         while work.blocks > 0:
@@ -176,6 +186,8 @@ class Forward:
                 if const_expr(paces):
                     queue.pace(i, work.blocks)
                 block = queue.block_info.block(work, i)
+                if const_expr(bias):
+                    bias.load(step + i, queue.block_info.start(work, block, work.head))
                 # K needs no zero fill: the mask overwrites its scores. Only V has a landing.
                 zero_fill = (
                     queue.block_info.zero_fill(work, block) if const_expr(pipe.landing) else None
