@@ -24,6 +24,7 @@ from benchmarks.groups import (
     attention_cache,
     attention_decode,
     attention_everyday,
+    attention_flex,
     attention_forward,
     attention_latent,
     attention_masked,
@@ -476,6 +477,24 @@ def test_masked_rows_accept_only_their_own_mask(gpu, kind, monkeypatch):
         result = measure("attention_masked", row)
         assert "ours" in result.microseconds
         assert result.failures["no mask"].startswith("WrongResultError")
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize("kind", attention_flex.VARIANTS)
+@pytest.mark.full_except(kind="relative")
+def test_flex_rows_accept_only_their_own_functions(gpu, kind, monkeypatch):
+    monkeypatch.setattr(attention_flex, "compiled_flex", lambda: flex_attention)
+    monkeypatch.setattr(attention_flex, "CAP", 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # or flex's tracer looks for it
+    shape = Shape(2, 192, 2, 2, 64, causal=kind == "capped")
+    forward = attention_flex.flex_row(kind, shape)
+    forward.peers["plain"] = partial(ck.flash_attention, causal=shape.causal)
+    inputs = forward.make_inputs()
+    check(forward, forward.peers.pop("flex"), inputs, forward.expected(*inputs))
+    for row in forward, attention_flex.training(forward, kind, shape):
+        result = measure("attention_flex", row)
+        assert "ours" in result.microseconds
+        assert result.failures["plain"].startswith("WrongResultError")
 
 
 def test_option_rows_against_two_kinds_of_peer(gpu, monkeypatch):

@@ -60,6 +60,7 @@ def visible_shares(kind: str, shape: Shape) -> tuple[float, float]:
 @cache
 def compiled_flex() -> Call:
     # With fullgraph, too many recompiles raise instead of timing the unfused fallback.
+    torch._dynamo.config.recompile_limit = 64  # Each row of each group is one.
     return torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
 

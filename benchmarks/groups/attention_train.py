@@ -25,8 +25,8 @@ def in_blocks(grads: Inputs) -> torch.Tensor:
     return torch.cat([x.transpose(1, 2).reshape(-1, 64 * width) for x in whole])
 
 
-def with_backward(forward: Row, shape: Shape) -> Row:
-    """`forward` takes q, k, v and perhaps a mask."""
+def with_backward(forward: Row, shape: Shape, formula: Call | None = None) -> Row:
+    """`forward` takes q, k, v and perhaps a mask. `formula` is `exact` for the last group."""
     ours = forward.ours["ours"]
     # Backward is five products: the scores, dQ and dK over `dim`, dP and dV over `v_dim`.
     backward_width = 3 * shape.dim + 2 * shape.v_dim
@@ -41,7 +41,7 @@ def with_backward(forward: Row, shape: Shape) -> Row:
 
     def expected(*inputs: torch.Tensor) -> torch.Tensor:
         last = *last_group(inputs[:4]), *(mask[-1:] for mask in inputs[4:])
-        return in_blocks(gradients(partial(exact, causal=shape.causal), *last))
+        return in_blocks(gradients(formula or partial(exact, causal=shape.causal), *last))
 
     return replace(
         forward,
