@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.attention import api
+from cute_kernels.attention.block_mask.lists import LISTED_KEYS
 from cute_kernels.attention.kernels.config import MAX_DIM, PER_TOKEN_MASKS
 from cute_kernels.attention.kernels.params import OPTIONS, Options
 from cute_kernels.attention.options import (
@@ -31,7 +32,7 @@ from cute_kernels.runtime.torch_internals import is_any_autocast_enabled
 # sides of each, and are closest where a few queries are packed into a tile.
 BATCHES = (1, 4096)
 Q_LENGTHS = (1, 2, 4, 8, 16, 32, 64, 256, 4096, 65536)
-K_LENGTHS = (1, 1024, 65536)
+K_LENGTHS = (1, LISTED_KEYS * 7 // 8, 1024, 65536)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,9 +202,11 @@ class AttentionOperator(Operator[AttentionConfig]):
         """`torch.use_deterministic_algorithms` can be turned on at any time."""
         leaves = [x.detach().requires_grad_() for x in inputs[:3]]
         tensors = dict(zip(TENSORS, inputs[3:], strict=True))
+        biases = [None]
         if self.config.bias:
-            tensors["bias"] = tensors["bias"].detach().requires_grad_()
-        for deterministic in dict.fromkeys([self.config.deterministic, True]):
+            biases = [tensors["bias"].detach().requires_grad_(x) for x in (False, True)]
+        for bias, deterministic in product(biases, {self.config.deterministic, True}):
+            tensors["bias"] = bias
             result, _ = self._run(None, *leaves, *tensors.values(), deterministic=deterministic)
             torch.autograd.grad(result, leaves, torch.empty_like(result))
 
@@ -219,15 +222,17 @@ def _probes(config: AttentionConfig) -> Iterator[tuple[Any, ...]]:
     def new(dtype: Any, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    def option(name: str, sizes: dict[str, int]) -> Tensor:
-        """One that broadcasts is the same for all batches and heads."""
+    def option(name: str, sizes: dict[str, int], is_shared: bool) -> Tensor:
+        """One that can broadcast may be the same for all batches and heads."""
         row = OPTIONS[name]
         dtype = config.bias if name == "bias" else KINDS[row.takes].dtypes[0]
-        shared = ("batch", "heads") if row.shapes == "broadcast" else ()
+        shared = ("batch", "heads") if is_shared and row.shapes == "broadcast" else ()
         return new(dtype, *[sizes[dim] for dim in row.dims if dim not in shared])
 
     heads, kv_heads, packed = config.heads, config.kv_heads or config.heads, config.layout == "thd"
-    for batch, q_len, k_len in product(BATCHES, Q_LENGTHS, K_LENGTHS):
+    sharing = (True, False) if config.bias else (True,)  # its gradient has a kernel for each
+    names = list(TENSORS)[2:]
+    for batch, q_len, k_len, is_shared in product(BATCHES, Q_LENGTHS, K_LENGTHS, sharing):
         k_len = q_len if config.segment_ids else k_len
         queries, keys = ((batch * n,) if packed else (batch, n) for n in (q_len, k_len))
         sizes = {"batch": batch, "heads": heads, "q_len": q_len, "k_len": k_len, "seq": q_len}
@@ -238,7 +243,7 @@ def _probes(config: AttentionConfig) -> Iterator[tuple[Any, ...]]:
             new(config.dtype, *keys, kv_heads, config.v_dim or config.dim),
             offsets,
             offsets,
-            *[option(name, sizes) if getattr(config, name) else None for name in list(TENSORS)[2:]],
+            *[option(name, sizes, is_shared) if getattr(config, name) else None for name in names],
         )
 
 

@@ -30,7 +30,8 @@ def test_new_contents_and_lengths_compile_nothing(device, kit, monkeypatch):
 
     step(0)
     first = set(loaded)
-    step(1, mask="none", mask_dims="b11k", bias_dims="qk", window=(np.int64(3), None))
+    # The gradient of a bias that many heads share has a kernel of its own.
+    step(1, mask="none", mask_dims="b11k", bias_dims="hqk", window=(np.int64(3), None))
     step(2, mask="all", padding="holes", segments="scattered", causal=True, scale=0.3)
     step(9, mask="sparse", mask_dims="qk", slope_dims="bh", causal="top_left", window=(9, 9))
     assert first

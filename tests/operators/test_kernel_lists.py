@@ -31,6 +31,7 @@ ATTENTIONS = [
     ("sm_90", ck.AttentionConfig(heads=4, dim=40, kv_valid=True, attn_mask=True, backward=True)),
     ("sm_90", ck.AttentionConfig(heads=6, dim=64, kv_heads=3, layout="thd", backward=True)),
     ("sm_90", ck.AttentionConfig(heads=2, dim=256, segment_ids=True, bias=FP32, backward=True)),
+    ("sm_90", ck.AttentionConfig(heads=8, dim=64, bias=BF16, backward=True)),
     ("sm_80", ck.AttentionConfig(heads=8, dim=192, v_dim=128, kv_heads=4, sinks=True, softcap=9)),
     ("sm_86", ck.AttentionConfig(heads=4, dim=20, q_valid=True, dropout_p=0.1, backward=True)),
     ("sm_89", ck.AttentionConfig(heads=4, dim=64, layout="bhsd", alibi_slopes=True, dtype=FP16)),
