@@ -59,6 +59,7 @@ LINES = [
     Line("large GEMM, against cuBLAS alone", "gemm_large", "cublas"),
     Line("score and mask functions", "attention_flex"),
     Line("attention with a bias or dropout", "attention_biased"),
+    Line("attention in 8 bits, against 16", "attention_8bit"),
     Line("latent attention (MLA), decoding", "attention_latent"),
     Line("sparse latent attention", "attention_sparse"),
     Line("attention at head dim 512", "attention_wide"),

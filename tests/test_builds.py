@@ -32,6 +32,7 @@ from cute_kernels.attention.kernels.chunk.config import ChunkKernel
 from cute_kernels.attention.kernels.config import ForwardKernel, PrePostKernel, padded_dim
 from cute_kernels.attention.kernels.decode.config import DecodeKernel
 from cute_kernels.attention.kernels.params import PLAIN, Features
+from cute_kernels.attention.quantized import tiles as quantized
 from cute_kernels.gemm.heuristics import tiles
 from cute_kernels.gemm.kernels.config import Epilogue, GemmKernel, Granularity, Quantization
 from cute_kernels.pointwise.api import record, text_of
@@ -282,10 +283,20 @@ def function_sample(gpu, turn):
             yield from kernels(gpu, BF16, dim, dim, False, features)
 
 
+def quantized_sample(gpu, turn):
+    """Each tile at the largest dim that takes it, with and without what its loop can skip."""
+    options = ("", "cu_seqlens_q cu_seqlens_k", "kv_valid mask_bits mask_cells", "softcap")
+    for i, (dim, names) in enumerate(itertools.product((64, 128, 192, 256), options)):
+        precision = "fp8" if gpu.fp8_cores and (i + dim // 64) % 2 else "int8"
+        features = Features.of(names.split())
+        yield quantized.fitted(gpu, BF16, (dim, dim), features, precision, has_key_scales=False)
+
+
 def cases():
     for turn, gpu in enumerate(TARGETS.values()):
         samples = gemm_sample, attention_sample, backward_sample, option_sample, function_sample
-        for sample in (*samples, decode_sample, chunk_sample, wide_sample, wide_backward_sample):
+        samples += decode_sample, chunk_sample, wide_sample, wide_backward_sample, quantized_sample
+        for sample in samples:
             for config in sample(gpu, turn):
                 yield gpu, config
     for turn, gpu in enumerate(NEWER_GPUS):
@@ -305,7 +316,7 @@ def variant(config):
         return config.program, config.method, config.tile.ping_pong, *options
     if isinstance(config, DecodeKernel):
         return config.program, config.cache_dtype, config.cache
-    if ".wide" in config.program or ".tiny" in config.program:
+    if re.search(r"\.(wide|tiny|quantized)", config.program):
         return config.program
     if isinstance(config, ChunkKernel):
         return config.by_tma, config.arch if config.widens else None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, SupportsFloat, SupportsIndex, TypedDict, overload
 
+import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
@@ -10,6 +11,7 @@ from cute_kernels.attention import forward
 from cute_kernels.attention.block_mask.api import BlockMask
 from cute_kernels.attention.block_mask.flex import FlexBlockMask, as_function, check_fit
 from cute_kernels.attention.kernels.params import Options
+from cute_kernels.attention.kernels.quantized.config import MAX_DIM
 from cute_kernels.attention.options import (
     as_bits,
     attend_with_functions,
@@ -17,11 +19,13 @@ from cute_kernels.attention.options import (
     checked,
     common,
 )
-from cute_kernels.reference.attention import Causal, Sides
+from cute_kernels.attention.quantized import op as quantized
+from cute_kernels.reference.attention import Causal, Precision, Sides
 from cute_kernels.reference.block_mask import is_flex
 from cute_kernels.reference.pointwise import MaskMod, ScoreMod
 from cute_kernels.runtime.checks import as_count, as_float, check_tensors
 from cute_kernels.runtime.dispatch import autocast, is_plain, refuse_onnx
+from cute_kernels.runtime.op import Op
 
 
 class ScoreOptions(TypedDict, total=False):
@@ -42,6 +46,11 @@ class ScoreOptions(TypedDict, total=False):
 class TrainingOptions(ScoreOptions, total=False):
     dropout_p: SupportsFloat
     deterministic: bool
+    precision: Precision | None
+    q_scale: Tensor | None
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+    out_dtype: torch.dtype | None
 
 
 class AttentionOptions(TrainingOptions, total=False):
@@ -104,6 +113,11 @@ def flash_attention(
     return_lse: bool = False,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
+    precision: Precision | None = None,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`softmax(softcap(scale * q @ k.T) + bias + alibi) @ v`, with no score ever stored.
 
@@ -133,6 +147,11 @@ def flash_attention(
         score_mod: `score_mod(score, b, h, q_idx, kv_idx)` replaces each score, after the changes
             above. It is pointwise PyTorch, and may index tensors that it captures.
         mask_mod: `mask_mod(b, h, q_idx, kv_idx)`, written likewise, is True for what is visible.
+        precision: "int8" or "fp8" rounds the products' operands to 8 bits, for head dims up to 256.
+            There is no gradient then. 8-bit `q` or `k` imply it.
+        q_scale, k_scale, v_scale: fp32, for an input that is int8 or e4m3 already. Each broadcasts
+            to its tensor's shape with a dim of 1.
+        out_dtype: with a precision, fp16 or bf16. By default that of a 16-bit input, else bf16.
 
     Returns:
         (batch, q_len, heads, v_dim), in `q`'s dimension order in memory. A query that sees no key
@@ -141,7 +160,9 @@ def flash_attention(
     fields = common(causal, scale, window, deterministic)
     no_masks = q_valid is None and kv_valid is None and segment_ids is None and attn_mask is None
     plain_scores = bias is None and alibi_slopes is None and softcap is None and sinks is None
-    if no_masks and plain_scores and score_mod is None and mask_mod is None and dropout_p == 0:
+    no_functions, scales = score_mod is None and mask_mod is None, (q_scale, k_scale, v_scale)
+    narrow = _in_8_bits(q, scales, precision, out_dtype)
+    if no_masks and plain_scores and no_functions and dropout_p == 0 and not narrow:
         if is_plain(q, k, v):
             return (forward.op.run if return_lse else forward.op.run_first)(q, k, v, *fields)
         return attend(autocast(q), autocast(k), autocast(v), fields, return_lse)
@@ -159,6 +180,8 @@ def flash_attention(
         mask_mod=mask_mod,
         dropout_p=as_float("dropout_p", dropout_p),
     )
+    if narrow:
+        return _attend_in_8_bits((q, k, v), (scales, precision, out_dtype), options, return_lse)
     return attend(*operands(q, k, v), options, return_lse)
 
 
@@ -223,6 +246,11 @@ def flash_attention_varlen(
     return_lse: bool = False,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
+    precision: Precision | None = None,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`flash_attention` on each of several sequences that lie end to end.
 
@@ -239,7 +267,7 @@ def flash_attention_varlen(
         every sequence give 0 and -inf.
     """
     fields = common(causal, scale, window, deterministic)
-    q, k, v = operands(q, k, v)
+    check_tensors(q=q, k=k, v=v)
     if not q.ndim == k.ndim == v.ndim == 3:
         raise ValueError(
             f"q has shape {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}; "
@@ -262,7 +290,11 @@ def flash_attention_varlen(
         mask_mod=mask_mod,
         dropout_p=as_float("dropout_p", dropout_p),
     )
-    results = attend(q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), options, return_lse)
+    if _in_8_bits(q, scales := (q_scale, k_scale, v_scale), precision, out_dtype):
+        results = _attend_in_8_bits((q, k, v), (scales, precision, out_dtype), options, return_lse)
+    else:
+        q, k, v = autocast(q), autocast(k), autocast(v)
+        results = attend(q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), options, return_lse)
     # The gradient of `squeeze`, unlike that of indexing, is a view.
     return (results[0].squeeze(0), results[1].squeeze(0)) if return_lse else results.squeeze(0)
 
@@ -289,12 +321,9 @@ def attend(
     """Takes `Options` as a caller gave them, or only their `common` fields."""
     op, tensors = forward.op, [q, k, v]
     if isinstance(options, Options):
-        if (
-            options.score_mod is not None
-            or options.mask_mod is not None
-            or is_flex(options.attn_mask)
-        ):
-            results = _attend_with_functions(q, k, v, options, out)
+        if _has_functions(options):
+            forward.check_qkv(q, k, v)
+            results = _attend_with_functions(op, tensors, options, out)
             return results if return_lse else results[0]
         options = fields_of(q, k, v, options)
         tensors += [x for x in options if isinstance(x, Tensor)]
@@ -306,13 +335,44 @@ def attend(
     return results if return_lse else results[0]
 
 
-def _attend_with_functions(q: Tensor, k: Tensor, v: Tensor, options: Options, out: Any) -> Any:
-    blocks, mask_mod = options.attn_mask if is_flex(options.attn_mask) else None, options.mask_mod
-    fields = fields_of(q, k, v, options if blocks is None else options._replace(attn_mask=None))
+def _has_functions(options: Options) -> bool:
+    return (
+        options.score_mod is not None or options.mask_mod is not None or is_flex(options.attn_mask)
+    )
+
+
+def _attend_with_functions(op: Op, tensors: Sequence[Any], options: Options, out: Any) -> Any:
+    """`tensors` are the op's first arguments, whose shapes have been checked."""
+    q, k, mask_mod = tensors[0], tensors[1], options.mask_mod
+    blocks = options.attn_mask if is_flex(options.attn_mask) else None
+    fields = checked(q, k, options if blocks is None else options._replace(attn_mask=None))
     if blocks is not None:
         check_fit("attn_mask", blocks, q, k.shape[1])
         mask_mod = as_function(blocks, mask_mod)
-    return attend_with_functions(forward.op, (q, k, v), fields, out, options.score_mod, mask_mod)
+    return attend_with_functions(op, tensors, fields, out, options.score_mod, mask_mod)
+
+
+def _in_8_bits(q: Any, scales: tuple[Any, ...], precision: Any, out_dtype: Any) -> bool:
+    """Or whether an argument asks for that, and is to be refused."""
+    is_given = precision is not None or out_dtype is not None
+    has_scales = scales[0] is not None or scales[1] is not None or scales[2] is not None
+    return is_given or has_scales or getattr(q, "dtype", None) is torch.float8_e4m3fn
+
+
+def _attend_in_8_bits(
+    inputs: Sequence[Tensor], given: tuple[Any, ...], options: Options, return_lse: bool
+) -> Any:
+    """Packed `inputs` gain their batch here."""
+    check_tensors(q=inputs[0], k=inputs[1], v=inputs[2])
+    inputs = [x if x.itemsize == 1 else autocast(x) for x in inputs]
+    own = quantized.checked(inputs, *given)
+    q, k, v = inputs if options.cu_seqlens_q is None else [x.unsqueeze(0) for x in inputs]
+    forward.check_shapes(q, k, v, most=MAX_DIM)
+    if _has_functions(options):
+        results = _attend_with_functions(quantized.op, (q, k, v, *own), options, None)
+    else:
+        results = quantized.op(q, k, v, *own, *checked(q, k, options))
+    return results if return_lse else results[0]
 
 
 def fields_of(

@@ -78,7 +78,13 @@ class Kernels(Protocol):
 
 def check_qkv(q: Tensor, k: Tensor, v: Tensor, heads_first: bool = False) -> None:
     check_operands(q=q, k=k, v=v)
-    if problem := _shape_problem(q.shape, k.shape, v.shape, 2 - heads_first):
+    check_shapes(q, k, v, heads_first)
+
+
+def check_shapes(
+    q: Tensor, k: Tensor, v: Tensor, heads_first: bool = False, most: int = MAX_DIM
+) -> None:
+    if problem := _shape_problem(q.shape, k.shape, v.shape, 2 - heads_first, most):
         dims = "heads, seq" if heads_first else "seq, heads"
         raise ValueError(
             f"q has shape {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}, "
@@ -86,7 +92,7 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, heads_first: bool = False) -> Non
         )
 
 
-def _shape_problem(q: Any, k: Any, v: Any, heads_at: int) -> str | None:
+def _shape_problem(q: Any, k: Any, v: Any, heads_at: int, most: int) -> str | None:
     if not len(q) == len(k) == len(v) == 4:
         return "each must have 4 dimensions"
     if not q[0] == k[0] == v[0]:
@@ -99,8 +105,8 @@ def _shape_problem(q: Any, k: Any, v: Any, heads_at: int) -> str | None:
     if q[3] != k[3]:
         return "q and k must have the same head dim"
     for dim in q[3], v[3]:
-        if dim > MAX_DIM:
-            return f"a head dim must be at most {MAX_DIM}, not {dim}"
+        if dim > most:
+            return f"a head dim must be at most {most}, not {dim}"
     return None
 
 

@@ -128,7 +128,7 @@ def _as_ids(ids: Tensor, q: Tensor) -> Tensor:
 
 
 def _as_wide(tensor: Tensor, q: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(q.dtype, torch.float32))
+    return tensor.to(torch.float64 if q.dtype == torch.float64 else torch.float32)
 
 
 NUMBERS = {"positive": positive, "probability": probability}

@@ -13,7 +13,7 @@ from cute_kernels.attention.block_mask.api import pack_mask
 from cute_kernels.attention.forward import check_qkv
 from cute_kernels.attention.kernels.params import Options
 from cute_kernels.attention.options import check_broadcast, common
-from cute_kernels.reference.attention import Causal
+from cute_kernels.reference.attention import Causal, Precision
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import autocast, is_observed
 from cute_kernels.runtime.torch_internals import is_any_autocast_enabled
@@ -53,7 +53,24 @@ def scaled_dot_product_attention(
         return heads_first.flash_attention(
             query, key, value, causal, scale, dropout_p=dropout_p, **masks
         )
+    arguments = query, key, value, attn_mask, dropout_p, is_causal
+    return in_precision(None, *arguments, scale=scale, enable_gqa=enable_gqa)
 
+
+def in_precision(
+    precision: Precision | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """For any shapes."""
+    causal: Causal = "top_left" if is_causal else False
     check_tensors(query=query, key=key, value=value)
     leading = _leading_shape(query, key, value, enable_gqa)
     # `torch.nn.attention.bias` spells causal masks as tensors whose contents mean nothing.
@@ -67,8 +84,8 @@ def scaled_dot_product_attention(
     kv_heads = max(k_heads, v_heads) if k_heads == v_heads or 1 in (k_heads, v_heads) else heads
     q = _folded(query, batch, heads)
     k, v = _folded(key, batch, kv_heads), _folded(value, batch, kv_heads)
-    out = flash_attention(q, k, v, causal=causal, scale=scale, dropout_p=dropout_p, **masks)
-    out = out.transpose(1, 2)
+    options: dict[str, Any] = {"causal": causal, "scale": scale, "dropout_p": dropout_p}
+    out = flash_attention(q, k, v, precision=precision, **options, **masks).transpose(1, 2)
     return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
 
 

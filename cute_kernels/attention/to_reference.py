@@ -30,9 +30,13 @@ def keywords(options: Options, k_len: int | None = None) -> dict[str, Any]:
     return {"causal": CAUSAL[options.causal], "scale": options.scale, "window": window, **named}
 
 
-def results(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
+def results(
+    q: Tensor, k: Tensor, v: Tensor, *fields: Any, rounding: Any = None
+) -> tuple[Tensor, Tensor]:
     options = Options(*fields)
-    rule = Rule(**keywords(options, k.shape[1] if options.cu_seqlens_q is None else None))
+    rule = Rule(
+        **keywords(options, k.shape[1] if options.cu_seqlens_q is None else None), rounding=rounding
+    )
     if options.cu_seqlens_q is None:
         return attend(q, k, v, rule)
     return attend_packed(q, k, v, options.cu_seqlens_q, options.cu_seqlens_k, rule)

@@ -10,14 +10,16 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache, partial, wraps
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.backends import cuda, mha
 
 from cute_kernels.attention.kernels.config import MAX_DIM
-from cute_kernels.attention.sdpa import scaled_dot_product_attention
+from cute_kernels.attention.quantized import worth
+from cute_kernels.attention.sdpa import in_precision, scaled_dot_product_attention
+from cute_kernels.reference.attention import Precision
 from cute_kernels.runtime.checks import DTYPES
 from cute_kernels.runtime.torch_internals import (
     are_transforms_active,
@@ -31,15 +33,21 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 log = logging.getLogger(__name__)
 
+
+class _Route(NamedTuple):
+    strict: bool
+    precision: Precision | None
+
+
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 _lock = threading.RLock()
-_blocks: list[bool] = []  # the `strict` of each open block
+_blocks: list[_Route] = []  # those that are open, the latest last
 _settings: list[tuple[bool, str]] = []  # PyTorch's, from before the first of them
-_lasting: list[bool] = []  # the one of them that `enable_routing` opened, if any
+_lasting: list[_Route] = []  # the one of them that `enable_routing` opened, if any
 
 
 class _Thread(threading.local):
-    blocks: list[bool] | None = None  # stands in for `_blocks` while a checkpoint is recomputed
+    blocks: list[_Route] | None = None  # stands in for `_blocks` while a checkpoint is recomputed
 
 
 _thread = _Thread()
@@ -50,33 +58,39 @@ class route_sdpa:
 
     Args:
         strict: raise for a call that the kernels cannot serve, rather than leave it to PyTorch.
+        precision: for the calls that need no gradient, and are long enough to gain from 8 bits.
     """
 
-    def __init__(self, *, strict: bool = False) -> None:
-        self.strict = bool(strict)
+    precision: Precision | None = None  # for a pickle without one
+
+    def __init__(self, *, strict: bool = False, precision: Precision | None = None) -> None:
+        worth.check_precision(precision)
+        self.strict, self.precision = bool(strict), precision
 
     def __enter__(self) -> None:
-        _open(self.strict)
+        _open(self.strict, self.precision)
 
     def __exit__(self, *error: object) -> None:
-        _close(self.strict)
+        _close(self.strict, self.precision)
 
     def __call__(self, function: Function) -> Function:
         @wraps(function)
         def routed(*args: Any, **kwargs: Any) -> Any:
-            with route_sdpa(strict=self.strict):  # Dynamo enters only what it saw being made
+            # Dynamo enters only what it saw being made.
+            with route_sdpa(strict=self.strict, precision=self.precision):
                 return function(*args, **kwargs)
 
         return cast(Function, routed)
 
 
 @torch.compiler.disable
-def enable_routing(*, strict: bool = False) -> None:
-    """Routes as `route_sdpa` does, until `disable_routing`. Another call only changes `strict`."""
+def enable_routing(*, strict: bool = False, precision: Precision | None = None) -> None:
+    """Routes as `route_sdpa` does, until `disable_routing`. Another call changes the arguments."""
+    worth.check_precision(precision)
     with _lock:
-        _add_block(bool(strict))
+        _add_block(route := _Route(bool(strict), precision))
         disable_routing()  # second, so that other threads see no gap
-        _lasting.append(bool(strict))
+        _lasting.append(route)
 
 
 @torch.compiler.disable
@@ -92,63 +106,71 @@ def disable_routing() -> None:
 
 
 @torch.compiler.allow_in_graph
-def _open(strict: bool) -> None:
+def _open(strict: bool, precision: Precision | None) -> None:
     if not is_dynamo_trying_a_node():
-        _add_block(strict)
+        _add_block(_Route(strict, precision))
 
 
 @torch.compiler.allow_in_graph
-def _close(strict: bool) -> None:
+def _close(strict: bool, precision: Precision | None) -> None:
     if not is_dynamo_trying_a_node():
-        _remove_block(strict)
+        _remove_block(_Route(strict, precision))
 
 
 @torch.compiler.disable
-def _add_block(strict: bool) -> None:
+def _add_block(route: _Route) -> None:
     with _lock:
         _install()
         if not _blocks:
             _settings.append((mha.get_fastpath_enabled(), torch.compiler.config.cache_key_tag))
-            # The fast path calls no SDPA, and the compiler's disk cache knows nothing of the route.
-            _configure(False, torch.compiler.config.cache_key_tag + "+route_sdpa")
-        _blocks.append(strict)
+        _blocks.append(route)
+        _configure()
     if _thread.blocks is not None:
-        _thread.blocks.append(strict)
+        _thread.blocks.append(route)
 
 
 @torch.compiler.disable
-def _remove_block(strict: bool) -> None:
-    _release(strict)
+def _remove_block(route: _Route) -> None:
+    _release(route)
     if _thread.blocks is not None:
-        _thread.blocks.remove(strict)
+        _remove_last(_thread.blocks, route)
 
 
-def _release(strict: bool) -> None:
+def _release(route: _Route) -> None:
     with _lock:
-        _blocks.remove(strict)
-        if not _blocks:
-            _configure(*_settings.pop())
+        _remove_last(_blocks, route)
+        _configure()
 
 
-def _configure(fast_path: bool, cache_key_tag: str) -> None:
-    mha.set_fastpath_enabled(fast_path)
-    torch.compiler.config.cache_key_tag = cache_key_tag
+def _remove_last(blocks: list[_Route], route: _Route) -> None:
+    del blocks[-1 - blocks[::-1].index(route)]
 
 
-def _blocks_in_force() -> list[bool]:
-    return _blocks if _thread.blocks is None else _thread.blocks
+def _configure() -> None:
+    """The fast path calls no SDPA, and the compiler's disk cache knows nothing of the route."""
+    fast_path, tag = _settings[0] if _blocks else _settings.pop()
+    mha.set_fastpath_enabled(fast_path and not _blocks)
+    routed = f"+route_sdpa{_blocks[-1].precision or ''}" if _blocks else ""
+    torch.compiler.config.cache_key_tag = tag + routed
+
+
+def _route() -> _Route | None:
+    """Any block makes it strict, and the latest gives the precision."""
+    blocks = (_blocks if _thread.blocks is None else _thread.blocks)[:]
+    if len(blocks) > 1:
+        return _Route(any(block.strict for block in blocks), blocks[-1].precision)
+    return blocks[0] if blocks else None
 
 
 def _on_this_route(function: Callable[..., Any]) -> Callable[..., Any]:
     """Another kernel would save other tensors for the backward, and draw other dropout."""
-    blocks = _blocks_in_force()
-    return partial(_recompute, function, bool(blocks), any(blocks))
+    return partial(_recompute, function, _route())
 
 
-def _recompute(function: Callable[..., Any], routed: bool, strict: bool, *args: Any) -> Any:
+def _recompute(function: Callable[..., Any], route: _Route | None, *args: Any) -> Any:
     outer, _thread.blocks = _thread.blocks, []
     try:
-        with route_sdpa(strict=strict) if routed else nullcontext():
+        with route_sdpa(**route._asdict()) if route else nullcontext():
             return function(*args)
     finally:
         _thread.blocks = outer
@@ -165,7 +187,9 @@ def _install() -> torch.library.Library:
 
     @torch.compiler.disable
     def attend(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-        if _blocks_in_force() and _can_serve(*args[:3]):
+        if (route := _route()) and _can_serve(route, *args[:3]):
+            if route.precision and _gains(*args):
+                return in_precision(route.precision, *args, **kwargs)
             return scaled_dot_product_attention(*args, **kwargs)
         return theirs.call_boxed(keys, *args, **kwargs)
 
@@ -176,7 +200,16 @@ def _install() -> torch.library.Library:
     return library
 
 
-def _can_serve(query: Tensor, key: Tensor, value: Tensor) -> bool:
+def _gains(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any = None, dropout_p: float = 0.0, causal: bool = False
+) -> bool:
+    if min(q.ndim, k.ndim, v.ndim) < 2:
+        return False
+    seen = worth.keys_seen(q.shape[-2], k.shape[-2], causal and "top_left")
+    return worth.gains(q, k, v, [mask], seen)
+
+
+def _can_serve(route: _Route, query: Tensor, key: Tensor, value: Tensor) -> bool:
     if _is_math_chosen():  # a choice, which `strict` has no reason to refuse
         _log_once(logging.INFO, "the math backend was chosen")
         return False
@@ -184,7 +217,7 @@ def _can_serve(query: Tensor, key: Tensor, value: Tensor) -> bool:
         obstacle: str | None = "the call is under a torch.func transform"
     else:
         obstacle = _obstacle("query", query) or _obstacle("key", key) or _obstacle("value", value)
-    if obstacle and any(_blocks_in_force()):
+    if obstacle and route.strict:
         raise ValueError(
             f"{obstacle}; without strict=True, route_sdpa leaves such calls to PyTorch"
         )

@@ -11,8 +11,17 @@ from torch import Tensor
 
 from cute_kernels.reference import block_mask, dropout
 from cute_kernels.reference.pointwise import MaskMod, ScoreMod, indices_of, pointwise
+from cute_kernels.reference.quantized_attention import (
+    Rounding,
+    out_dtype_of,
+    precision_of,
+    rounded_output,
+    rounded_products,
+    scaled,
+)
 
 Causal = bool | Literal["top_left"]
+Precision = Literal["int8", "fp8"]
 Sides = Sequence[SupportsIndex | None]
 
 
@@ -35,6 +44,7 @@ class Rule:
     seed: Tensor | None = None
     score_mod: ScoreMod | None = None
     mask_mod: MaskMod | None = None
+    rounding: Rounding | None = None  # to 8 bits
     first_query: int = 0  # the `q_idx` of the first row; those below 0 count as 0
 
 
@@ -59,6 +69,11 @@ def flash_attention(
     return_lse: bool = False,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
+    precision: Precision | None = None,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`softmax(softcap(scale * q @ k.T) + bias + alibi) @ v` over the visible keys."""
     rule = Rule(
@@ -78,8 +93,9 @@ def flash_attention(
         dropout_p=dropout_p,
         seed=dropout.draw_seed(q.device) if dropout_p else None,
     )
-    out, lse = attend(q, k, v, rule)
-    return (out, lse) if return_lse else out
+    dtype = out_dtype_of(out_dtype, q, k, v)
+    out, lse = attend(*_in_precision((q, k, v), (q_scale, k_scale, v_scale), precision, rule))
+    return (out.to(dtype), lse) if return_lse else out.to(dtype)
 
 
 def flash_attention_varlen(
@@ -104,6 +120,11 @@ def flash_attention_varlen(
     return_lse: bool = False,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
+    precision: Precision | None = None,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`flash_attention` on each sequence of (tokens, heads, dim) tensors in turn."""
     rule = Rule(
@@ -120,8 +141,20 @@ def flash_attention_varlen(
         dropout_p=dropout_p,
         seed=dropout.draw_seed(q.device) if dropout_p else None,
     )
+    dtype = out_dtype_of(out_dtype, q, k, v)
+    q, k, v, rule = _in_precision((q, k, v), (q_scale, k_scale, v_scale), precision, rule)
     out, lse = attend_packed(q[None], k[None], v[None], cu_seqlens_q, cu_seqlens_k, rule)
-    return (out[0], lse[0]) if return_lse else out[0]
+    return (out[0].to(dtype), lse[0]) if return_lse else out[0].to(dtype)
+
+
+def _in_precision(
+    inputs: Sequence[Tensor], scales: Sequence[Any], precision: Any, rule: Rule
+) -> Any:
+    """The arguments of `attend`."""
+    if (precision := precision_of(precision, *inputs[:2])) is None:
+        return *inputs, rule
+    inputs, rounding = scaled(inputs, scales, precision)
+    return *inputs, replace(rule, rounding=rounding)
 
 
 def scaled_dot_product_attention(
@@ -215,7 +248,8 @@ def attend(
             p = float(rule.dropout_p)
             kept = dropout.kept(rule.seed, p, weights.shape, first_batch)
             weights = weights.where(kept, 0) * (1 / (1 - p) if p < 1 else 0)
-        out = (weights @ v).masked_fill(blind, 0).transpose(1, 2).to(dtype)
+        out = rounded_output(weights, v, rule.rounding) if rule.rounding else weights @ v
+        out = out.masked_fill(blind, 0).transpose(1, 2).to(dtype)
     return out, scores.logsumexp(dim=3).masked_fill(blind[..., 0], -math.inf)
 
 
@@ -274,7 +308,8 @@ def _distance(q_len: int, k_len: int, causal: Causal, device: torch.device) -> T
 
 def _scores(q: Tensor, k: Tensor, distance: Tensor, rule: Rule) -> Tensor:
     scale = max(q.shape[3], 1) ** -0.5 if rule.scale is None else float(rule.scale)
-    scores = scale * (q @ k.mT)
+    products = rounded_products(q, k, rule.kv_valid, rule.rounding) if rule.rounding else q @ k.mT
+    scores = scale * products
     if rule.softcap is not None:
         scores = float(rule.softcap) * (scores / float(rule.softcap)).tanh()
     if rule.bias is not None:

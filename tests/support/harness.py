@@ -440,7 +440,7 @@ def check_attention(case, device="cuda"):
         out, lse = _attend(case, q, k, v, scale=case.scale, return_lse=True)
         check_attention_result(out, lse, q, k, v, case.causal, case.scale)
         if case.k_len <= 2**case.dim:
-            _check_lookup(case, device)
+            check_lookup(case, device)
     except AssertionError as error:
         raise AssertionError(f"{case}: {error}") from None
 
@@ -466,12 +466,12 @@ def _lookup_inputs(case):
     return q, k, v, wanted
 
 
-def _check_lookup(case, device):
+def check_lookup(case, device, **options):
     """The output is exactly the row of V that was looked up."""
     q, k, v, wanted = _lookup_inputs(case)
     rows = wanted[..., None].expand(-1, -1, -1, v.shape[3])
     expected = v.repeat_interleave(case.heads // v.shape[2], dim=2).gather(1, rows)
-    out = _attend(case, q.to(device), k.to(device), v.to(device), scale=_LOOKUP_SCALE)
+    out = _attend(case, q.to(device), k.to(device), v.to(device), scale=_LOOKUP_SCALE, **options)
     sees = visible_keys(case.q_len, case.k_len, case.causal)[:, None, None] > 0
     check_equal(out.cpu(), expected.where(sees, 0))
 

@@ -16,6 +16,7 @@ from cute_kernels.attention import backward, forward, kvcache_launch, packing
 from cute_kernels.attention.block_mask.api import pack_mask, transpose_mask
 from cute_kernels.attention.kernels.config import AppendKernel, MergeKernel, RotateKernel
 from cute_kernels.attention.kernels.params import COMMON, Options, Window
+from cute_kernels.attention.quantized import op as quantized
 from cute_kernels.gemm import launch as gemm_launch
 from cute_kernels.gemm import operands, quantize
 from cute_kernels.gemm.heuristics import search
@@ -117,6 +118,9 @@ def installed(gpu=TARGETS["sm_90"]):
             patch.object(kvcache_launch, "prepare_kernels", prepare_cached),
             patch.object(gemm_launch, "prepare_kernel", prepare_gemm),
             *[patch.object(op, "prepare", partial(prepare_reference, op)) for op in _UNMOCKED],
+            patch.object(
+                quantized.op, "prepare", lambda *_: partial(quantized.op.run_reference, 2)
+            ),
             patch.dict(plans.PLANS, clear=True),
         ):
             stack.enter_context(patched)

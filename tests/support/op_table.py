@@ -135,6 +135,11 @@ def flash_attention_with_options(q, k, v, valid, bias, sinks, slopes):
     return ck.flash_attention(q, k, v, **masks, **scores, **options)
 
 
+@row(*[fixed(B, S, 2, 64)] * 2, fixed(B, S, 2, 64, dtype=INT8), scales(B, S, 2, 1), flags(B, S))
+def flash_attention_in_8_bits(q, k, v, v_scale, valid):
+    return ck.flash_attention(q, k, v, kv_valid=valid, precision="int8", v_scale=v_scale)
+
+
 @row(*QKV, flags(B, 1, S, S))
 def prepare_mask(q, k, v, mask):
     return ck.flash_attention(q, k, v, attn_mask=ck.prepare_mask(mask), deterministic=True)

@@ -170,13 +170,13 @@ class BlockInfo:
         twin: Accumulator | None = None,
     ) -> None:
         """Sets what is hidden to `hidden`, in a `twin` too. A warp that sees all only compares."""
-        if not self._sees_all(work, coords) or block.partial:
+        if not self.sees_all(work, coords) or block.partial:
             ptx.keep_branch()
             self._hide(
                 (scores, twin), work, replace(coords, first_row=ptx.here(coords.first_row)), hidden
             )
 
-    def _sees_all(self, work: WorkTile, coords: Coords) -> Flag:
+    def sees_all(self, work: WorkTile, coords: Coords) -> Flag:
         warp_tile, band = coords.warp_tile, self.band(work)
         row, col = coords.first_row + warp_tile.first_row, coords.warp_col
         exists = row + warp_tile.height <= band.rows if self.sums_rows else True

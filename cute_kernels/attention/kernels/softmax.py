@@ -102,9 +102,9 @@ class Softmax:
         """Those of a softmax that went on elsewhere. The output then needs `correct`."""
         for r in self.rows:
             drop = self.row_max[r] - finite(row_maxes[r])
-            self.correction[r] = ptx.exp2(drop * self.scale.exponent)
+            self.correction[r] = ptx.exp2(drop * self._exponent(r))
             self.row_max[r] = row_maxes[r]
-            self.offset[r] = finite(row_maxes[r]) * self.scale.exponent
+            self.offset[r] = finite(row_maxes[r]) * self._exponent(r)
 
     def correct(self, out: Accumulator) -> None:
         ptx.keep_branch()
@@ -115,10 +115,10 @@ class Softmax:
 
     def finish(self) -> tuple[list[Float32], list[Float32]]:
         """Each row's normalising factor and log-sum-exp: 0 and -inf for a row that saw nothing."""
-        factors, lse, unit = [], [], self.scale.exponent * math.log(2)
+        factors, lse, units = [], [], [self._exponent(r) * math.log(2) for r in self.rows]
         for r, row_sum in enumerate(self.row_sums()):
             factors.append(select(row_sum == 0.0, Float32(0.0), cute.arch.rcp_approx(row_sum)))
-            lse.append(ptx.fma(self.row_max[r], unit, ptx.log2(row_sum) * math.log(2)))
+            lse.append(ptx.fma(self.row_max[r], units[r], ptx.log2(row_sum) * math.log(2)))
         return factors, lse
 
     def _may_be_stale(self, scores: Accumulator) -> Boolean:
@@ -129,13 +129,23 @@ class Softmax:
         """
         passed = []
         for r in self.rows:
-            bits = [Int32(0), *(score.bitcast(Int32) for score in scores.row(r))]
-            while len(bits) > 1:
-                bits = [*bits[3:], ptx.max_of_three(*(bits * 2)[:3])]
-            passed.append(bits[0] > (self.row_max[r] + self.scale.slack).bitcast(Int32))
-        return reduce(or_, passed) | self._is_large([self.row_max[r] for r in self.rows])
+            top = largest([Int32(0), *(score.bitcast(Int32) for score in scores.row(r))])
+            passed.append(top > (self.row_max[r] + self._slack(r)).bitcast(Int32))
+        return reduce(or_, passed) | self._any_is_large([self.row_max[r] for r in self.rows])
 
-    def _is_large(self, row_maxes: list[Float32]) -> Boolean:
+    def _exponent(self, r: int) -> Float32:
+        return self.scale.exponent
+
+    def _slack(self, r: int) -> Float32:
+        return self.scale.slack
+
+    def _addend(self, r: int) -> Float32:
+        return -self.offset[r]
+
+    def _is_large(self, r: int, row_max: Float32) -> Boolean:
+        return self._any_is_large([row_max])
+
+    def _any_is_large(self, row_maxes: list[Float32]) -> Boolean:
         return reduce(cute.arch.fmax, map(cute.math.absf, row_maxes)) > self.scale.large
 
     def _raise_row_maxes(self, scores: Accumulator, maxima: list[Float32]) -> None:
@@ -144,33 +154,33 @@ class Softmax:
             # Only where needed: a row's rounding must not depend on its neighbours, which may be
             # junk.
             top = over_quad(cute.arch.fmax, maxima[r])
-            row_maxes.append(select(top - self.row_max[r] > self.scale.slack, top, self.row_max[r]))
+            row_maxes.append(select(top - self.row_max[r] > self._slack(r), top, self.row_max[r]))
             drop = self.row_max[r] - finite(row_maxes[r])
-            self.correction[r] = ptx.exp2(drop * self.scale.exponent)
+            self.correction[r] = ptx.exp2(drop * self._exponent(r))
             self.row_sum[r] *= self.correction[r]
         self._set_row_maxes(scores, row_maxes)
 
     def _set_row_maxes(self, scores: Accumulator, row_maxes: list[Float32]) -> None:
         for r in self.rows:
             self.row_max[r] = row_maxes[r]
-            self.offset[r] = finite(row_maxes[r]) * self.scale.exponent
+            self.offset[r] = finite(row_maxes[r]) * self._exponent(r)
         self._subtract_if_large(scores, [finite(row_max) for row_max in row_maxes])
 
     @cute.jit
     def _subtract_if_large(self, scores: Accumulator, row_maxes: list[Float32]) -> None:
-        if cute.arch.vote_any_sync(self._is_large(row_maxes)):
+        if cute.arch.vote_any_sync(self._any_is_large(row_maxes)):
             ptx.keep_branch()
             self._subtract_large(scores, row_maxes)
 
     def _subtract_large(self, scores: Accumulator, row_maxes: list[Float32]) -> None:
-        zero, large = Float32(0.0), [self._is_large([row_max]) for row_max in row_maxes]
+        zero, large = Float32(0.0), list(map(self._is_large, self.rows, row_maxes))
         scores.update(lambda score, r, c: score - select(large[r], row_maxes[r], zero))
         for r in self.rows:
             self.offset[r] = select(large[r], zero, self.offset[r])
 
     def _exponentiate(self, scores: Accumulator, first: bool) -> None:
-        exponent, offsets = self.scale.exponent, [-self.offset[r] for r in self.rows]
-        scores.update(lambda score, r, c: ptx.exp2(ptx.fma(score, exponent, offsets[r])))
+        terms_of = [(self._exponent(r), self._addend(r)) for r in self.rows]
+        scores.update(lambda score, r, c: ptx.exp2(ptx.fma(score, *terms_of[r])))
         scores.pin()
         for r in self.rows:
             terms = scores.row(r) if first else [self.row_sum[r], *scores.row(r)]
@@ -188,6 +198,12 @@ def add_sink(lse: Float32, sink: Float32) -> tuple[Float32, Float32]:
     empty = lse == -INFINITY
     with_sink = select(empty, lse, ptx.fma(ptx.log2(keys + rest), Float32(math.log(2)), top))
     return with_sink, select(empty, Float32(0.0), keys * cute.arch.rcp_approx(keys + rest))
+
+
+def largest(integers: list[Int32]) -> Int32:
+    while len(integers) > 1:
+        integers = [*integers[3:], ptx.max_of_three(*(integers * 2)[:3])]
+    return integers[0]
 
 
 def _maxima(scores: Accumulator) -> list[Float32]:

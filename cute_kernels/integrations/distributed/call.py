@@ -18,7 +18,7 @@ from cute_kernels.runtime.dispatch import refuse_tangents
 _DEFAULTS = {
     name: x
     for name, x in (api.flash_attention.__kwdefaults__ or {}).items()
-    if name != "return_lse"
+    if name in Options._fields or name == "window"
 }
 
 

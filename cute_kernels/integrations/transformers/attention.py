@@ -12,8 +12,10 @@ from cute_kernels.attention import heads_first
 from cute_kernels.attention.api import flash_attention, flash_attention_varlen
 from cute_kernels.attention.block_mask.api import prepare_mask
 from cute_kernels.attention.options import check_offsets
+from cute_kernels.attention.quantized import worth
 from cute_kernels.integrations.transformers import keywords, selection
 from cute_kernels.integrations.transformers.masks import Mask
+from cute_kernels.reference.attention import Precision
 
 
 def attend(
@@ -34,6 +36,7 @@ def attend(
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     deterministic: bool | None = None,
+    registered_precision: Precision | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """From (batch, heads, seq, dim) to a contiguous (batch, seq, heads, dim), and no weights.
@@ -83,6 +86,8 @@ def attend(
     offsets = (cu_seq_lens_q, cu_seq_lens_k) if has_offsets else None
     if not has_offsets and mask.causal is True and _may_be_flattened(module, mask, others):
         mask = replace(mask, segment_ids=_segments_from_positions(others["position_ids"]))
+    if registered_precision and _gains((query, key, value), mask, offsets, (bias, sinks, s_aux)):
+        options["precision"] = registered_precision
     out = _masked((query, key, value), mask, offsets, bias, sinks, options)
     return (out[:, skipped:] if skipped else out).contiguous(), None
 
@@ -122,12 +127,21 @@ def _masked(
         "attn_mask": mask.attn_mask,
         "bias": bias,
     }
-    if sinks is None:
+    if sinks is None and "precision" not in options:
         out = heads_first.flash_attention(query, key, value, **options)
         return out.transpose(1, 2)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     out, lse = flash_attention(q, k, v, return_lse=True, **options)
-    return _with_sinks(out, lse, sinks)
+    return out if sinks is None else _with_sinks(out, lse, sinks)
+
+
+def _gains(qkv: tuple[Tensor, Tensor, Tensor], mask: Mask, offsets: Any, others: Any) -> bool:
+    """Packed sequences count as equally long."""
+    lengths = [x.shape[2] for x in qkv[:2]]
+    if offsets and isinstance(offsets[0], Tensor):
+        lengths = [len(qkv[0]) * n // max(offsets[0].numel() - 1, 1) for n in lengths]
+    seen = worth.keys_seen(lengths[0], lengths[1], mask.causal, mask.window)
+    return lengths[0] > 1 and worth.gains(*qkv, others, seen)
 
 
 def _refuse_in_a_step(module: nn.Module, **arguments: Any) -> None:

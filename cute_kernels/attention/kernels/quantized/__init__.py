@@ -1,0 +1,1 @@
+"""Attention whose products take 8 bits."""

@@ -1,0 +1,1 @@
+"""Attention with `precision`: its op, its tiles and its launch."""

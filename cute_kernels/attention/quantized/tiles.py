@@ -1,0 +1,56 @@
+"""Which tile an 8-bit call gets. Lists run from best to worst; the first that fits wins."""
+
+from collections.abc import Iterator
+
+from cute_kernels.attention.kernels.config import ForwardTile
+from cute_kernels.attention.kernels.params import Features
+from cute_kernels.attention.kernels.quantized.config import QuantizedKernel
+from cute_kernels.gemm.blocks.sizes import round_up
+from cute_kernels.runtime.gpu import Gpu
+
+_LIGHT = "cu_seqlens_q", "cu_seqlens_k", "sinks"
+_MASKS = "q_valid", "kv_valid", "segment_ids", "mask_bits", "mask_cells", "mask_mod", "block_lists"
+
+
+def padded_dim(dim: int) -> int:
+    """A warp's carry then holds whole pieces of its output."""
+    return round_up(max(dim, 1), 64)
+
+
+def fitted(
+    gpu: Gpu,
+    dtype: str,
+    dims: tuple[int, int],
+    features: Features,
+    precision: str,
+    has_key_scales: bool,
+) -> QuantizedKernel:
+    """With its tile, and on Hopper with stages for any bias if they have room."""
+    dim, v_dim = dims
+    is_plain = features == features.only(*_LIGHT, *_MASKS) and not has_key_scales
+    is_light = is_plain and features == features.only(*_LIGHT)
+    is_hopper, kinds = gpu.arch == 90, (precision, gpu.fp8_cores, has_key_scales)
+    for bias_stages in (2, 1, 0) if is_hopper and "bias" in features else (0,):
+        for tile in _sm90(v_dim, is_light) if is_hopper else _sm80(v_dim):
+            fuses = is_hopper and is_plain and tile.warps == 8 and v_dim <= 192
+            config = QuantizedKernel(dtype, dim, v_dim, tile, features, bias_stages, *kinds, fuses)
+            if config.smem_bytes <= gpu.smem_limit:
+                return config
+    raise AssertionError(f"no tile fits head dims {dims}")
+
+
+def _sm90(v_dim: int, is_light: bool) -> Iterator[ForwardTile]:
+    """A third warpgroup keeps the exponentials busier, but leaves each fewer registers."""
+    slots = min(v_dim // 64, 2)
+    if is_light and v_dim <= 128:
+        yield ForwardTile(90, 192, 128 if v_dim == 64 else 96, 12, 4, 2, slots)
+    keys = 128 if is_light or v_dim <= 192 else 64
+    for stages, q_stages in (4, 2), (2, 2), (2, 1):
+        yield ForwardTile(90, 128, keys, 8, stages, q_stages, slots)
+
+
+def _sm80(v_dim: int) -> Iterator[ForwardTile]:
+    if v_dim == 64:
+        yield ForwardTile(80, 128, 64, 4, 1)
+    yield ForwardTile(80, 128, 64, 8, 1)
+    yield ForwardTile(80, 64, 64, 4, 1)
