@@ -12,7 +12,7 @@ from rich.table import Column, Table
 from torch.nn.functional import scaled_dot_product_attention
 
 import cute_kernels as ck
-from cute_kernels.attention.heuristics import choose_forward_tile
+from cute_kernels.attention.heuristics.forward import choose_forward_tile
 from cute_kernels.attention.kernels.config import ForwardKernel
 from cute_kernels.attention.kernels.params import Window
 from cute_kernels.gemm.heuristics.problem import GemmProblem

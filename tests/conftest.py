@@ -7,7 +7,6 @@ import hypothesis
 import pytest
 import torch
 
-from cute_kernels.attention import heuristics
 from cute_kernels.runtime import plans, pool, toolchain
 from cute_kernels.runtime.gpu import forced_arch
 from tests.support import harness, mock_kernels, order, tiers
@@ -61,7 +60,7 @@ def device(request, monkeypatch):
     name = request.param
     torch.manual_seed(0)
     # Small problems then take the same backward as long ones; `deterministic` gives the other.
-    monkeypatch.setattr(heuristics, "SHORT_ROW", 0)
+    monkeypatch.setattr("cute_kernels.attention.heuristics.backward.SHORT_ROW", 0)
     if name == "cpu":
         yield "cpu"
     elif name == "mock":
@@ -83,7 +82,7 @@ def launches():
 @pytest.fixture
 def long_work(monkeypatch):
     """Small problems get the backward's tile for long ones."""
-    monkeypatch.setattr(heuristics, "LONG_WORK", 0)
+    monkeypatch.setattr("cute_kernels.attention.heuristics.backward.LONG_WORK", 0)
     plans.PLANS.clear()
     yield
     plans.PLANS.clear()

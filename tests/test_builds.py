@@ -18,18 +18,14 @@ import pytest
 import torch
 
 from cute_kernels.attention.backward import kernels
-from cute_kernels.attention.heuristics import (
-    TINY_TILES,
-    all_chunk_tiles,
-    all_forward_tiles,
-    bias_gradient,
-    chunk_dims,
-    staged,
-    tiny_backward,
-    with_spares,
-)
+from cute_kernels.attention.heuristics.backward import bias_gradient_kernel, tiny_backward
+from cute_kernels.attention.heuristics.chunk import all_chunk_tiles, chunk_dims
+from cute_kernels.attention.heuristics.common import TINY_TILES, with_bias_stages
+from cute_kernels.attention.heuristics.decode import with_spares
+from cute_kernels.attention.heuristics.forward import all_forward_tiles
+from cute_kernels.attention.kernels.backward.config import PrePostKernel
 from cute_kernels.attention.kernels.chunk.config import ChunkKernel
-from cute_kernels.attention.kernels.config import ForwardKernel, PrePostKernel, padded_dim
+from cute_kernels.attention.kernels.config import ForwardKernel, padded_dim
 from cute_kernels.attention.kernels.decode.config import DecodeKernel
 from cute_kernels.attention.kernels.params import PLAIN, Features
 from cute_kernels.attention.quantized import tiles as quantized
@@ -163,11 +159,11 @@ def option_sample(gpu, turn):
     for names in OPTIONS if gpu.arch == 90 else OPTIONS[turn::3]:
         features = Features.of(names.split(), "bfloat16" if names == "bias" else "")
         tile = all_forward_tiles(gpu, 128, 128, features)[0]
-        yield staged(gpu, ForwardKernel(BF16, 128, 128, tile, features))
+        yield with_bias_stages(gpu, ForwardKernel(BF16, 128, 128, tile, features))
         yield from kernels(gpu, BF16, 128, 128, False, with_floors(features), long_work=True)
         if names == "bias":
             for dim, sharers in itertools.product((32, 128), (1, 16)):
-                yield bias_gradient(gpu, BF16, dim, with_floors(features), sharers)
+                yield bias_gradient_kernel(gpu, BF16, dim, with_floors(features), sharers)
 
 
 def with_floors(features):

@@ -9,7 +9,6 @@ import torch
 
 import cute_kernels as ck
 from benchmarks.holder import holding
-from cute_kernels.attention import heuristics
 from cute_kernels.gemm.heuristics import search
 from cute_kernels.runtime import plans
 from tests.support import kvcache_harness, option_harness
@@ -137,7 +136,7 @@ def test_attention_on_packed_sequences(device, few_sms):
 
 @pytest.mark.parametrize("cache_dtype", [None, E4M3])
 def test_short_decodes_with_spare_workers(device, monkeypatch, cache_dtype):
-    monkeypatch.setattr(heuristics, "SPARED_BYTES", 0)
+    monkeypatch.setattr("cute_kernels.attention.heuristics.decode.SPARED_BYTES", 0)
     plans.PLANS.clear()
     case = kvcache_harness.Case(cache_dtype=cache_dtype)
     kvcache_harness.check_cases(device, case, case.having(lengths=(5,)), case.having(added=1))

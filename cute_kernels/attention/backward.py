@@ -9,19 +9,28 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cute_kernels.attention import bias, heuristics, to_reference
+from cute_kernels.attention import bias, to_reference
 from cute_kernels.attention.block_mask import lists
 from cute_kernels.attention.block_mask.api import transposed_bits
 from cute_kernels.attention.block_mask.evaluate import SharedBits
-from cute_kernels.attention.kernels.config import (
-    CELL,
+from cute_kernels.attention.heuristics.backward import (
+    backward_passes,
+    backward_tile,
+    bias_gradient_kernel,
+    group_parts,
+    rows_are_short,
+    tiny_backward,
+    work_is_long,
+)
+from cute_kernels.attention.heuristics.common import needs_counter, tiny_side, with_bias_stages
+from cute_kernels.attention.kernels.backward.config import (
     STATISTICS_OVERRUN,
-    WIDE,
     BackwardKernel,
     PrePostKernel,
     TiesKernel,
     TinyBackwardKernel,
 )
+from cute_kernels.attention.kernels.config import CELL, WIDE
 from cute_kernels.attention.kernels.params import BLOCK_SPARSE, PLAIN, Features, Options
 from cute_kernels.attention.options import SCHEMA, default_scale, key_of, likeness_of
 from cute_kernels.attention.repack import dense_result, for_kernels, roughly, staged, stand_ins
@@ -118,10 +127,10 @@ def kernels(
     step = 128 if max(dim, v_dim) > WIDE else 16 if gpu.arch == 90 else 64
     dim, v_dim = round_up(dim, step), round_up(v_dim, step)
     features = features.without("sinks")  # the LSE holds them
-    names = ["b"] if scattered else heuristics.backward_passes(gpu, dim, v_dim, separate_dq)
-    tile = partial(heuristics.backward_tile, gpu, dim, v_dim, features, long_work)
+    names = ["b"] if scattered else backward_passes(gpu, dim, v_dim, separate_dq)
+    tile = partial(backward_tile, gpu, dim, v_dim, features, long_work)
     configs = (BackwardKernel(dtype, dim, v_dim, x, tile(x), features, scattered) for x in names)
-    return tuple(heuristics.staged(gpu, config) for config in configs)
+    return tuple(with_bias_stages(gpu, config) for config in configs)
 
 
 class Pass(NamedTuple):
@@ -228,21 +237,21 @@ def prepare_kernels(
     lengths = q_len // (sequences or 1), k_len // (sequences or 1)
     configs: tuple[BackwardKernel, ...]
     side, group = (
-        heuristics.tiny_side(gpu, max(dim, v_dim), *lengths, batch * heads, features),
+        tiny_side(gpu, max(dim, v_dim), *lengths, batch * heads, features),
         heads // kv_heads,
     )
     if side and not scattered:
-        configs = (heuristics.tiny_backward(dtype, (dim, v_dim), side, features, wants_dbias),)
+        configs = (tiny_backward(dtype, (dim, v_dim), side, features, wants_dbias),)
     else:
-        separate_dq = deterministic or heuristics.rows_are_short(gpu, dim, *lengths, window)
-        long_work = heuristics.work_is_long(*lengths, window)
+        separate_dq = deterministic or rows_are_short(gpu, dim, *lengths, window)
+        long_work = work_is_long(*lengths, window)
         configs = kernels(gpu, dtype, dim, v_dim, separate_dq, features, long_work, scattered)
     sums_bias = isinstance(configs[0], TinyBackwardKernel) and configs[0].sums_bias
     dbias_apart = wants_dbias and not sums_bias
     key_tiles = batch * kv_heads * ceil_div(k_len, configs[0].tile.held)
     # A work tile has one list of blocks, so it cannot go through heads with different masks.
     is_apart = side or lists.mask_extent(shape, options, features)[1] > 1
-    parts = 1 if scattered else group if is_apart else heuristics.group_parts(gpu, key_tiles, group)
+    parts = 1 if scattered else group if is_apart else group_parts(gpu, key_tiles, group)
 
     def main(config: BackwardKernel) -> Pass:
         tile = config.tile.held, config.tile.passing
@@ -273,7 +282,7 @@ def prepare_kernels(
     def bias_gradient() -> Callable[..., None]:
         scores = sequences or batch, heads, *lengths
         sharers = scores[0] * heads // (options.bias.shape[0] * options.bias.shape[1])
-        config = heuristics.bias_gradient(gpu, dtype, max(dim, v_dim), features, sharers)
+        config = bias_gradient_kernel(gpu, dtype, max(dim, v_dim), features, sharers)
         return bias.prepare_gradient(gpu, config, scores)
 
     fused = configs[0].gradients == "qkv"
@@ -289,7 +298,7 @@ def prepare_kernels(
         sum_groups=small("SumGroups") if parts > 1 else None,
         parts=parts,
         claims=configs[0].tile.arch == 90
-        and heuristics.claims(gpu, max(key_tiles * parts, query_tiles), features),
+        and needs_counter(gpu, max(key_tiles * parts, query_tiles), features),
         aligns_bias=is_staged or dbias_apart or lists.reads_bias(features, k_len),
         statistics_shape=(batch, heads, side if is_alone else 16 * strips(STATISTICS_OVERRUN), 2),
         sums=sums if fused else q.new_empty(sums, dtype=torch.float32),

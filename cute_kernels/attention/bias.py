@@ -5,12 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from cute_kernels.attention import heuristics
-from cute_kernels.attention.kernels.config import (
-    BIAS_COLUMNS,
-    BiasGradientKernel,
-    TinyBackwardKernel,
-)
+from cute_kernels.attention.heuristics.backward import bias_parts
+from cute_kernels.attention.kernels.backward.config import BiasGradientKernel, TinyBackwardKernel
+from cute_kernels.attention.kernels.config import BIAS_COLUMNS
 from cute_kernels.attention.kernels.params import Options
 from cute_kernels.gemm.blocks.sizes import ceil_div, round_up
 from cute_kernels.runtime import compiler
@@ -42,9 +39,7 @@ def prepare_gradient(
 
     def launch(inputs: Any, statistics: Tensor, dbias: Tensor, numbers: Any, options: Any) -> None:
         batch, heads, queries, keys = shape = dbias.shape
-        parts = heuristics.bias_parts(
-            tiles, (batch == 1, heads == 1, queries == 1, keys == 1), ctas
-        )
+        parts = bias_parts(tiles, (batch == 1, heads == 1, queries == 1, keys == 1), ctas)
         sides = queries if queries > 1 else tile[2], keys if keys > 1 else tile[3]
         is_direct = parts == 1 and sides == shape[2:]
         sums = statistics.new_empty((0 if is_direct else parts * batch, heads, *sides))
@@ -60,7 +55,7 @@ def prepare_tiny(
 ) -> Callable[..., None]:
     """As the kernel, but its last gradient is `dbias` alone."""
     kernel = compiler.load(config, gpu.target)
-    shared = heuristics.bias_parts((batch, heads), (True, False), _ctas(gpu, config))
+    shared = bias_parts((batch, heads), (True, False), _ctas(gpu, config))
 
     def launch(inputs: Any, statistics: Tensor, gradients: Any, numbers: Any, aux: Any) -> None:
         *others, dbias = gradients

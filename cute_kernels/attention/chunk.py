@@ -7,9 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_kernels.attention import heuristics
 from cute_kernels.attention.bias import with_aligned_bias
 from cute_kernels.attention.block_mask import lists
+from cute_kernels.attention.heuristics.chunk import (
+    all_chunk_tiles,
+    choose_chunk_tile,
+    chunk_ctas,
+    chunk_dims,
+    chunk_lists,
+    chunk_splits,
+)
 from cute_kernels.attention.kernels.chunk.config import (
     HEADER,
     MIN_BLOCKS,
@@ -61,13 +68,13 @@ def prepare_kernels(
     any option works. Packed sequences of up to `skipped` queries are left unwritten.
     """
     (batch, q_len, heads, dim), (_, _, kv_heads, v_dim) = q.shape, v.shape
-    dims, offsets = heuristics.chunk_dims(dim, v_dim), options.cu_seqlens_q
+    dims, offsets = chunk_dims(dim, v_dim), options.cu_seqlens_q
     q_len, piece, cached = rounded(q_len), piece_of(k, cache), cache.lengths is not None
     keys = rounded(capacity := capacity_of(k, cache.page_table))
     shape, features = (batch, heads, q_len, keys), lists.features_of(options, keys, cached)
     is_apart = lists.mask_extent(shape, options, features, cached)[1] > 1
     mean = q_len if offsets is None else q_len // (len(offsets) - 1)
-    if not heuristics.chunk_lists(max(dims), mean, cached, is_apart, features):
+    if not chunk_lists(max(dims), mean, cached, is_apart, features):
         features, is_apart = features.without("block_lists"), False
     # Dropout draws its bits for the queries of one head, and a list is for one head's mask.
     if options.seed is not None or is_apart:
@@ -79,8 +86,8 @@ def prepare_kernels(
     latent = max(dims) > WIDE and is_latent(k, v) and are_shared(cache.k_zero, cache.v_zero)
     dims, scaling = (max(dims), dims[1]) if latent else dims, scaling_of(k, cache)
     if tile is None:
-        tiles = heuristics.all_chunk_tiles(gpu, *dims, features, by_tma, latent)
-        tile = heuristics.choose_chunk_tile(gpu, *dims, tiles, rows * batch // sequences)
+        tiles = all_chunk_tiles(gpu, *dims, features, by_tma, latent)
+        tile = choose_chunk_tile(gpu, *dims, tiles, rows * batch // sequences)
     types = dtype_name(q.dtype), stored_type(k)
     config = ChunkKernel(*types, *dims, tile, by_tma, cache.names, features, gpu.fp8_cores, scaling)
     kernel = compiler.load(config, gpu.target)
@@ -88,7 +95,7 @@ def prepare_kernels(
 
     if options.window.left < OPEN:
         keys = min(keys, options.window.left + options.window.right + tile.queries)
-    blocks, ctas = ceil_div(keys, tile.keys * tile.grain), heuristics.chunk_ctas(gpu, *dims, tile)
+    blocks, ctas = ceil_div(keys, tile.keys * tile.grain), chunk_ctas(gpu, *dims, tile)
     if config.is_planned:
         # The tokens before the first offset and after the last have tiles too.
         records = batch * ceil_div(rows, tile.queries) + (0 if offsets is None else sequences + 2)
@@ -97,7 +104,7 @@ def prepare_kernels(
         records += slots
     else:
         count = ceil_div(rows, tile.queries)
-        parts = heuristics.chunk_splits(batch * count * kv_heads, blocks, ctas)[0]
+        parts = chunk_splits(batch * count * kv_heads, blocks, ctas)[0]
         splits, records, slots = count * parts, 0, batch * count * parts * (parts > 1)
     partials = round_up(HEADER + RECORD * (records + slots), 32)
     size = partials + slots * kv_heads * tile.queries * (dims[1] + STATE)

@@ -5,7 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from cute_kernels.attention import heuristics
+from cute_kernels.attention.heuristics.decode import (
+    combine_lanes,
+    decode_splits,
+    decode_warps,
+    with_spares,
+)
 from cute_kernels.attention.kernels.decode.config import STATE, Cache, DecodeKernel, Sizes
 from cute_kernels.attention.kernels.params import OPEN, Features, Options
 from cute_kernels.gemm.blocks.sizes import ceil_div, round_up
@@ -48,7 +53,7 @@ def prepare_kernels(
         dtype,
         dtype_name(k.dtype),
         *dims,
-        heuristics.decode_warps(rows),
+        decode_warps(rows),
         gpu.arch,
         cache.names,
         Features(options.names),
@@ -58,14 +63,14 @@ def prepare_kernels(
     if window.left < OPEN:
         keys = min(keys, window.left + q_len)
     tiles = kv_heads * ceil_div(rows, 16 * config.warps)
-    config = heuristics.with_spares(gpu, config, tiles, batch, keys)
+    config = with_spares(gpu, config, tiles, batch, keys)
     kernel, pick = compiler.load(config, gpu.target), config.features.picker
 
-    splits = heuristics.decode_splits(gpu, config, tiles, batch, keys)
+    splits = decode_splits(gpu, config, tiles, batch, keys)
     partials = (splits + batch) * heads * q_len * (dims[1] + STATE)
     spares = ceil_div(splits * tiles, config.workers) * config.spares
     size = partials + 2 * (batch + spares)  # see `Tensors`
-    lanes = heuristics.combine_lanes(splits, batch)
+    lanes = combine_lanes(splits, batch)
     planned = *window, *Sizes(splits, lanes, most, int(heads_first))
 
     def launch(

@@ -17,12 +17,15 @@ from cute_kernels.attention import (
     chunk,
     decode,
     guesses,
-    heuristics,
     to_reference,
 )
 from cute_kernels.attention.bias import with_aligned_bias
 from cute_kernels.attention.block_mask import lists
 from cute_kernels.attention.block_mask.evaluate import SharedBits
+from cute_kernels.attention.heuristics.chunk import all_chunk_tiles, choose_tile
+from cute_kernels.attention.heuristics.common import needs_counter, with_bias_stages
+from cute_kernels.attention.heuristics.decode import decodes
+from cute_kernels.attention.heuristics.forward import all_forward_tiles
 from cute_kernels.attention.kernels.chunk.config import ChunkTile
 from cute_kernels.attention.kernels.config import MAX_DIM, WIDE, ForwardKernel, padded_dim
 from cute_kernels.attention.kernels.decode.config import Cache
@@ -174,9 +177,7 @@ def prepare_kernels(
         return lambda q, k, v, out, lse, scale, options: inner(
             q, k, v, out, lse, scale, bits.apply(options, q, k, heads_first)
         )
-    if max(dim, v_dim) <= WIDE and heuristics.decodes(
-        q_len, k_len, heads // k.shape[2], options.names
-    ):
+    if max(dim, v_dim) <= WIDE and decodes(q_len, k_len, heads // k.shape[2], options.names):
         q, k, v = map(with_rounded_length, (q, k, v))
         return decode.prepare_kernels(gpu, q, k, v, Cache(), options, heads_first)
     dim, v_dim, features = padded_dim(dim), padded_dim(v_dim), lists.features_of(options, k_len)
@@ -185,19 +186,19 @@ def prepare_kernels(
         q_len, k_len = ceil_div(q_len, batch), ceil_div(k_len, batch)
     window = options.window
     shape, dims = (batch, heads, q_len, k_len), (dim, v_dim)
-    tile = heuristics.choose_tile(gpu, dims, shape, heads // k.shape[2], window, features)
-    tiles = heuristics.all_forward_tiles(gpu, *dims, features)
-    tile = overrides.pick(tile, (*tiles, *heuristics.all_chunk_tiles(gpu, *dims, features)))
+    tile = choose_tile(gpu, dims, shape, heads // k.shape[2], window, features)
+    tiles = all_forward_tiles(gpu, *dims, features)
+    tile = overrides.pick(tile, (*tiles, *all_chunk_tiles(gpu, *dims, features)))
     if isinstance(tile, ChunkTile):
         q, k, v = map(with_rounded_length, (q, k, v))
         return chunk.prepare_kernels(gpu, q, k, v, Cache(), options, heads_first, tile=tile)
-    config = heuristics.staged(gpu, ForwardKernel(dtype_name(q.dtype), dim, v_dim, tile, features))
+    config = with_bias_stages(gpu, ForwardKernel(dtype_name(q.dtype), dim, v_dim, tile, features))
     kernel = compiler.load(config, gpu.target)
     pick = lists.prepare(gpu, whole, options, features, (tile.queries, tile.keys), forward=True)
     planned = tuple(window), gpu.sm_count * (1 + (tile.arch == 80)), int(heads_first)
     work_tiles = batch * heads * ceil_div(q_len, tile.queries)
     aligns_bias = config.bias_stages or lists.reads_bias(features, whole[3])
-    claims = tile.arch == 90 and heuristics.claims(gpu, work_tiles, features)
+    claims = tile.arch == 90 and needs_counter(gpu, work_tiles, features)
     guesses.order(prepare_kernels, gpu, q, k, v, options)
 
     def launch(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from cute_kernels.attention import heuristics
+from cute_kernels.attention.heuristics.decode import LONG_KEYS
 from cute_kernels.attention.kernels.params import BLOCK_SPARSE, Options
 from cute_kernels.runtime import ahead, compiler
 from cute_kernels.runtime.gpu import Gpu
@@ -27,7 +27,7 @@ def _generation(
 ) -> None:
     """A step against many keys and against few, and a prompt; with any padding, and without."""
     plain = options._replace(**dict.fromkeys((*BLOCK_SPARSE, "seed", "dropout_p")))
-    steps = (1, heuristics.LONG_KEYS), (1, SHORT_PROMPT)
+    steps = (1, LONG_KEYS), (1, SHORT_PROMPT)
     calls = [(plain, x) for x in (*steps, (SHORT_PROMPT,) * 2, (q.shape[1], k.shape[1]))]
     if options.kv_valid is not None:
         calls = [(plain._replace(kv_valid=options.kv_valid), x) for x in steps] + calls

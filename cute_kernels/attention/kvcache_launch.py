@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_kernels.attention import chunk, decode, heuristics
+from cute_kernels.attention import chunk, decode
+from cute_kernels.attention.heuristics.decode import decoded_queries
 from cute_kernels.attention.kernels.config import (
     RECORD_BYTES,
     RECORD_CODES,
@@ -48,7 +49,7 @@ def prepare_kernels(
     group, q_len, offsets = q.shape[2] // k.shape[2], q.shape[1], options.cu_seqlens_q
     batch = batch_of(q, offsets)
     sizes = len(q) * q_len // batch, batch * k.shape[2]
-    most = heuristics.decoded_queries(gpu, group, k.itemsize, *sizes, options.names)
+    most = decoded_queries(gpu, group, k.itemsize, *sizes, options.names)
     most *= max(k.shape[3], v.shape[3]) <= WIDE
     if offsets is None:
         return (decode if q_len <= most else chunk).prepare_kernels(gpu, q, k, v, cache, options)

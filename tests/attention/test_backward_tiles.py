@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cute_kernels.attention import backward, heuristics
+from cute_kernels.attention import backward
+from cute_kernels.attention.heuristics.backward import WIDE_STEPS_SM90
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.gpu import TARGETS
 from tests.support.harness import BUDGETS, AttentionCase, check_gradients, on, param
@@ -89,7 +90,7 @@ def test_gradients(device, case):
 @pytest.mark.slow
 def test_wide_steps(device, long_work, dim, v_dim, dtype):
     case = AttentionCase(0, 0, dim, v_dim, dtype=dtype)
-    check_passes(device, case, [("qkv", heuristics.WIDE_STEPS_SM90)])
+    check_passes(device, case, [("qkv", WIDE_STEPS_SM90)])
 
 
 @on("native")

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from cute_kernels.attention import heuristics
 from cute_kernels.attention.bias import with_aligned_bias
+from cute_kernels.attention.heuristics.backward import bias_parts
 from cute_kernels.attention.kernels.params import Options
 from cute_kernels.runtime.staging import has_aligned_rows
 from tests.support.harness import check_equal, on
@@ -51,9 +51,9 @@ def test_an_aligned_bias_has_the_same_values_and_is_not_expanded(view):
 
 
 def test_the_parts_of_a_gradient_fill_the_gpu_and_each_has_a_visit():
-    assert heuristics.bias_parts((16, 12, 16, 16), (True, False, False, False), 396) == 1
-    assert heuristics.bias_parts((4096, 3, 1, 1), (True, False, False, False), 396) == 132
-    assert heuristics.bias_parts((1, 3, 1, 1), (True, False, False, False), 396) == 1
+    assert bias_parts((16, 12, 16, 16), (True, False, False, False), 396) == 1
+    assert bias_parts((4096, 3, 1, 1), (True, False, False, False), 396) == 132
+    assert bias_parts((1, 3, 1, 1), (True, False, False, False), 396) == 1
 
 
 @on("native", "sm_80")

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cute_kernels.attention import heuristics
+from cute_kernels.attention.heuristics.chunk import choose_tile, chunk_splits
 from cute_kernels.attention.kernels.chunk.config import ROUNDS, ChunkTile
 from cute_kernels.attention.kernels.chunk.schedule import Uniform
 from cute_kernels.attention.kernels.chunk.tiles import Tiles
@@ -52,7 +52,7 @@ def test_items_cover_each_visible_score_once(sizes, lengths, window, splits):
 
 @given(tiles=st.integers(1, 600), blocks=st.integers(1, 3000), ctas=st.integers(1, 300))
 def test_splits_fit_the_workspace_and_never_lose(tiles, blocks, ctas):
-    splits, time = heuristics.chunk_splits(tiles, blocks, ctas)
+    splits, time = chunk_splits(tiles, blocks, ctas)
     assert splits == 1 or tiles * splits <= ROUNDS * ctas
     assert time <= -(-tiles // ctas) * (blocks + 1)
 
@@ -74,5 +74,5 @@ def test_splits_fit_the_workspace_and_never_lose(tiles, blocks, ctas):
 )
 def test_few_or_small_tiles_take_the_chunk_kernel(target, dim, shape, group, names, is_chunk):
     features = Features.of(names.split())
-    tile = heuristics.choose_tile(TARGETS[target], (dim, dim), shape, group, Window(), features)
+    tile = choose_tile(TARGETS[target], (dim, dim), shape, group, Window(), features)
     assert isinstance(tile, ChunkTile) == is_chunk

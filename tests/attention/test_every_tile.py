@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cute_kernels.attention import heuristics
+from cute_kernels.attention.heuristics.forward import all_forward_tiles
 from cute_kernels.attention.kernels.config import padded_dim
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.gpu import TARGETS
@@ -21,13 +21,13 @@ DIMS = dict.fromkeys([64, 128, 256, *map(padded_dim, range(256, 0, -8))])
 def first_dims(gpu):
     found = {}
     for dim in DIMS:
-        for tile in heuristics.all_forward_tiles(gpu, dim, dim):
+        for tile in all_forward_tiles(gpu, dim, dim):
             found.setdefault(tile, dim)
     return found
 
 
 def every_tile():
-    yield param("mock", heuristics.all_forward_tiles(TARGETS["sm_90"], 64, 64)[0], 64, id="mock")
+    yield param("mock", all_forward_tiles(TARGETS["sm_90"], 64, 64)[0], 64, id="mock")
     for budget, target in BUDGETS.items():
         for i, (tile, dim) in enumerate(first_dims(TARGETS[target]).items()):
             yield param(budget, tile, dim, id=f"{budget}-{i}-d{dim}-{tile.queries}x{tile.keys}")
@@ -37,9 +37,11 @@ def every_tile():
 @pytest.mark.full
 def test_tile(device, tile, dim, monkeypatch):
     gpu = plans.gpu_for(torch.device(device, 0))
-    if tile not in heuristics.all_forward_tiles(gpu, dim, dim):
+    if tile not in all_forward_tiles(gpu, dim, dim):
         pytest.skip("this GPU never chooses the tile")
-    monkeypatch.setattr(heuristics, "choose_forward_tile", lambda *problem: tile)
+    monkeypatch.setattr(
+        "cute_kernels.attention.heuristics.chunk.choose_forward_tile", lambda *problem: tile
+    )
     m, n = tile.queries, tile.keys
     for q_len, k_len in [
         (1, 1),
@@ -65,9 +67,9 @@ def test_the_tallest_tile_takes_options(device, kit, monkeypatch):
     """At dim 96 its blocks of 96 keys lie across the words and cells of a mask."""
 
     def tallest(gpu, dim, v_dim, q_len, k_len, heads, window, features):
-        return heuristics.all_forward_tiles(gpu, dim, v_dim, features)[0]
+        return all_forward_tiles(gpu, dim, v_dim, features)[0]
 
-    monkeypatch.setattr(heuristics, "choose_forward_tile", tallest)
+    monkeypatch.setattr("cute_kernels.attention.heuristics.chunk.choose_forward_tile", tallest)
     plans.PLANS.clear()
     case = Case(kit, 600, batch=3, padding="holes")
     check_cases(device, case, replace(case, causal=True, padding="left", mask="random"))

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from cute_kernels.attention import heuristics
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
 from tests.support.signatures import checking_load
@@ -15,7 +14,7 @@ def launched(request, monkeypatch):
     configs = []
     monkeypatch.setattr(plans, "gpu_for", lambda device: TARGETS[request.param])
     monkeypatch.setattr(compiler, "load", checking_load(configs))
-    monkeypatch.setattr(heuristics, "SHORT_ROW", 0)
+    monkeypatch.setattr("cute_kernels.attention.heuristics.backward.SHORT_ROW", 0)
     plans.PLANS.clear()
     yield configs
     plans.PLANS.clear()

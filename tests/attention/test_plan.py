@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cute_kernels as ck
-from cute_kernels.attention import heuristics
+from cute_kernels.attention.heuristics.forward import all_forward_tiles
 from cute_kernels.attention.kernels.params import OPEN, Window
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.gpu import TARGETS
@@ -109,7 +109,7 @@ def test_lengths_and_scales_compile_nothing_new(configs):
     for n in range(1, 101):
         scale = [n, np.int64(n), torch.tensor(n)][n % 3]
         ck.flash_attention(q[:, :n], k[:, : 101 - n], v[:, : 101 - n], scale=scale, causal=n > 50)
-    assert 1 <= len(configs) <= len(heuristics.all_forward_tiles(TARGETS["sm_90"], 64, 64))
+    assert 1 <= len(configs) <= len(all_forward_tiles(TARGETS["sm_90"], 64, 64))
 
 
 def test_the_values_of_options_compile_nothing_new(configs):

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from cute_kernels.attention import backward, heuristics
+from cute_kernels.attention import backward
+from cute_kernels.attention.heuristics.forward import all_forward_tiles
 from cute_kernels.attention.kernels.config import ForwardKernel
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import TARGETS, current_gpu
@@ -12,7 +13,7 @@ from tests.support.harness import BUDGETS, MatmulCase, check_matmul, param
 
 
 def forward_products(gpu, dim):
-    config = ForwardKernel("bfloat16", dim, dim, heuristics.all_forward_tiles(gpu, dim, dim)[0])
+    config = ForwardKernel("bfloat16", dim, dim, all_forward_tiles(gpu, dim, dim)[0])
     yield "qk", Product(config, 0, dim, "nt")
     yield "pv", Product(config, 1, config.tile.keys, "nn", from_registers=True)
 

@@ -4,8 +4,10 @@ from itertools import product
 
 import pytest
 
-from cute_kernels.attention import heuristics
 from cute_kernels.attention.backward import kernels
+from cute_kernels.attention.heuristics.backward import group_parts, rows_are_short, work_is_long
+from cute_kernels.attention.heuristics.common import tiny_side
+from cute_kernels.attention.heuristics.forward import choose_forward_tile
 from cute_kernels.attention.kernels.params import OPEN, Features, Window
 from cute_kernels.runtime.gpu import TARGETS
 
@@ -18,9 +20,7 @@ CAUSAL = Window(OPEN, 0)
 def test_every_head_dim_has_tiles_that_fit_with_options(gpu, names):
     features = Features.of(names)
     for dim, v_dim, separate_dq in product(range(16, 257, 16), range(16, 257, 16), (False, True)):
-        forward = heuristics.choose_forward_tile(
-            gpu, dim, v_dim, 1000, 1000, 8, Window(right=0), features
-        )
+        forward = choose_forward_tile(gpu, dim, v_dim, 1000, 1000, 8, Window(right=0), features)
         assert forward.smem_bytes(dim, v_dim) <= gpu.smem_limit
         passes = kernels(gpu, "float16", dim, v_dim, separate_dq, features)
         assert max(config.smem_bytes for config in passes) <= gpu.smem_limit
@@ -29,20 +29,20 @@ def test_every_head_dim_has_tiles_that_fit_with_options(gpu, names):
 
 
 def test_only_short_rows_take_a_pass_of_their_own_for_dq():
-    assert heuristics.rows_are_short(HOPPER, 128, 1024, 1024, CAUSAL)
-    assert heuristics.rows_are_short(HOPPER, 128, 65536, 65536, Window(255, 0))
-    assert heuristics.rows_are_short(HOPPER, 64, 4096, 77, Window())
-    assert not heuristics.rows_are_short(HOPPER, 128, 1024, 1024, Window())
-    assert not heuristics.rows_are_short(HOPPER, 128, 128, 8192, CAUSAL)
-    assert not heuristics.rows_are_short(TARGETS["sm_80"], 128, 64, 64, CAUSAL)
+    assert rows_are_short(HOPPER, 128, 1024, 1024, CAUSAL)
+    assert rows_are_short(HOPPER, 128, 65536, 65536, Window(255, 0))
+    assert rows_are_short(HOPPER, 64, 4096, 77, Window())
+    assert not rows_are_short(HOPPER, 128, 1024, 1024, Window())
+    assert not rows_are_short(HOPPER, 128, 128, 8192, CAUSAL)
+    assert not rows_are_short(TARGETS["sm_80"], 128, 64, 64, CAUSAL)
 
 
 def test_only_long_jobs_of_a_known_length_take_wide_steps():
-    assert heuristics.work_is_long(16384, 16384, CAUSAL)
-    assert not heuristics.work_is_long(8192, 8192, CAUSAL)
-    assert heuristics.work_is_long(8192, 77, Window())
-    assert not heuristics.work_is_long(128, 8192, Window())
-    assert not heuristics.work_is_long(65536, 65536, Window(255, 0))
+    assert work_is_long(16384, 16384, CAUSAL)
+    assert not work_is_long(8192, 8192, CAUSAL)
+    assert work_is_long(8192, 77, Window())
+    assert not work_is_long(128, 8192, Window())
+    assert not work_is_long(65536, 65536, Window(255, 0))
     for dim, names, passing in (128, [], 80), (96, ["sinks"], 80), (128, ["segment_ids"], 64):
         features = Features.of(names)
         (config,) = kernels(HOPPER, "float16", dim, dim, False, features, long_work=True)
@@ -51,15 +51,15 @@ def test_only_long_jobs_of_a_known_length_take_wide_steps():
 
 
 def test_a_group_is_split_only_to_fill_the_gpu():
-    assert heuristics.group_parts(HOPPER, key_tiles=1024, group=8) == 1
-    assert heuristics.group_parts(HOPPER, key_tiles=256, group=8) == 2
-    assert heuristics.group_parts(HOPPER, key_tiles=256, group=7) == 7
-    assert heuristics.group_parts(HOPPER, key_tiles=4, group=8) == 8
+    assert group_parts(HOPPER, key_tiles=1024, group=8) == 1
+    assert group_parts(HOPPER, key_tiles=256, group=8) == 2
+    assert group_parts(HOPPER, key_tiles=256, group=7) == 7
+    assert group_parts(HOPPER, key_tiles=4, group=8) == 8
 
 
 def test_only_very_many_short_sequences_of_known_length_take_tiny_tiles():
     def side(length, heads, names=()):
-        return heuristics.tiny_side(HOPPER, 64, length, length, heads, Features.of(names))
+        return tiny_side(HOPPER, 64, length, length, heads, Features.of(names))
 
     assert [side(length, 4096) for length in (1, 32, 33, 64, 65)] == [32, 32, 64, 64, 0]
     assert side(16, 256) == side(16, 4096, ["cu_seqlens_q", "cu_seqlens_k"]) == 0

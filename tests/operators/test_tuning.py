@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from cute_kernels.attention.heuristics import all_forward_tiles
+from cute_kernels.attention.heuristics.forward import all_forward_tiles
 from cute_kernels.gemm.heuristics import search
 from cute_kernels.gemm.heuristics.problem import GemmProblem
 from cute_kernels.operators import tuning, tuning_file

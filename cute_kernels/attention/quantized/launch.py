@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_kernels.attention import heuristics
 from cute_kernels.attention.bias import with_aligned_bias
 from cute_kernels.attention.block_mask import lists
 from cute_kernels.attention.block_mask.evaluate import SharedBits
+from cute_kernels.attention.heuristics.common import needs_counter
 from cute_kernels.attention.kernels.params import Options
 from cute_kernels.attention.kernels.quantized.config import FACTS, EncodeKernel
 from cute_kernels.attention.options import check_counts
@@ -69,7 +69,7 @@ def prepare_kernels(
     encode, kernel = _prepare_encode(gpu, encoding), compiler.load(config, gpu.target)
     pick = lists.prepare(gpu, shape, options, features, (tile.queries, tile.keys), forward=True)
     planned = tuple(options.window), gpu.sm_count * (1 + (gpu.arch == 80)), 0
-    claims = heuristics.claims(gpu, batch * heads * ceil_div(q_len, tile.queries), features)
+    claims = needs_counter(gpu, batch * heads * ceil_div(q_len, tile.queries), features)
     aligns_bias = config.bias_stages or lists.reads_bias(features, k_len)
 
     def launch(

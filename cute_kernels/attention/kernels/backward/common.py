@@ -23,10 +23,10 @@ from typing import Any, NamedTuple
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from cute_kernels.attention.kernels.arguments import fake_aux, fake_numbers, per_head
+from cute_kernels.attention.kernels.backward.config import STATISTICS_OVERRUN, BackwardKernel
 from cute_kernels.attention.kernels.backward.dq import Sums
 from cute_kernels.attention.kernels.bias.floors import Floors
 from cute_kernels.attention.kernels.block_info import Block, BlockInfo, WorkTile
-from cute_kernels.attention.kernels.config import STATISTICS_OVERRUN, BackwardKernel
 from cute_kernels.attention.kernels.coords import BlockStart, Coords
 from cute_kernels.attention.kernels.dropout import Dropout
 from cute_kernels.attention.kernels.mask import hide

@@ -15,8 +15,8 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, const_expr, cute
 
 from cute_kernels.attention.kernels.arguments import per_head, seq_first
+from cute_kernels.attention.kernels.backward.config import STATISTICS_OVERRUN, PrePostKernel
 from cute_kernels.attention.kernels.backward.dq import Sums
-from cute_kernels.attention.kernels.config import STATISTICS_OVERRUN, PrePostKernel
 from cute_kernels.attention.kernels.seqlen import SeqlenInfo, Sequence
 from cute_kernels.attention.kernels.softmax import INFINITY
 from cute_kernels.device import gmem, ptx

@@ -27,9 +27,9 @@ from cute_kernels.attention.kernels.backward.common import (
     backward_arguments,
     sides,
 )
+from cute_kernels.attention.kernels.backward.config import BackwardKernel, BackwardTile
 from cute_kernels.attention.kernels.bias.tiles import BiasOperand, reading
 from cute_kernels.attention.kernels.block_info import WorkTile
-from cute_kernels.attention.kernels.config import BackwardKernel, BackwardTile
 from cute_kernels.attention.kernels.params import Numbers
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Index, remainder, select

@@ -38,10 +38,10 @@ from cute_kernels.attention.kernels.backward.common import (
     backward_arguments,
     sides,
 )
+from cute_kernels.attention.kernels.backward.config import BackwardKernel
 from cute_kernels.attention.kernels.backward.dq import LateDq
 from cute_kernels.attention.kernels.bias.tiles import BiasOperand, BiasPipeline, read_by
 from cute_kernels.attention.kernels.block_info import WorkTile
-from cute_kernels.attention.kernels.config import BackwardKernel
 from cute_kernels.attention.kernels.params import Numbers
 from cute_kernels.attention.kernels.work_queue import WorkQueue
 from cute_kernels.device import gmem, ptx, tma

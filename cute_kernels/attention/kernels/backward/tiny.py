@@ -24,9 +24,9 @@ from cute_kernels.attention.kernels.backward.common import (
     backward_arguments,
     sides,
 )
+from cute_kernels.attention.kernels.backward.config import TinyBackwardKernel
 from cute_kernels.attention.kernels.bias.store import BiasStore, fake_gradient
 from cute_kernels.attention.kernels.block_info import Block, WorkTile
-from cute_kernels.attention.kernels.config import TinyBackwardKernel
 from cute_kernels.attention.kernels.params import Numbers
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Divisor, Index

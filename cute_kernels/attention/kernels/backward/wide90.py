@@ -31,9 +31,9 @@ from cute_kernels.attention.kernels.backward.common import (
     Params,
     Statistics,
 )
+from cute_kernels.attention.kernels.backward.config import WideBackwardTile
 from cute_kernels.attention.kernels.backward.sm90 import Arguments, Buffers
 from cute_kernels.attention.kernels.block_info import WorkTile
-from cute_kernels.attention.kernels.config import WideBackwardTile
 from cute_kernels.attention.kernels.work_queue import WorkQueue
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.handover import Handover

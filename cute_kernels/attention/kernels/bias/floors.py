@@ -14,8 +14,8 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, const_expr, cute
 
 from cute_kernels.attention.kernels.arguments import fake_aux, fake_numbers
+from cute_kernels.attention.kernels.backward.config import STATISTICS_OVERRUN, TiesKernel
 from cute_kernels.attention.kernels.block_info import BlockInfo, WorkTile
-from cute_kernels.attention.kernels.config import STATISTICS_OVERRUN, TiesKernel
 from cute_kernels.attention.kernels.coords import Coords
 from cute_kernels.attention.kernels.mask import Band, Mask, hide
 from cute_kernels.attention.kernels.params import Numbers

@@ -22,10 +22,10 @@ from cute_kernels.attention.kernels.backward.common import (
     backward_arguments,
     sides,
 )
+from cute_kernels.attention.kernels.backward.config import BiasGradientKernel
 from cute_kernels.attention.kernels.bias.store import BiasStore, fake_gradient
 from cute_kernels.attention.kernels.bias.tiles import BiasOperand, reading
 from cute_kernels.attention.kernels.block_info import Block, WorkTile
-from cute_kernels.attention.kernels.config import BiasGradientKernel
 from cute_kernels.attention.kernels.coords import BlockStart
 from cute_kernels.attention.kernels.params import Numbers
 from cute_kernels.device.integers import (

@@ -37,6 +37,7 @@ from cute_kernels.gemm.blocks.mma import Wgmma
 
 # By the warpgroups that produce, the registers for a thread that consumes and for one of those.
 REGISTERS = {1: (224, 56), 2: (208, 48)}
+SPARSE_REGISTERS = REGISTERS | {1: (232, 40)}  # these consumers read the indices too
 STATE = 4  # a thread's two row maxes, then its two row sums; they go over before the weights
 
 
@@ -224,7 +225,8 @@ class Wide(Chunk):
         publish_barriers()
         follow_previous_kernel()
 
-        consumer_registers, producer_registers = REGISTERS[self.producers]
+        registers = SPARSE_REGISTERS if "indices" in self.config.features else REGISTERS
+        consumer_registers, producer_registers = registers[self.producers]
         if warp < self.tile.warps:
             cute.arch.setmaxregister_increase(consumer_registers)
             self.consume(buffers.queue, self.half(params, buffers, relay, warp))

@@ -1,0 +1,1 @@
+"""Which kernels and tiles a call gets. Lists run from best to worst; the first that fits wins."""
