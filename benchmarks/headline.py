@@ -60,6 +60,8 @@ LINES = [
     Line("score and mask functions", "attention_flex"),
     Line("attention with a bias or dropout", "attention_biased"),
     Line("attention in 8 bits, against 16", "attention_8bit"),
+    Line("a layer of experts", "layer_moe"),
+    Line("output layer and loss", "layer_head"),
     Line("latent attention (MLA), decoding", "attention_latent"),
     Line("sparse latent attention", "attention_sparse"),
     Line("attention at head dim 512", "attention_wide"),

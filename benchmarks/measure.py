@@ -36,6 +36,7 @@ class Result:
     failures: dict[str, str] = field(default_factory=dict)
     bytes: float | None = None
     bits: int = 16
+    peak_bytes: dict[str, int] = field(default_factory=dict)
 
     def ratio(self, peer: str = BEST, ours: str = "ours") -> float | None:
         """The peer's time over ours, if both were timed."""
@@ -49,14 +50,14 @@ def measure(group: str, row: Row) -> Result:
         group, row.name, row.flops, [*row.ours], [*row.peers], bytes=row.bytes, bits=row.bits
     )
     try:
-        result.microseconds = _check_and_time(row, result.failures)
+        result.microseconds = _check_and_time(row, result)
     except Exception as error:  # The row itself failed, and the later ones may still run.
         for name in row.ours | row.peers:
             result.failures.setdefault(name, _failure(row, name, error))
     return result
 
 
-def _check_and_time(row: Row, failures: dict[str, str]) -> dict[str, float]:
+def _check_and_time(row: Row, result: Result) -> dict[str, float]:
     torch.manual_seed(0)
     sets = [row.make_inputs()] if row.eager else timing.input_sets(row.make_inputs)
     sets += [row.make_inputs() for _ in range(len(sets), row.least_sets)]
@@ -65,11 +66,13 @@ def _check_and_time(row: Row, failures: dict[str, str]) -> dict[str, float]:
     for name, call in (row.ours | row.peers).items():
         try:
             check(row, call, sets[0], expected)
+            if row.shows_memory:
+                result.peak_bytes[name] = peak_bytes(call, sets[0])
             if not row.eager:
                 recordings[name] = timing.record(call, sets)
             right[name] = call
         except Exception as error:
-            failures[name] = _failure(row, name, error)
+            result.failures[name] = _failure(row, name, error)
     if not right:
         return {}
     if row.eager:
@@ -77,6 +80,13 @@ def _check_and_time(row: Row, failures: dict[str, str]) -> dict[str, float]:
     if row.held_sms:
         return crowded_times(recordings, row.held_sms)
     return timing.replay_times(recordings)
+
+
+def peak_bytes(call: Call, inputs: Arguments) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call(*inputs)
+    return torch.cuda.max_memory_allocated() - before
 
 
 def _failure(row: Row, name: str, error: Exception) -> str:

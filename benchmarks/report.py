@@ -99,15 +99,18 @@ def _table(run: Run) -> str:
     if len(rows) > LONG_GROUP and columns:
         title, kinds = f"the {WORST_ROWS} worst of {len(rows)} cases", SUMMARIES | PERCENTILES
         shown = sorted(rows, key=lambda row: row.ratio() or 0)[:WORST_ROWS]
+    sized = unique(name for row in rows for name in row.peak_bytes)
     lines = [
-        [row.name, _time(row), *speed(row, run.card)]
+        [row.name, _time(row), *speed(row, run.card), *[_memory(row, name) for name in sized]]
         + [_ratio(row.ratio(*pair)) for pair in columns.values()]
         for row in shown
     ]
     if columns and has_mean(rows):
         totals = [summaries(rows, *pair, kinds) for pair in columns.values()]
-        lines += [[name, "", "", "", *cells] for name, *cells in zip(kinds, *totals, strict=True)]
-    headers = [title, "µs", "speed", "of limit", *columns]
+        blanks = [""] * (3 + len(sized))
+        lines += [[name, *blanks, *cells] for name, *cells in zip(kinds, *totals, strict=True)]
+    memories = ["MiB" if name == "ours" else f"MiB, {label(name)}" for name in sized]
+    headers = [title, "µs", "speed", "of limit", *memories, *columns]
     used = [i for i in range(len(headers)) if any(line[i] for line in lines)]
     return markdown([headers[i] for i in used], ([line[i] for i in used] for line in lines))
 
@@ -145,6 +148,10 @@ def _provenance(run: Run) -> str:
 def _time(row: Result) -> str:
     time = row.microseconds.get("ours")
     return "FAILED" if time is None else f"{time:.1f}" if time < 100 else f"{time:,.0f}"
+
+
+def _memory(row: Result, name: str) -> str:
+    return f"{row.peak_bytes[name] / 2**20:,.0f}" if name in row.peak_bytes else "-"
 
 
 def _ratio(ratio: float | None) -> str:

@@ -38,6 +38,7 @@ class Row:
     held_sms: int = 0  # By another stream, while the graphs are timed.
     needs: str | None = None  # A package, without which the row is left out.
     routes_sdpa: bool = False
+    shows_memory: bool = False  # The most that a call allocates, results included.
     optional: dict[str, Call] = field(default_factory=dict)  # Modes of ours, timed on request.
 
 

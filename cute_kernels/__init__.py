@@ -10,9 +10,11 @@ from cute_kernels.attention.merge import merge_attention
 from cute_kernels.attention.packing import pack, unpack
 from cute_kernels.attention.sdpa import scaled_dot_product_attention
 from cute_kernels.gemm.grouped import grouped_matmul
+from cute_kernels.gemm.head.api import linear_cross_entropy
 from cute_kernels.gemm.int4.weight import Int4Weight, pack_int4
 from cute_kernels.gemm.linear import linear
 from cute_kernels.gemm.matmul import matmul
+from cute_kernels.gemm.moe.api import moe
 from cute_kernels.gemm.quantize import quantize
 from cute_kernels.gemm.scaled import scaled_matmul
 from cute_kernels.operators.api import compile
@@ -36,8 +38,10 @@ __all__ = [
     "flex_attention",
     "grouped_matmul",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "merge_attention",
+    "moe",
     "nn",
     "pack",
     "pack_int4",

@@ -17,6 +17,7 @@ from functools import partial
 import pytest
 import torch
 
+import cute_kernels as ck
 from cute_kernels.attention.backward import kernels
 from cute_kernels.attention.heuristics.backward import bias_gradient_kernel, tiny_backward
 from cute_kernels.attention.heuristics.chunk import all_chunk_tiles, chunk_dims
@@ -34,6 +35,7 @@ from cute_kernels.gemm.kernels.config import Epilogue, GemmKernel, Granularity, 
 from cute_kernels.pointwise.api import record, text_of
 from cute_kernels.runtime.compiler import build
 from cute_kernels.runtime.gpu import TARGETS, named_gpu
+from cute_kernels.runtime.overrides import DryRun
 from tests.support import functions
 
 DTYPES = ["bfloat16", "float16"]
@@ -284,8 +286,26 @@ def quantized_sample(gpu, turn):
     options = ("", "cu_seqlens_q cu_seqlens_k", "kv_valid mask_bits mask_cells", "softcap")
     for i, (dim, names) in enumerate(itertools.product((64, 128, 192, 256), options)):
         precision = "fp8" if gpu.fp8_cores and (i + dim // 64) % 2 else "int8"
-        features = Features.of(names.split())
-        yield quantized.fitted(gpu, BF16, (dim, dim), features, precision, has_key_scales=False)
+        for each in ("int8", "fp8")[: 1 + gpu.fp8_cores] if i % 4 == 0 else [precision]:
+            yield quantized.fitted(gpu, BF16, (dim, dim), Features.of(names.split()), each, False)
+    scaled = "lengths", "page_table", "k_scale", "v_scale"
+    for dim, (dtype, per_token) in itertools.product((128, 256), ((INT8, "kv"), (E4M3, ""))):
+        if gpu.fp8_cores or dtype == INT8:
+            usual = next(chunk_kernels(gpu, dtype, (dim, dim), False, scaled, "cu_seqlens_q"))
+            yield quantized.on_cache(gpu, replace(usual, by_tma=gpu.arch == 90), per_token)
+
+
+def layer_kernels(gpu):
+    """Of a layer of experts and of an output layer, in training."""
+    x, *experts, weights, head = (
+        torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True)
+        for shape in ((16384, 2048), (256, 1536, 2048), (256, 2048, 768), (16384, 8), (50257, 2048))
+    )
+    ids = torch.empty_like(weights, dtype=torch.int64)
+    with DryRun(gpu).active() as run, torch.autograd.set_multithreading_enabled(False):
+        ck.moe(x, *experts, ids, weights).sum().backward()
+        ck.linear_cross_entropy(x, head, ids[:, 0]).backward()
+    return list(run.kernels)
 
 
 def cases():
@@ -417,6 +437,13 @@ def test_every_combination_fits_shared_memory(gpu):
 @pytest.mark.full_except(gpu=[TARGETS["sm_80"], TARGETS["sm_90"]])
 def test_side_passes_build(gpu, step):
     assert build(PrePostKernel(step, "float16", gpu.arch), gpu.target).resources.spill_bytes == 0
+
+
+@pytest.mark.parametrize("gpu", TARGETS.values(), ids=lambda gpu: gpu.target)
+@pytest.mark.full
+def test_the_kernels_of_whole_layers_build(gpu):
+    spills = {x.name: build(x, gpu.target).resources.spill_bytes for x in layer_kernels(gpu)}
+    assert len(spills) > 10 and [name for name in spills if spills[name]] == []
 
 
 def test_tma_is_fenced_from_ordinary_reads_of_its_stage():

@@ -43,6 +43,7 @@ def inputs(fn, device, length=40):
 
 PLAIN = {"plain_matmul": ck.matmul, "plain_flash_attention": ck.flash_attention}
 UNMOCKED = "quantize", "int4_linear", "max_logits", "flash_attention_in_8_bits", *WITH_FUNCTIONS
+UNMOCKED += "moe", "linear_cross_entropy"
 MOCKED = [name for name in TABLE if name not in UNMOCKED]
 ROWS = [param("mock" if name in MOCKED else "cpu", name) for name in TABLE]
 PLAIN_CALLS = [param(device, name) for device in ("cpu", "mock", "native") for name in PLAIN]

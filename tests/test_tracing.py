@@ -9,10 +9,12 @@ from torch.export import Dim
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import cute_kernels as ck
+from cute_kernels.gemm.head import chunks
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.gpu import TARGETS
 from cute_kernels.runtime.overrides import DryRun
 from tests.support.harness import check_equal, on
+from tests.support.harness_8bit import relative_error
 from tests.support.op_table import SIZES, TABLE, B, S, calls_of, draw, every_row, flags, run
 
 MUTATING = ["matmul_in_place", "scaled_matmul_in_place", "flash_attention_kvcache_append"]
@@ -77,6 +79,7 @@ MODELS = {
     "experts": ["grouped_matmul", "matmul_with_a_vector", "max_logits"],
     "quantized": ["scaled_matmul", "quantize", "int4_linear", "flash_attention_kvcache"],
     "attention": ["flash_attention", "scaled_dot_product_attention"],
+    "layers": ["moe"],
     "rounded": ["flash_attention_in_8_bits"],
     "options": ["flash_attention_with_options", "merge_attention"],
     "masks": ["prepare_mask", "flash_attention_varlen"],
@@ -99,7 +102,7 @@ def cuda_graphs():
 
 
 def test_the_models_have_every_row():
-    assert sorted([*MUTATING, *tree_leaves(MODELS)]) == sorted(TABLE)
+    assert sorted([*MUTATING, *tree_leaves(MODELS), "linear_cross_entropy"]) == sorted(TABLE)
 
 
 @on("native")
@@ -112,6 +115,20 @@ def test_reduce_overhead(device, cuda_graphs, names):
         inputs = [draw(name, sizes, device) for name in names]
         torch.compiler.cudagraph_mark_step_begin()
         check_equal(run(compiled, inputs), run(model, inputs))
+
+
+@on("native")
+@pytest.mark.slow
+def test_reduce_overhead_with_a_loss(device, cuda_graphs):
+    """Inductor fuses the arithmetic around its ops, and a graph keeps the ignored tokens."""
+    loss = TABLE["linear_cross_entropy"][0]
+    compiled = torch.compile(loss, fullgraph=True, dynamic=True, mode="reduce-overhead")
+    for sizes in SIZES[:2] * 3:
+        inputs = draw("linear_cross_entropy", sizes, device)
+        torch.compiler.cudagraph_mark_step_begin()
+        found, expected = (tree_leaves(run(f, inputs)) for f in (compiled, loss))
+        for x, y in zip(found, expected, strict=True):
+            assert relative_error(x.detach(), y.detach().double()) < 0.006
 
 
 @on("native")
@@ -140,7 +157,7 @@ class Model(torch.nn.Module):
 
 
 @every_row
-def test_export_save_and_load(name):
+def test_export_save_and_load(name, monkeypatch):
     function, specs = TABLE[name]
     dims = {B: Dim(B, max=1024), S: Dim(S, max=2**16)}
     shapes = tuple([dims.get(size, Dim.STATIC) for size in spec.shape] for spec in specs)
@@ -149,6 +166,7 @@ def test_export_save_and_load(name):
     assert "cute_kernels" in str(program.graph)
     torch.export.save(program, file := io.BytesIO())
     loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+    monkeypatch.setattr(chunks, "sum_dtype", lambda *_: None)  # it makes no gradient ahead
     for sizes in SIZES[1:]:
         inputs = draw(name, sizes, "cpu")
         check_equal(run(loaded, inputs), run(function, inputs))

@@ -290,6 +290,7 @@ def prepare_kernels(
     query_tiles = batch * heads * ceil_div(q_len, configs[-1].tile.held)
     is_staged = any(config.bias_stages for config in configs)
     is_alone = isinstance(configs[0], TinyBackwardKernel) and not dbias_apart
+    rows = configs[0].tile.held if is_alone else 16 * strips(STATISTICS_OVERRUN)
     return Kernels(
         planned=(tuple(window), gpu.sm_count, int(heads_first)),
         passes=list(map(main, configs)),
@@ -300,7 +301,7 @@ def prepare_kernels(
         claims=configs[0].tile.arch == 90
         and needs_counter(gpu, max(key_tiles * parts, query_tiles), features),
         aligns_bias=is_staged or dbias_apart or lists.reads_bias(features, k_len),
-        statistics_shape=(batch, heads, side if is_alone else 16 * strips(STATISTICS_OVERRUN), 2),
+        statistics_shape=(batch, heads, rows, 2),
         sums=sums if fused else q.new_empty(sums, dtype=torch.float32),
         count_ties=ties() if "floors" in features else None,
         bias_gradient=bias_gradient() if dbias_apart else None,

@@ -31,8 +31,10 @@ from cute_kernels.attention.kernels.config import WIDE
 from cute_kernels.attention.kernels.decode.config import STATE, Cache
 from cute_kernels.attention.kernels.params import OPEN, Options
 from cute_kernels.attention.kvcache_checks import are_shared, is_latent, scaling_of
+from cute_kernels.attention.quantized.tiles import on_cache
 from cute_kernels.gemm.blocks.sizes import ceil_div, round_up
 from cute_kernels.reference.kvcache import capacity_of
+from cute_kernels.reference.quantized_attention import varies
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.layout import rounded
@@ -51,6 +53,12 @@ def piece_of(k: Tensor, cache: Cache) -> int:
     return LARGEST_PIECE if cache.page_table is None else math.gcd(k.shape[1], LARGEST_PIECE)
 
 
+def _per_token(k: Tensor, cache: Cache) -> str:
+    """As `ByteChunkKernel` has it. int8 values are converted anyway."""
+    of_keys = varies(cache.k_scale) or cache.k_zero is not None
+    return "k" * of_keys + "v" * (varies(cache.v_scale) or k.dtype == torch.int8)
+
+
 def prepare_kernels(
     gpu: Gpu,
     q: Tensor,
@@ -61,6 +69,7 @@ def prepare_kernels(
     heads_first: bool = False,
     skipped: int = 0,
     tile: ChunkTile | None = None,
+    in_bytes: bool = False,
 ) -> Callable[..., None]:
     """Gives `launch(q, k, v, out, lse, scale, options, cache, added)` for tensors like these.
 
@@ -82,7 +91,7 @@ def prepare_kernels(
     if options.indices is not None:  # each token counts as a sequence, with scattered keys
         batch, q_len, keys, offsets, piece = batch * q_len, 1, options.indices.shape[2], None, 1
     rows, sequences = q_len * heads // kv_heads, batch if offsets is None else len(offsets) - 1
-    by_tma = gpu.arch == 90 and k.itemsize == 2 and piece >= SMALLEST_PIECE
+    by_tma = gpu.arch == 90 and (k.itemsize == 2 or in_bytes) and piece >= SMALLEST_PIECE
     latent = max(dims) > WIDE and is_latent(k, v) and are_shared(cache.k_zero, cache.v_zero)
     dims, scaling = (max(dims), dims[1]) if latent else dims, scaling_of(k, cache)
     if tile is None:
@@ -90,6 +99,9 @@ def prepare_kernels(
         tile = choose_chunk_tile(gpu, *dims, tiles, rows * batch // sequences)
     types = dtype_name(q.dtype), stored_type(k)
     config = ChunkKernel(*types, *dims, tile, by_tma, cache.names, features, gpu.fp8_cores, scaling)
+    if in_bytes:
+        config = on_cache(gpu, config, _per_token(k, cache))
+        tile, dims = config.tile, (config.dim, config.v_dim)
     kernel = compiler.load(config, gpu.target)
     pick = lists.prepare(gpu, shape, options, features, (tile.queries, tile.keys), cached=cached)
 

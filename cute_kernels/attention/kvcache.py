@@ -45,8 +45,9 @@ from cute_kernels.attention.options import (
     likeness_of,
     with_rank,
 )
+from cute_kernels.attention.quantized.worth import check_precision
 from cute_kernels.attention.repack import roughly
-from cute_kernels.reference.attention import Causal, Sides
+from cute_kernels.reference.attention import Causal, Precision, Sides
 from cute_kernels.reference.pointwise import MaskMod, ScoreMod
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import autocast, is_plain, refuse_gradients
@@ -79,6 +80,7 @@ class CacheOptions(ScoreOptions, total=False):
     rotary_sin: Tensor | None
     rotary_interleaved: bool
     out: Tensor | None
+    precision: Precision | None
 
 
 @overload
@@ -149,6 +151,7 @@ def flash_attention_kvcache(
     return_lse: bool = False,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
+    precision: Precision | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Writes `k` and `v`, if given, after each sequence's cached tokens, then attends to them all.
 
@@ -193,6 +196,8 @@ def flash_attention_kvcache(
         out: where to write the output.
         score_mod, mask_mod: as `flash_attention` has them. `q_idx` is the query's position in the
             cache, and `b` the number of its sequence.
+        precision: "int8" or "fp8" lets long queries multiply an int8 or e4m3 cache as it is stored,
+            for an error of a few percent. Where that gains nothing, the call runs as without.
 
     Returns:
         (batch, q_len, heads, v_dim), in `q`'s dimension order in memory. A query that sees no key
@@ -238,6 +243,9 @@ def flash_attention_kvcache(
         fields = _with_indices(arguments[0], fields, indices)
         fields = _with_rotary(q, fields, rotary_cos, rotary_sin, rotary_interleaved)
         fields = fields[:FIRST_FUNCTION]
+    if precision is not None:
+        check_precision(precision)
+        fields = Options(*fields)._replace(precision=precision)[:FIRST_FUNCTION]
     if k is None and v is None:
         op, inputs = read, (*operands[:3], *cache, *fields)
     elif k is None or v is None:
@@ -405,7 +413,9 @@ def _check(operands: Operands, cache: Cache, fields: Sequence[Any]) -> list[Resu
 def _reference(operands: Operands, cache: Cache, fields: Sequence[Any]) -> Any:
     options = Options(*fields)
     named = operands._asdict() | cache._asdict() | to_reference.keywords(options)
-    named |= {name: getattr(options, name) for name in ("cu_seqlens_q", *_PER_TOKEN, *ROTARY)}
+    named |= {
+        name: getattr(options, name) for name in ("cu_seqlens_q", "precision", *_PER_TOKEN, *ROTARY)
+    }
     is_packed = options.cu_seqlens_q is not None
     if is_packed:
         named |= {x: named[x][0] for x in ("q", "k", "v", *_PER_TOKEN) if named[x] is not None}

@@ -29,6 +29,7 @@ from cute_kernels.attention.kvcache_checks import (
     written_factors,
 )
 from cute_kernels.attention.options import check_counts, default_scale, with_rank
+from cute_kernels.attention.quantized.worth import check_cores, suits_cache
 from cute_kernels.attention.repack import for_kernels, staged, widened, with_rounded_length
 from cute_kernels.gemm.blocks.quantize.config import PIECE
 from cute_kernels.gemm.blocks.sizes import round_up
@@ -46,14 +47,16 @@ def prepare_kernels(
     gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, cache: Cache, options: Options
 ) -> Callable[..., None]:
     """As `chunk.prepare_kernels`. Sequences with few queries may go to the decode kernels."""
+    in_bytes = suits_cache(gpu, k, v, options)
     group, q_len, offsets = q.shape[2] // k.shape[2], q.shape[1], options.cu_seqlens_q
-    batch = batch_of(q, offsets)
+    batch, options = batch_of(q, offsets), options._replace(precision=None)
     sizes = len(q) * q_len // batch, batch * k.shape[2]
     most = decoded_queries(gpu, group, k.itemsize, *sizes, options.names)
     most *= max(k.shape[3], v.shape[3]) <= WIDE
-    if offsets is None:
-        return (decode if q_len <= most else chunk).prepare_kernels(gpu, q, k, v, cache, options)
-    long = chunk.prepare_kernels(gpu, q, k, v, cache, options, skipped=most)
+    if offsets is None and q_len <= most:
+        return decode.prepare_kernels(gpu, q, k, v, cache, options)
+    most *= offsets is not None
+    long = chunk.prepare_kernels(gpu, q, k, v, cache, options, skipped=most, in_bytes=in_bytes)
     if not most:
         return long
     short = decode.prepare_kernels(gpu, q, k, v, cache, options, most=min(most, q_len))
@@ -68,6 +71,7 @@ def prepare_kernels(
 def prepare(gpu: Gpu, out: Tensor, operands: Operands, given: Cache, fields: Any) -> Launch:
     """The launch takes the results and a `Call`, with any tokens of the same `rounded` number."""
     cache, k, options = _converted(given), operands.k, Options(*fields)
+    check_cores(gpu, options.precision)
     converts = any(x is not y for x, y in zip(given, cache, strict=True))
     capacity = capacity_of(operands.k_cache, cache.page_table)
     check_counts(options, capacity, *operands.q.shape[:3])

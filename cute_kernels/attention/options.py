@@ -38,7 +38,7 @@ SCHEMA += ", ".join(
 )
 
 _PLACED = [(place, OPTIONS[name]) for name, place in PLACES.items() if name not in FUNCTIONS]
-_PROGRAMS = slice(FIRST_FUNCTION - 3, FIRST_FUNCTION - 3 + len(FUNCTIONS))  # among a key's `rest`
+_TEXTS = slice(PLACES["precision"] - 3, FIRST_FUNCTION - 3 + len(FUNCTIONS))  # among a key's `rest`
 _INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 _FLAGS = (torch.bool, *_INTEGERS)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -67,7 +67,7 @@ def key_of(mask: str, scale: float | None, deterministic: bool, *rest: Any) -> H
         x is None or (isinstance(x, Tensor) and (x.shape, x.dtype, x.stride(), x.is_neg()))
         for x in rest[2:]
     ]
-    return mask, is_valid, *rest[:2], *given, rest[_PROGRAMS]
+    return mask, is_valid, *rest[:2], *given, rest[_TEXTS]
 
 
 def likeness_of(mask: str, scale: float | None, deterministic: bool, *rest: Any) -> Hashable:
@@ -76,7 +76,7 @@ def likeness_of(mask: str, scale: float | None, deterministic: bool, *rest: Any)
         x is None or (isinstance(x, Tensor) and (x.shape[: 1 + (x.ndim > 2)], x.dtype, x.is_neg()))
         for x in rest[2:]
     ]
-    return mask, *rest[:2], *given, rest[_PROGRAMS]
+    return mask, *rest[:2], *given, rest[_TEXTS]
 
 
 def check_scale(scale: Any) -> None:

@@ -98,3 +98,20 @@ def read_pair(kind: Any, address: Int64) -> list[Float32]:
     if kind is Float32:
         return ptx.load(address, kind, 2)
     return ptx.unpack(kind, ptx.load(address, Int32)[0])
+
+
+def read_floats(matrix: cute.Tensor, at: Sequence[Index], count: int) -> list[Float32]:
+    """One element, or eight that are aligned."""
+    address, dtype = address_of(matrix, at), matrix.element_type
+    if count == 1:
+        return [read_at(dtype, address)]
+    if dtype is Float32:
+        return [x for offset in (0, 16) for x in ptx.load(address + offset, Float32, 4)]
+    return [x for word in ptx.load(address, Int32, 4) for x in ptx.unpack(dtype, word)]
+
+
+def write_floats(matrix: cute.Tensor, at: Sequence[Index], values: Sequence[Float32]) -> None:
+    """Likewise, in 16 bits."""
+    dtype, pairs = matrix.element_type, [*values, *values][: max(len(values), 2)]
+    words = [ptx.pack(dtype, *pairs[i : i + 2]) for i in range(0, len(pairs), 2)]
+    ptx.store(address_of(matrix, at), words if len(values) > 1 else [Int16(words[0])])

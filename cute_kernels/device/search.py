@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Int32, cute
 
 from cute_kernels.device import ptx
-from cute_kernels.device.integers import Index, select
+from cute_kernels.device.integers import Index, ceil_div, minimum, select
 
 Size = Callable[[Index], Index]  # of an item; also asked of numbers past the last
 
@@ -39,3 +39,28 @@ def running_sum(value: Int32) -> Int32:
         earlier = cute.arch.shuffle_sync_up(value, distance, mask_and_clamp=0)
         value += select(ptx.lane() >= distance, earlier, 0)
     return value
+
+
+def scan(value: Int32, buffer: Int32, warps: int) -> tuple[Int32, Int32]:
+    """By a CTA: the sums of the values before this thread's, and of all.
+
+    `buffer` has a word for each warp, and is free again after the next barrier.
+    """
+    through, lane = running_sum(value), ptx.lane()
+    ptx.store(buffer + 4 * ptx.warp(), [through], when=lane == 31)
+    cute.arch.sync_threads()
+    of_warps = select(lane < warps, ptx.load(buffer + 4 * minimum(lane, warps - 1), Int32)[0], 0)
+    before = ptx.over_warp("add", select(lane < ptx.warp(), of_warps, 0))
+    return before + through - value, ptx.over_warp("add", of_warps)
+
+
+@cute.jit
+def first_above(rising: Size, count: Index, position: Index) -> Int32:
+    """The first item whose value is above `position`, as the last one's is."""
+    first, size = Int32(0), Int32(count)
+    while size > 1:
+        step = ceil_div(size, 32)
+        probe = first + minimum((ptx.lane() + 1) * step, size) - 1
+        passed = step * ptx.over_warp("add", Int32(rising(probe) <= position))
+        first, size = first + passed, minimum(step, size - passed)
+    return first

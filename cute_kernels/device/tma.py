@@ -112,8 +112,11 @@ def store(
     address: Int32,
     when: Flag = True,
     policy: Int64 | None = None,
+    adds: bool = False,
 ) -> None:
     text = "cp.async.bulk.tensor.{rank}.global.shared::cta.bulk_group"
+    if adds:
+        text = "cp.reduce.async.bulk.tensor.{rank}.global.shared::cta.add.tile.bulk_group"
     _issue(text, "{box}, [$0]", [address], (destination, origin), when, policy)
 
 

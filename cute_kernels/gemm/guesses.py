@@ -17,7 +17,7 @@ ROWS = sorted({(quarters << shift) // 4 for quarters in range(4, 9) for shift in
 
 def order(gpu: Gpu, problem: GemmProblem) -> None:
     is_linear = problem.a_k_major and problem.b_k_major and not (problem.batched or problem.groups)
-    if compiler.COLD.plans and is_linear:
+    if compiler.COLD.plans and is_linear and not problem.epilogue.logits:
         ahead.guess(gpu, problem._replace(m=0, n=0, k=0), _other_layers, problem)
         if is_in_function_forward():
             ahead.guess(gpu, (problem._replace(m=0, n=0, k=0), "gradients"), _gradients, problem)

@@ -27,6 +27,7 @@ from cute_kernels.gemm.kernels.config import (
     Granularity,
     Quantization,
 )
+from cute_kernels.gemm.kernels.head.config import Logits
 from cute_kernels.gemm.operands import Arguments
 from cute_kernels.gemm.views import Operand, factor_of, operands_of, to_views
 from cute_kernels.runtime import compiler, overrides
@@ -34,6 +35,8 @@ from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.layout import ALIGNMENT, Layout, dense, padded, rounded
 from cute_kernels.runtime.plans import Launch, Result, dtype_name, is_shared, shared, signature
 from cute_kernels.runtime.staging import Repack, has_usable_pointer, layout_of
+
+_OWN = *SPLIT, "table"  # of a kernel's aux; no caller gives these
 
 Step = Callable[[Any], Any]  # from an argument of the call towards one of the kernel
 Fitted = dict[str, tuple[Operand, Layout]]  # with the kernel's view of each
@@ -54,6 +57,10 @@ class Product(NamedTuple):
     groups: str = ""  # as `GemmProblem` has them
     group_size: int = 0  # with one, `b` is the words of an int4 weight
     function: str = ""  # the program of a user's epilogue, which takes `height` and `captures`
+    logits: Logits | None = None  # these four as in `Epilogue`
+    adds: bool = False
+    keeps: bool = False
+    leaves_rest: bool = False
 
 
 def prepare(product: Product, arguments: Arguments) -> Launch:
@@ -151,7 +158,7 @@ def _is_fused(product: Product, arguments: Arguments) -> bool:
         for name in FACTORS
         if arguments.get(name) is not None
     }
-    # Only `b` is decoded, and that swaps the operands, which groups do not allow.
+    # Only `b` is decoded, and that swaps the operands, which leave the rows after the last group.
     if a.itemsize < b.itemsize or (a.itemsize > b.itemsize and product.groups):
         return False
     return Quantization(**granularities).is_fused((dtype_name(a.dtype), dtype_name(b.dtype)))
@@ -305,11 +312,10 @@ def _describe(product: Product, given: Arguments, fitted: Fitted) -> GemmProblem
         batched=bool(batch),
         out_order=order,
         out_aligned=aligned and (has_usable_pointer(out) or bool(fitted["out"][0].repack)),
-        epilogue=Epilogue(
-            given.get("alpha", 1) != 1, c, bias, product.activation, product.function
-        ),
+        epilogue=Epilogue(given.get("alpha", 1) != 1, c, bias, product.activation, *product[-5:]),
         quantization=quantization,
         groups=product.groups,
+        gathers="rows" in given,
     )
 
 
@@ -335,14 +341,17 @@ def prepare_kernel(gpu: Gpu, problem: GemmProblem) -> tuple[Kernel, tuple[str, .
     - What `problem.quantization.aux` names, each with its operand's rank and order of dimensions.
       A dimension of size 1 broadcasts. Scales and zero points are fp32. Sums are int32, over K.
     - With `groups`, `offs`. The batch is then (1, groups), and a tensor that all groups share is
-      expanded. `bias` is (groups or 1, N).
+      expanded. `bias` is (groups or 1, N). An int4 `b` has the groups one below the other.
+    - If it `gathers`, the `rows` of `a` that the product takes.
     """
     problem.check_sizes()
     candidate = overrides.pick(search.choose(gpu, problem), search.ranked(gpu, problem))
     config, tile, shape = candidate.kernel, candidate.kernel.tile, candidate.launch_shape
     kernel = compiler.load(config, gpu.target)
+    if config.indexed:
+        kernel = partial(_with_table, kernel, problem.batches + 1)
     guesses.order(gpu, problem)
-    names = tuple(_other_side(x) if config.swapped else x for x in config.aux if x not in SPLIT)
+    names = tuple(_other_side(x) if config.swapped else x for x in config.aux if x not in _OWN)
     first = (tuple(shape), 0) * (tile.arch == 90)
     if not (config.split or candidate.claims):
         return partial(kernel, *first), names
@@ -356,6 +365,10 @@ def prepare_kernel(gpu: Gpu, problem: GemmProblem) -> tuple[Kernel, tuple[str, .
         kernel(*head, a, b, out, (*(aux or ()), *split, workspace) if split else aux)
 
     return launch, names
+
+
+def _with_table(kernel: Any, size: int, *arguments: Any) -> None:
+    kernel(*arguments[:-1], (*arguments[-1], arguments[-2].new_empty(size, dtype=torch.int32)))
 
 
 def _other_side(name: str) -> str:

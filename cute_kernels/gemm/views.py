@@ -72,7 +72,8 @@ def to_views(
 ) -> tuple[list[Operand], list[Layout]]:
     """The operands with the fewest bytes repacked, and the kernel's view of each.
 
-    The kernel of a `flat` product, one that is gated or has an int4 weight, takes no batches.
+    The kernel of a `flat` product, one that is gated or has an int4 weight, has no batches
+    but its groups.
     """
     if views := _kernel_views(operands, flat, grouped):
         return operands, views
@@ -123,7 +124,8 @@ def _kernel_views(operands: list[Operand], flat: bool, grouped: bool) -> list[La
         or (not x.k_major and view.transposed.has_aligned_rows(x.itemsize))
         for x, view in zip(operands[:OUT], along_k, strict=True)
     )
-    shaped = rank == 2 and along_k[B].has_aligned_rows(operands[B].itemsize) if flat else rank <= 4
+    is_flat = (rank == 2 or grouped) and along_k[B].has_aligned_rows(operands[B].itemsize)
+    shaped = is_flat if flat else rank <= 4
     return views if aligned and shaped and all(x.usable_pointer for x in operands) else None
 
 

@@ -11,8 +11,10 @@ from cute_kernels.reference.attention import (
     merge_attention,
     scaled_dot_product_attention,
 )
+from cute_kernels.reference.experts import moe
 from cute_kernels.reference.gemm import linear, matmul
 from cute_kernels.reference.grouped import grouped_matmul
+from cute_kernels.reference.head import linear_cross_entropy
 from cute_kernels.reference.kvcache import flash_attention_kvcache
 from cute_kernels.reference.packing import pack, unpack
 from cute_kernels.reference.quantize import quantize
@@ -25,8 +27,10 @@ __all__ = [
     "flex_attention",
     "grouped_matmul",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "merge_attention",
+    "moe",
     "pack",
     "quantize",
     "scaled_dot_product_attention",

@@ -9,9 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cute_kernels.reference.attention import Causal, Rule, Sides, attend, of_sequence, seen_keys
+from cute_kernels.reference.attention import (
+    Causal,
+    Precision,
+    Rule,
+    Sides,
+    attend,
+    of_sequence,
+    seen_keys,
+)
 from cute_kernels.reference.pointwise import MaskMod, ScoreMod
 from cute_kernels.reference.quantize import BLOCK, LARGEST, dequantized, quantize
+from cute_kernels.reference.quantized_attention import cached_rounding, rounds_on_cache
 from cute_kernels.reference.rotary import rotate
 
 Rows = tuple[Tensor, Tensor]  # each token's page, and its slot there
@@ -49,6 +58,7 @@ def flash_attention_kvcache(
     return_lse: bool = False,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
+    precision: Precision | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Writes `k` and `v` after the cached tokens, then runs `flash_attention` on each sequence."""
     spans = _spans(q, cu_seqlens_q)
@@ -89,6 +99,8 @@ def flash_attention_kvcache(
     lse = q.new_full((*q.shape[:-3], heads, q.shape[-3]), -torch.inf, dtype=wide)
     whole = Rule(causal, scale, window, attn_mask=attn_mask, bias=bias, alibi_slopes=alibi_slopes)
     whole = replace(whole, softcap=softcap, sinks=sinks, score_mod=score_mod, mask_mod=mask_mod)
+    if rounds_on_cache(precision, k_cache, v_cache, indices):
+        whole = replace(whole, rounding=cached_rounding(k_cache, v_scale))
     for i, (span, end) in enumerate(zip(spans, ends, strict=True)):
         (rows, found), q_len = locate(i, 0), len(q[span])
         dims = q.shape[-1], v_cache.shape[3]

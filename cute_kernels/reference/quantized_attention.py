@@ -39,6 +39,22 @@ def scaled(
     return values, Rounding(precision, given)
 
 
+def rounds_on_cache(precision: Any, k_cache: Tensor, v_cache: Tensor, indices: Any) -> bool:
+    is_narrow = k_cache.dtype in _PRECISIONS and max(k_cache.shape[3], v_cache.shape[3]) <= 256
+    return precision is not None and is_narrow and indices is None
+
+
+def varies(scale: Tensor | None) -> bool:
+    """Whether a cache's scale differs among the tokens of a head."""
+    sizes = [] if scale is None else zip(scale.shape[:-2], scale.stride()[:-2], strict=True)
+    return any(size > 1 and stride != 0 for size, stride in sizes)
+
+
+def cached_rounding(k_cache: Tensor, v_scale: Tensor | None) -> Rounding:
+    keeps_values = k_cache.dtype == E4M3 and not varies(v_scale)
+    return Rounding(_PRECISIONS[k_cache.dtype], "k" + "v" * keeps_values)
+
+
 def rounded_products(q: Tensor, k: Tensor, valid: Tensor | None, rounding: Rounding) -> Tensor:
     """`q @ k.mT` for (batch, heads, seq, dim). The keys that are not `valid` are zeros."""
     if 0 in k.shape[2:]:

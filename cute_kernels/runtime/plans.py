@@ -273,6 +273,16 @@ def _mutate(launch: Launch, places: list[int], *arguments: Any) -> None:
     increment_version([arguments[i] for i in places])
 
 
+def planned_once(
+    key: Hashable, plan: Callable[[], Any], keeps: Callable[[Any], bool] = bool
+) -> Any:
+    """For a step inside an op."""
+    key = _override(), _dry_run(), key
+    if found := PLANS.get(key):
+        return found
+    return _remember(key, made) if keeps(made := plan()) else made
+
+
 def _remember(key: Hashable, plan: Callable[..., Any]) -> Callable[..., Any]:
     if _dry_run():  # its kernels do nothing
         return plan

@@ -41,6 +41,11 @@ def is_in_function_forward() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def is_graph_kept() -> bool:
+    """Whether the backward that is running has `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def is_zero_tensor(tensor: Tensor) -> bool:
     """Whether it is autograd's tensor of zeros that has no memory."""
     return tensor._is_zerotensor()

@@ -174,6 +174,33 @@ def test_any_layout_and_dim(device):
         assert relative_error(attend(q, k, v), exact) <= BOUNDS["int8"]
 
 
+@on("cpu", "native", "sm_80")
+def test_values_beyond_the_guessed_unit(device):
+    """The sample has none of the tokens from 1 to 8. They are the large ones, or the only ones."""
+    q, k, v = (normal(2, 300, 2, 128, device=device) for _ in "qkv")
+    for rest in 1 / 300, 0:
+        sizes = torch.full((300, 1, 1), rest, dtype=v.dtype, device=device)
+        sizes[1:9] = 1
+        exact, _ = unfused_attention(q.double(), k.double(), (v * sizes).double())
+        out = ck.flash_attention(q, k, v * sizes, precision="int8")
+        assert relative_error(out, exact) <= BOUNDS["int8"]
+
+
+@runs("precision, dim", *KERNELS[:4])
+def test_rounded_scores_of_any_size(device, precision, dim):
+    """Against the reference's rounding, which grows with the scores. Row maxes keep rising."""
+    q, k, v = (normal(1, n, 3, dim, device=device) for n in (500, 2100, 2100))
+    k = k * torch.linspace(2, 0.5, 2100, device=device)[:, None, None].to(k)
+    for size in 0.01, 0.3, 3, 30, 3000:
+        exact, lse = unfused_attention(size * q.double(), k.double(), v.double())
+        attend = {"precision": precision, "scale": size / dim**0.5, "return_lse": True}
+        found, rounded = (x.flash_attention(q, k, v, **attend) for x in (ck, ck.reference))
+        for own, wanted, usual in zip(found, (exact, lse), rounded, strict=True):
+            assert relative_error(own, wanted) <= max(1.5 * relative_error(usual, wanted), 1e-3), (
+                size
+            )
+
+
 @on("cpu", "native")
 def test_unequal_dims(device):
     for dim, v_dim in (192, 128), (64, 256):

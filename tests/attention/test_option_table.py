@@ -45,6 +45,7 @@ def test_each_function_takes_what_its_kernels_support():
         *ROTARY,
         *FUNCTIONS,
         "indices",
+        "precision",
         "attn_mask",
         "bias",
     }

@@ -107,7 +107,8 @@ def test_empty_and_unaligned_groups(device, form):
 
 @everywhere
 def test_more_groups_than_lanes(device):
-    check_grouped("rows", torch.randint(0, 7, (130,)).tolist(), device)
+    for groups in 100, 130, 1100:  # the last two have a table
+        check_grouped("rows", torch.randint(0, 7, (groups,)).tolist(), device)
 
 
 @everywhere

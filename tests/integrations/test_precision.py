@@ -93,9 +93,9 @@ def test_an_unknown_precision_is_refused(ask):
     [
         (32768, 32768, 128, False, None, True),
         (16384, 16384, 256, True, None, True),
-        (32768, 32768, 128, True, None, False),
-        (32768, 32768, 64, False, None, False),
-        (4608, 4608, 128, False, None, False),
+        (4608, 4608, 128, False, None, True),
+        (4608, 4608, 128, True, None, False),
+        (4608, 4608, 64, False, None, False),
         (32768, 77, 256, False, None, False),
         (16, 32768, 256, True, None, False),
         (32768, 32768, 256, True, (1024, None), False),
@@ -104,3 +104,8 @@ def test_an_unknown_precision_is_refused(ask):
 def test_what_is_worth_rounding(q_len, k_len, dim, causal, window, gains):
     q, k = (torch.empty(1, 24, n, dim, device="meta") for n in (q_len, k_len))
     assert worth.gains(q, k, k, [], worth.keys_seen(q_len, k_len, causal, window)) == gains
+
+
+def test_a_bias_needs_more_keys_to_gain():
+    x, bias = torch.empty(1, 8, 8192, 128, device="meta"), torch.empty(8192, 8192, device="meta")
+    assert [worth.gains(x, x, x, [y], 8192) for y in (bias, bias > 0)] == [False, True]

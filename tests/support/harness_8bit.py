@@ -52,13 +52,20 @@ def with_junk(problem):
 
 
 def check_rounded(problem, precision):
-    exact, exact_lse = exact_results(problem, problem.q, problem.k, problem.v)
-    out, lse = results(problem, *with_junk(problem), precision=precision)
+    exact = exact_results(problem, problem.q, problem.k, problem.v)
+    found = results(problem, *with_junk(problem), precision=precision)
+    assert found[0].dtype == problem.q.dtype, problem.label
+    check_bounds(found, exact, precision, problem.label)
+
+
+def check_bounds(found, expected, precision, label=""):
+    """Each is an output and its LSE."""
+    (out, lse), (exact, exact_lse) = found, expected
     blind = exact_lse == -torch.inf
-    assert out.dtype == problem.q.dtype, problem.label
-    assert (error := relative_error(out, exact)) <= BOUNDS[precision], (error, problem.label)
-    assert not out[blind.mT].any() and torch.equal(lse == -torch.inf, blind), problem.label
-    assert (lse - exact_lse)[~blind].abs().mean().nan_to_num() <= BOUNDS[precision], problem.label
+    assert (error := relative_error(out, exact)) <= BOUNDS[precision], (error, label)
+    assert not out[blind.mT].any() and torch.equal(lse == -torch.inf, blind), label
+    if not blind.all():
+        assert (lse - exact_lse)[~blind].abs().mean() <= BOUNDS[precision], label
 
 
 def encoded(like, dtype, scaling):

@@ -25,6 +25,7 @@ from tests.support.harness import (
     normal,
     place,
 )
+from tests.support.harness_8bit import check_bounds
 from tests.support.mock_kvcache import encode
 from tests.support.option_harness import formula, geometry, guarded_allocations, pattern
 
@@ -59,6 +60,7 @@ class Case:
     score_mod: object = None
     mask_mod: object = None
     tree: str = ""  # a mask for "each" sequence, or one that is "shared"
+    precision: str | None = None
 
     lengths: tuple[int, ...] = (130, 0, 1, 333, 77, 64)
     capacity: int | None = None  # by default, some more than is used
@@ -197,7 +199,7 @@ class Case:
             options["bias"] = torch.randn([sizes[dim] for dim in self.bias]).to(self.dtype)
         if self.mask:
             options["attn_mask"] = pattern("blocks", [sizes[dim] for dim in self.mask])
-        options |= {name: x for name in FUNCTIONS if (x := getattr(self, name))}
+        options |= {name: x for name in (*FUNCTIONS, "precision") if (x := getattr(self, name))}
         if self.sinks:
             options["sinks"] = (3 + 2 * torch.randn(self.heads)).to(self.dtype).float()
         return options
@@ -426,6 +428,8 @@ def check_results(out, lse, call):
         if k.shape[1] and len(q[span]):
             exact[span], own_lse, baseline[span] = _unfused(call, i, span, k, v)
             exact_lse[span] = own_lse.T
+    if "precision" in call:
+        return check_bounds((out, lse), (exact, exact_lse.mT), call["precision"])
     capping = 2**-11 * (call.get("softcap") or 0)  # the hardware's tanh is good to 11 bits
     torch.testing.assert_close(lse, exact_lse.mT.float(), rtol=1e-5, atol=1e-4 + capping)
     assert out.dtype == q.dtype

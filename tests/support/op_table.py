@@ -92,6 +92,18 @@ def grouped_matmul(a, b, offs, bias):
     return ck.grouped_matmul(a, b.mT, offs, bias=bias)
 
 
+@row(leaf(B, S, 64), leaf(3, 48, 64), leaf(3, 24, 64), ends(B, S, 2), leaf(B, S, 2), leaf(3, 64))
+def moe(x, w_gate_up, w_down, ids, weights, bias):
+    return ck.moe(x, w_gate_up, w_down.mT, ids % 4, weights, bias_down=bias)
+
+
+@row(leaf(B, S, 64), leaf(24, 64), leaf(24), ends(B, S))
+def linear_cross_entropy(x, weight, bias, target):
+    options = {"bias": bias, "ignore_index": 3, "softcap": 30, "z_loss": 0.01}
+    mean = ck.linear_cross_entropy(x, weight, target % 24, **options)
+    return mean, ck.linear_cross_entropy(x, weight, target % 24, reduction="none")
+
+
 @row(fixed(S, 256), fixed(24, 256, dtype=INT8), scales(1, 24))
 def scaled_matmul(x, weight, scale_b):
     values, scale, zero = ck.quantize(x, INT8, block=(1, None), symmetric=False)

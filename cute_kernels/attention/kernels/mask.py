@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from operator import and_, or_
-from typing import Protocol
+from typing import Any, Protocol
 
 import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
@@ -34,6 +34,7 @@ from cute_kernels.device.lowering import Function
 from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile
 
 # Bit `c % 32` of the word at `(r, c // 32)` stands for a thread's `r`-th row and `c`-th column.
+LOWEST_SUM = -(2**22)  # among sums of int8 products, it stands for -inf
 Bits = dict[tuple[int, int], Int32]
 
 
@@ -57,7 +58,11 @@ def hide(scores: Accumulator, visible: Bits, hidden: float) -> None:
     def bit(word: Int32, index: int) -> Flag:
         return word < 0 if index == 31 else (word & (1 << index)) != 0
 
-    scores.update(lambda s, r, c: select(bit(visible[r, c // 32], c % 32), s, Float32(hidden)))
+    def hiding(score: Any, r: int, c: int) -> Any:
+        value = Float32(hidden) if type(score) is Float32 else Int32(max(hidden, LOWEST_SUM))
+        return select(bit(visible[r, c // 32], c % 32), score, value)
+
+    scores.update(hiding)
 
 
 @dataclass(frozen=True)

@@ -70,12 +70,13 @@ OP_OPTIONS = (
     Option("seed", "int64", ("one",), named=False),
     Option("dropout_p", takes="probability"),
     Option("softcap", takes="positive"),
-    # Only a call on a cache takes these five, and `kvcache_checks` checks them.
+    # Only a call on a cache takes these six, and `kvcache_checks` checks them.
     Option("tree_mask", "uint8", ("batch", "q_len", "columns")),
     Option("rotary_cos", "any", ("positions", "pairs")),
     Option("rotary_sin", "any", ("positions", "pairs"), named=False),
     Option("rotary_interleaved"),
     Option("indices", "int32", ("batch", "q_len", "keys")),
+    Option("precision", spelled="str"),  # it picks a kernel, and none takes it
     # An op takes a function's program. A kernel takes what it captured, from the next rows.
     Option("score_mod", takes="function", spelled="str"),
     Option("mask_mod", takes="function", spelled="str", block_sparse=True),

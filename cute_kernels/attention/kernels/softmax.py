@@ -8,7 +8,6 @@ output.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add, or_
@@ -17,7 +16,7 @@ from cutlass import Boolean, Float32, Int32, cute
 
 from cute_kernels.device import ptx
 from cute_kernels.device.integers import select
-from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile
+from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile, over_quad
 
 SLACK = 8.0  # in powers of two: a weight reaches 256 at most, well within fp16
 # One FMA computes `score * scale - row_max * scale`, but the second product is rounded. Beyond this
@@ -102,9 +101,9 @@ class Softmax:
         """Those of a softmax that went on elsewhere. The output then needs `correct`."""
         for r in self.rows:
             drop = self.row_max[r] - finite(row_maxes[r])
-            self.correction[r] = ptx.exp2(drop * self._exponent(r))
+            self.correction[r] = ptx.exp2(drop * self.exponent(r))
             self.row_max[r] = row_maxes[r]
-            self.offset[r] = finite(row_maxes[r]) * self._exponent(r)
+            self.offset[r] = finite(row_maxes[r]) * self.exponent(r)
 
     def correct(self, out: Accumulator) -> None:
         ptx.keep_branch()
@@ -115,7 +114,7 @@ class Softmax:
 
     def finish(self) -> tuple[list[Float32], list[Float32]]:
         """Each row's normalising factor and log-sum-exp: 0 and -inf for a row that saw nothing."""
-        factors, lse, units = [], [], [self._exponent(r) * math.log(2) for r in self.rows]
+        factors, lse, units = [], [], [self.exponent(r) * math.log(2) for r in self.rows]
         for r, row_sum in enumerate(self.row_sums()):
             factors.append(select(row_sum == 0.0, Float32(0.0), cute.arch.rcp_approx(row_sum)))
             lse.append(ptx.fma(self.row_max[r], units[r], ptx.log2(row_sum) * math.log(2)))
@@ -133,7 +132,7 @@ class Softmax:
             passed.append(top > (self.row_max[r] + self._slack(r)).bitcast(Int32))
         return reduce(or_, passed) | self._any_is_large([self.row_max[r] for r in self.rows])
 
-    def _exponent(self, r: int) -> Float32:
+    def exponent(self, r: int) -> Float32:
         return self.scale.exponent
 
     def _slack(self, r: int) -> Float32:
@@ -156,14 +155,14 @@ class Softmax:
             top = over_quad(cute.arch.fmax, maxima[r])
             row_maxes.append(select(top - self.row_max[r] > self._slack(r), top, self.row_max[r]))
             drop = self.row_max[r] - finite(row_maxes[r])
-            self.correction[r] = ptx.exp2(drop * self._exponent(r))
+            self.correction[r] = ptx.exp2(drop * self.exponent(r))
             self.row_sum[r] *= self.correction[r]
         self._set_row_maxes(scores, row_maxes)
 
     def _set_row_maxes(self, scores: Accumulator, row_maxes: list[Float32]) -> None:
         for r in self.rows:
             self.row_max[r] = row_maxes[r]
-            self.offset[r] = finite(row_maxes[r]) * self._exponent(r)
+            self.offset[r] = finite(row_maxes[r]) * self.exponent(r)
         self._subtract_if_large(scores, [finite(row_max) for row_max in row_maxes])
 
     @cute.jit
@@ -179,7 +178,7 @@ class Softmax:
             self.offset[r] = select(large[r], zero, self.offset[r])
 
     def _exponentiate(self, scores: Accumulator, first: bool) -> None:
-        terms_of = [(self._exponent(r), self._addend(r)) for r in self.rows]
+        terms_of = [(self.exponent(r), self._addend(r)) for r in self.rows]
         scores.update(lambda score, r, c: ptx.exp2(ptx.fma(score, *terms_of[r])))
         scores.pin()
         for r in self.rows:
@@ -211,12 +210,6 @@ def _maxima(scores: Accumulator) -> list[Float32]:
     rows = [scores.row(r) for r in scores.warp_tile.thread_rows]
     fmax = cute.arch.fmax
     return [fmax(reduce(fmax, row[0::2]), reduce(fmax, row[1::2])) for row in rows]
-
-
-def over_quad(combine: Callable[[Float32, Float32], Float32], value: Float32) -> Float32:
-    for distance in (1, 2):
-        value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
-    return value
 
 
 def finite(row_max: Float32) -> Float32:

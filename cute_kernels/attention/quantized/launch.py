@@ -54,7 +54,15 @@ def prepare_kernels(
     dims = tiles.padded_dim(q.shape[3]), tiles.padded_dim(v.shape[3])
     scaled = "".join([name for name, x in zip("qkv", scales, strict=True) if x is not None])
     kinds = scaled, per_token(scales)
-    config = tiles.fitted(gpu, dtype_name(dtype), dims, features, precision, "k" in kinds[1])
+    config = tiles.fitted(
+        gpu,
+        dtype_name(dtype),
+        dims,
+        features,
+        precision,
+        "k" in kinds[1],
+        1 in (q.itemsize, k.itemsize),
+    )
     tile, dtypes = config.tile, tuple(dtype_name(x.dtype) for x in inputs)
     encoding = EncodeKernel(
         dtypes,
@@ -65,6 +73,7 @@ def prepare_kernels(
         gpu.arch,
         gpu.fp8_cores,
         features.only(*_ENCODED_WITH),
+        config.in_steps,
     )
     encode, kernel = _prepare_encode(gpu, encoding), compiler.load(config, gpu.target)
     pick = lists.prepare(gpu, shape, options, features, (tile.queries, tile.keys), forward=True)
@@ -75,7 +84,7 @@ def prepare_kernels(
     def launch(
         inputs: Any, scales: Any, out: Tensor, lse: Tensor, scale: float, options: Any
     ) -> None:
-        encoded, (q, k, _) = encode(inputs, scales, options), inputs
+        encoded, (q, k, _) = encode(inputs, scales, scale, options), inputs
         counter = lse.new_empty(2) if claims else None
         numbers = scale, 0 if counter is None else counter.data_ptr(), *planned
         options = with_aligned_bias(options) if aligns_bias else options
@@ -89,7 +98,7 @@ def _prepare_encode(gpu: Gpu, config: EncodeKernel) -> Callable[..., tuple[Any, 
     kernel, pick = compiler.load(config, gpu.target), config.features.picker
     keys, facts = config.keys, (FACTS, config.width)
 
-    def encode(inputs: Any, scales: Any, options: Any) -> tuple[Any, ...]:
+    def encode(inputs: Any, scales: Any, scale: float, options: Any) -> tuple[Any, ...]:
         q, k, _ = inputs
         (batch, q_len, heads, _), (_, k_len, kv_heads, _) = q.shape, k.shape
         sequences, slots = batch, ceil_div(k_len, keys)
@@ -106,7 +115,7 @@ def _prepare_encode(gpu: Gpu, config: EncodeKernel) -> Callable[..., tuple[Any, 
         )
         floats = rows.new_empty((*blocks, *facts)), rows.new_empty((sequences, kv_heads, 1, *facts))
         given = tuple(inputs), tuple(scales) if config.scaled else None
-        kernel(*given, encoded, *floats, options and pick(options))
+        kernel(*given, encoded, *floats, scale, options and pick(options))
         return encoded
 
     return encode

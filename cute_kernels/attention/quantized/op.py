@@ -24,6 +24,7 @@ from cute_kernels.attention.options import (
     likeness_of,
 )
 from cute_kernels.attention.quantized import launch
+from cute_kernels.attention.quantized.worth import check_cores
 from cute_kernels.attention.repack import for_kernels, roughly, staged, widened
 from cute_kernels.gemm.blocks.sizes import round_up
 from cute_kernels.reference.quantized_attention import out_dtype_of, precision_of, scaled
@@ -98,8 +99,7 @@ def _constant(q: Tensor, k: Tensor, *rest: Any) -> tuple[float, float] | None:
 def _prepare(gpu: Gpu, out: Tensor, lse: Any, *arguments: Any) -> Launch:
     inputs, (precision, dtype) = arguments[:3], arguments[6:_FIELDS]
     options = Options(*arguments[_FIELDS:])
-    if precision == "fp8" and not gpu.fp8_cores:
-        raise ValueError('precision is "fp8", which takes an sm_89 or newer GPU; use "int8" here')
+    check_cores(gpu, precision)
     kernels = launch.prepare_kernels(gpu, inputs, arguments[3:6], precision, dtype, options)
     convert, no_lse = for_kernels(options), inputs[0].new_empty((0, 0, 0), dtype=torch.float32)
     dims = [round_up(max(x.shape[3], 1), 16 // x.itemsize) for x in inputs]
@@ -125,7 +125,7 @@ def _reference(*arguments: Any) -> tuple[Tensor, Tensor]:
 op = define_op(
     "flash_attention_8bit",
     "(Tensor q, Tensor k, Tensor v, Tensor? q_scale, Tensor? k_scale, Tensor? v_scale, "
-    f"str precision, ScalarType out_dtype, {SCHEMA}) -> (Tensor, Tensor)",
+    f"str codes, ScalarType out_dtype, {SCHEMA}) -> (Tensor, Tensor)",
     function="attention in 8 bits",
     key=_key,
     likeness=_likeness,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from cutlass import Constexpr, Float32, Int32, cute
+from cutlass import Constexpr, Float16, Float32, Int32, cute
 
 from cute_kernels.device import ptx
 from cute_kernels.device.integers import Index
@@ -126,6 +126,31 @@ class Accumulator:
 
 
 @dataclass(frozen=True)
+class HalfAccumulator(Accumulator):
+    """Of fp16. For an even `c`, `acc[r, c]` is the word that holds that column and the next."""
+
+    @staticmethod
+    def empty(warp_tile: WarpTile, kind: Any = Int32) -> "HalfAccumulator":
+        return HalfAccumulator(**vars(Accumulator.empty(warp_tile, kind)))
+
+    @staticmethod
+    def positions(strip: int, col: int, cols: int) -> list[tuple[int, int]]:
+        return Accumulator.positions(strip, col, cols)[::2]
+
+    def words(self, r: int) -> list[Int32]:
+        return [self[r, c] for c in self.warp_tile.thread_cols[::2]]
+
+    def set_words(self, r: int, words: list[Int32]) -> None:
+        for i, word in enumerate(words):
+            self[r, 2 * i] = word
+
+    def update(self, function: Callable[[Float32, int, int], Float32]) -> None:
+        for r, c in product(self.warp_tile.thread_rows, self.warp_tile.thread_cols[::2]):
+            pair = [function(x, r, c + i) for i, x in enumerate(ptx.unpack(Float16, self[r, c]))]
+            self[r, c] = ptx.pack(Float16, *pair)
+
+
+@dataclass(frozen=True)
 class Fragment:
     """A warp tile of 16-bit elements: the left operand of a product, held in registers."""
 
@@ -179,6 +204,12 @@ class Fragment:
             for i, word in enumerate(words):
                 step = (row + i % 2 * 8, col + i // 2 * 8)
                 ptx.store(part.address_of(lane >> 2, (lane & 3) * 2, step), [word])
+
+
+def over_quad(combine: Callable[[Float32, Float32], Float32], value: Float32) -> Float32:
+    for distance in (1, 2):
+        value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
+    return value
 
 
 def load_square(tile: SmemTile, row: int, col: int, right: bool = False) -> list[Int32]:

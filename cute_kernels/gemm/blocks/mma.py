@@ -16,7 +16,13 @@ from cutlass.cute.nvgpu import warpgroup
 from cute_kernels.device import narrow, ptx
 from cute_kernels.device.integers import Flag, Index, quotient, remainder
 from cute_kernels.device.smem import SmemTile
-from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment, WarpTile, load_square
+from cute_kernels.gemm.blocks.fragments import (
+    Accumulator,
+    Fragment,
+    HalfAccumulator,
+    WarpTile,
+    load_square,
+)
 
 
 @dataclass(frozen=True)
@@ -129,14 +135,27 @@ class Wgmma(Mma):
                 inputs += a.square(strip, k)
             keep = "1" if k else "add"
             # Only floats can be negated, and only 16-bit ones transposed.
-            flags = ", 1, 1" * (self.sums is Float32) + f", {transposes}" * (self.dtype.width == 16)
+            flags = ", 1, 1" * (self.sums is not Int32) + f", {transposes}" * (
+                self.dtype.width == 16
+            )
             text += f"{opcode} {ptx.operands(0, count)}, {left}, b, {keep}{flags};\n"
         if add is False:
-            values = ptx.asm(text + "}", inputs, [self.sums] * count)
+            values = ptx.asm(text + "}", inputs, [acc.values.kind] * count)
         else:
             values = ptx.asm(text + "}", inputs, updates=[acc[at] for at in positions])
         for at, value in zip(positions, values, strict=True):
             acc[at] = value
+
+
+class HalfWgmma(Wgmma):
+    """With sums in fp16, which take half the registers."""
+
+    @property
+    def sums(self) -> Any:
+        return Float16
+
+    def accumulator(self, of_floats: bool = False) -> Accumulator:
+        return HalfAccumulator.empty(self.warp_tile)
 
 
 def _descriptor_start(tile: SmemTile) -> Int32:

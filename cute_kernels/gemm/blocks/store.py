@@ -32,6 +32,7 @@ class TmaStore:
     edge: "DirectStore"  # TMA clips rows at multiples of 16 bytes only
     right: Index | None = None
     policy: Int64 | None = None  # from `tma.l2_policy`
+    adds: Constexpr[bool] = False  # only for whole vectors, in all rows and columns
 
     @staticmethod
     def of(edge: "DirectStore", slots: int, span: int = 128) -> "TmaStore":
@@ -89,7 +90,7 @@ class TmaStore:
         cute.arch.fence_view_async_shared()
         cute.arch.sync_warp()
         with cute.arch.elect_one():
-            tma.store(self.map.address, corner, buffer.address, when, self.policy)
+            tma.store(self.map.address, corner, buffer.address, when, self.policy, self.adds)
         cute.arch.cp_async_bulk_commit_group()
 
     @cute.jit

@@ -27,6 +27,7 @@ PART_BYTES_IN, PART_BYTES_HANDED_OVER = 65, 17
 
 # In clocks.
 STORE = {"aligned": 0.067, "rows": 0.12, "columns": 0.118, "strided": 0.25}  # for each element
+EXPONENTIAL = 0.1  # likewise
 SHORTEST_STEP, LOAD_LATENCY, SPLIT_LATENCY = 176, 886, 2430
 EARLY_START = 2400  # what a CTA saves that is resident when the kernel before ends
 LATE_STORE = 0.45  # of a store's clocks
@@ -71,6 +72,8 @@ def way_of(number: int, kernel: GemmKernel, width: int, down: int, across: int) 
         slowdown = 1.04  # an early start puts two CTAs on some SMs and none on others
     elif kernel.method == "promoted" and tile.warps == 8:
         slowdown = 1.08  # it takes three warpgroups for one to multiply at all times
+    elif kernel.groups and tile.ping_pong and tile.n == 128:
+        slowdown = 1.1  # finding a tile's group takes longer than so short a tile can hide
     hides_stores = tile.ping_pong if tile.arch == 90 else tile.warps == 4
     sizes = tile.m, width, tile.k, tile.n, tile.stages, tile.warps, tile.store_slots
     store_wait = LATE_STORE if kernel.stores_late and width == tile.n else 1.0
@@ -85,7 +88,8 @@ def extents(problem: GemmProblem) -> tuple[int, int, int]:
     """Of one product; with groups, of the mean group."""
     m = ceil_div(problem.m, problem.batches) if problem.groups == "rows" else problem.m
     k = ceil_div(problem.k, problem.batches) if problem.groups == "depth" else problem.k
-    return m, problem.n * (1 + problem.epilogue.gated), k
+    n = ceil_div(problem.n, problem.batches) if problem.groups == "cols" else problem.n
+    return m, n * (1 + problem.epilogue.gated), k
 
 
 def arrives_ahead(problem: GemmProblem) -> bool:
@@ -104,7 +108,8 @@ def grid(problem: GemmProblem, ways: Ways) -> tuple[Any, Any]:
     """The clusters' tiles that cover one matrix."""
     (m, n, _), height = extents(problem), ways.m * ways.down
     rows = maximum(m / height + 0.5, 1) if problem.groups == "rows" else ceil_div(m, height)
-    return rows, ceil_div(n, ways.n * ways.across)
+    width = ways.n * ways.across
+    return rows, maximum(n / width + 0.5, 1) if problem.groups == "cols" else ceil_div(n, width)
 
 
 def places(gpu: Gpu, ways: Ways) -> Any:
@@ -154,6 +159,9 @@ def lead(gpu: Gpu, problem: GemmProblem, way: Ways) -> int:
 
 def _store(gpu: Gpu, problem: GemmProblem, ways: Ways) -> Any:
     (m, n, _), layout = extents(problem), problem.out_layout
+    if logits := problem.epilogue.logits:
+        stores = STORE["aligned"] * (logits.stores != "nothing")
+        return ways.m * ways.n * (stores + EXPONENTIAL * (1 + 2 * logits.capped))
     if gpu.arch == 80:
         return ways.m * ways.n * (0.08 if layout == "aligned" else STORE["strided"])
     splits_sectors = (m if layout == "columns" else n) % 16 > 0

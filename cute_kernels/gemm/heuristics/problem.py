@@ -6,6 +6,8 @@ from typing import NamedTuple
 from cute_kernels.gemm.kernels.config import NO_EPILOGUE, UNQUANTIZED, Epilogue, Quantization
 from cute_kernels.runtime.layout import MAX_SIZE
 
+_TURNED = {"rows": "cols", "cols": "rows"}
+
 
 class GemmProblem(NamedTuple):
     """All that the choice of a kernel depends on. `launch.prepare` describes the tensors."""
@@ -23,7 +25,8 @@ class GemmProblem(NamedTuple):
     out_aligned: bool  # its address and other strides are multiples of 16 bytes
     epilogue: Epilogue = NO_EPILOGUE
     quantization: Quantization = UNQUANTIZED
-    groups: str = ""  # what offsets cut up among the `batches`: "rows" or "depth"
+    groups: str = ""  # what offsets cut up among the `batches`: "rows", "cols" or "depth"
+    gathers: bool = False  # SM90, with groups of rows: an index says which of a's each one is
 
     def check_sizes(self) -> None:
         if max(self.m, self.n * (1 + self.epilogue.gated), self.k, self.batches) > MAX_SIZE:
@@ -52,9 +55,15 @@ class GemmProblem(NamedTuple):
             dtypes=self.dtypes[::-1],
             a_k_major=self.b_k_major,
             b_k_major=self.a_k_major,
-            out_order={"rows": "cols", "cols": "rows", "none": "none"}[self.out_order],
+            out_order=_TURNED.get(self.out_order, self.out_order),
+            groups=_TURNED.get(self.groups, self.groups),
             quantization=self.quantization.transposed,
         )
+
+    @property
+    def cuts_output(self) -> bool:
+        """Whether only the device knows how many tiles there are."""
+        return self.groups in _TURNED
 
     @property
     def out_layout(self) -> str:

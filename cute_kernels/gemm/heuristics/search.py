@@ -18,6 +18,7 @@ from cute_kernels.gemm.heuristics.problem import GemmProblem
 from cute_kernels.gemm.kernels.config import (
     BAND,
     BITS,
+    MANY_GROUPS,
     SHALLOW,
     WIDTH_STEP,
     GemmKernel,
@@ -92,7 +93,7 @@ def _orientations(problem: GemmProblem) -> tuple[bool, ...]:
     """Computing the transpose puts the rows on the side that instructions cut finely."""
     if BITS[problem.dtypes[0]] != BITS[problem.dtypes[1]]:
         return (True,)  # only the left operand can come from registers
-    return (False,) if problem.epilogue.gated or problem.groups else (False, True)
+    return (False,) if problem.epilogue.is_upright or problem.groups else (False, True)
 
 
 def _family(gpu: Gpu, problem: GemmProblem, swapped: bool) -> GemmKernel:
@@ -109,6 +110,8 @@ def _family(gpu: Gpu, problem: GemmProblem, swapped: bool) -> GemmKernel:
         quantization=problem.quantization,
         groups=problem.groups,
         fp8_cores=gpu.fp8_cores,
+        gathers=problem.gathers,
+        indexed=problem.cuts_output and problem.batches > MANY_GROUPS,
     )
 
 
@@ -120,7 +123,7 @@ def _unsplit_ways(gpu: Gpu, family: GemmKernel) -> tuple[list[GemmKernel], Ways]
         for i, kernel in enumerate(kernels)
         for width in kernel.widths
         for down, across in CLUSTERS[gpu.arch]
-        if across == 1 or family.dtypes[0] != "int4"  # packed weights are not shared
+        if across == 1 or not (family.dtypes[0] == "int4" or family.gathers)  # neither is shared
     ]
     return kernels, Ways(*map(np.array, zip(*rows, strict=True)))
 
@@ -156,7 +159,7 @@ def _candidate(gpu: Gpu, problem: GemmProblem, kernel: GemmKernel, way: Ways) ->
     a_ahead, b_ahead = (max(int(steps // readers), 1) for readers in (cols, rows))
     log_rounds = _log_rounds(problem, way)
     has_more = way.whole + way.tails * way.parts > clusters << log_rounds
-    claims = gpu.arch == 90 and (has_more or problem.groups == "rows")
+    claims = gpu.arch == 90 and (has_more or problem.cuts_output)
     claims = claims and (kernel.claims or not way.tails)  # small tiles are split only when few
     kernel = replace(kernel, split=bool(way.tails), claims=kernel.claims or claims)
     wide, trim = _tapered(problem, way, clusters) if kernel.tapers else (0, 0)

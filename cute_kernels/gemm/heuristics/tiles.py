@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from cute_kernels.gemm.kernels.config import BITS, GemmKernel, GemmTile
+from cute_kernels.gemm.kernels.head.config import SLOT
 from cute_kernels.runtime.gpu import Gpu
 
 LARGE = 128 * 192  # tiles, which serve no tiny product, and so need no variant without `claims`
@@ -67,8 +68,22 @@ def kernels(gpu: Gpu, family: GemmKernel) -> Iterator[GemmKernel]:
 def _suits(family: GemmKernel, tile: GemmTile) -> bool:
     if family.epilogue.gated and tile.n % 64:
         return False
+    if family.epilogue.logits and (tile.n // tile.grid[1] % SLOT or _is_slow_at_logits(tile)):
+        return False
+    if family.epilogue.adds and (
+        tile.n % 64 or not tile.store_slots or family.out_layout != "aligned"
+    ):
+        return False
     if tile.warps == 16 and family.dtypes[0] != "int4":
         return False  # bytes take more registers to decode
     if tile.warps == 12 and replace(family, tile=tile).staged:
         return False  # and so do the addresses of scales
+    if tile.ping_pong and (family.gathers or (family.groups and family.epilogue.gated)):
+        return False  # a narrower tile gathers the rows more often, and the gate's stores spill
     return not tile.ping_pong or (family.method == "direct" and family.groups != "depth")
+
+
+def _is_slow_at_logits(tile: GemmTile) -> bool:
+    """Of Hopper's large tiles, one is fastest at every depth: it hides the exponentials."""
+    is_large = tile.ping_pong or tile.m * tile.n >= LARGE
+    return tile.arch == 90 and is_large and not (tile.ping_pong and tile.n == 192)

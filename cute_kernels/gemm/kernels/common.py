@@ -12,9 +12,11 @@ from cute_kernels.device.lowering import fake_captures
 from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile
 from cute_kernels.gemm.blocks.store import DirectStore
 from cute_kernels.gemm.kernels.config import SPLIT, GemmKernel, Granularity, LaunchShape
-from cute_kernels.gemm.kernels.epilogue import Vector, steps_of
+from cute_kernels.gemm.kernels.epilogue import Gate, Vector, halves_of, steps_of
+from cute_kernels.gemm.kernels.groups import DepthGroups, GroupPart, GroupTable, RowGroups
+from cute_kernels.gemm.kernels.head.step import fake_logits
 from cute_kernels.gemm.kernels.scales import ScaleTensor
-from cute_kernels.gemm.kernels.scheduler import DepthGroups, GroupPart, RowGroups, TileScheduler
+from cute_kernels.gemm.kernels.scheduler import TileScheduler
 from cute_kernels.gemm.kernels.split_k import Part, SplitK
 
 LINES = Granularity("each", "one")
@@ -26,11 +28,13 @@ def fake_arguments(config: GemmKernel) -> tuple[Any, ...]:
         "c": lambda: gmem.fake_tensor(epilogue.c, rank, align=2),
         "bias": lambda: gmem.fake_tensor(epilogue.bias, 2 if config.groups else 1, align=2),
         "workspace": lambda: gmem.fake_tensor("uint8", 1),
-        "offs": lambda: gmem.fake_tensor("int32", 1, align=4),
+        **dict.fromkeys(("offs", "table", "rows"), lambda: gmem.fake_tensor("int32", 1, align=4)),
+        **dict.fromkeys(("gate", "up"), lambda: gmem.fake_tensor(config.out_dtype, 2)),
         "sums": lambda: gmem.fake_tensor("int32", rank, align=4),
         **dict.fromkeys(("scale", "zero"), lambda: gmem.fake_tensor("float32", rank, align=4)),
         **dict.fromkeys(("alpha", "beta"), lambda: Float32(0.0)),
         **dict.fromkeys(("whole", "parts", "lead", "height"), lambda: Int32(0)),
+        "logits": fake_logits,
         "captures": lambda: fake_captures(epilogue.function),
     }
     aux = tuple(fakes[name.partition("_")[0]]() for name in config.aux)
@@ -79,9 +83,10 @@ class Params:
     split: SplitK | None
     groups: RowGroups | DepthGroups | None
     scale_tensors: tuple[ScaleTensor, ...]  # those of `config.staged`
-    vectors: tuple[Vector, ...]  # those that the epilogue reads
+    vectors: tuple[Any, ...]  # what the epilogue reads, and can `prefetch`
     epilogue: tuple[Any, ...]
     out: DirectStore
+    kept: tuple[Any, ...]  # the stores of a gate's inputs
     config: Constexpr[GemmKernel]
 
     @staticmethod
@@ -100,17 +105,18 @@ class Params:
         split, groups = None, cast(Any, None)
         if config.split:
             split = SplitK.of(scheduler.count, steps, *(given[name] for name in SPLIT))
-        elif config.groups == "rows":
-            groups = RowGroups(
-                given["offs"], result.shape[0], scheduler.tile_cols, *scheduler.tile, steps
-            )
-        elif config.groups:
+        elif config.groups == "depth":
             groups = DepthGroups(given["offs"], scheduler, depth, tile.k)
+        elif config.groups:
+            has_rest, side = not config.epilogue.leaves_rest, int(config.groups == "cols")
+            offsets = given["offs"], given["offs"].shape[0] + has_rest, given.get("table")
+            groups = RowGroups.of(offsets, scheduler, result.shape[side], steps, side)
         vectors = {
             name: Vector(value, config.swapped if name == "bias" else name.endswith("_a"))
             for name, value in given.items()
             if isinstance(value, ScaleTensor) and name not in config.staged
         }
+        epilogue = steps_of(config, given, vectors, result.shape[1], depth)
         return Params(
             scheduler,
             depth,
@@ -119,9 +125,12 @@ class Params:
             split,
             groups,
             tuple(given[name] for name in config.staged),
-            tuple(vectors.values()),
-            steps_of(config, given, vectors, result.shape[1], depth),
+            (*vectors.values(), *[step for step in epilogue if hasattr(step, "prefetch")]),
+            epilogue,
             DirectStore(result, aligned=config.out_layout == "aligned"),
+            tuple(
+                DirectStore(as_matrices(given[x], True), True) for x in ("gate", "up") if x in given
+            ),
             config,
         )
 
@@ -138,6 +147,11 @@ class Params:
     @property
     def leftover(self) -> Index:
         return self.groups.leftover if isinstance(self.groups, RowGroups) else 0
+
+    def launch_ahead(self, stream: Any) -> None:
+        """What must run before the kernel."""
+        if self.config.indexed:
+            GroupTable().launch(cast(RowGroups, self.groups), stream)
 
     def part(self, index: Index) -> Part:
         if parts := self.split or self.groups:
@@ -193,10 +207,18 @@ class Params:
 
     def _write(self, acc: Accumulator, part: Part, origin: Any, store: Any, buffers: Any) -> None:
         for step in self.epilogue:
+            if isinstance(step, Gate) and self.kept:
+                _clear_if(part.steps == 0, acc)
+                for kept, half in zip(self.kept, halves_of(acc), strict=True):
+                    kept.until(cast(GroupPart, part).end).write(half, origin[:2], buffers)
             acc = step.apply(acc, origin)
+        if acc is None:
+            return
         if isinstance(part, GroupPart) and self.config.groups == "rows":
             _clear_if(part.steps == 0, acc)
             store = store.until(part.end)
+        if isinstance(part, GroupPart) and self.config.groups == "cols":
+            store = store.left_of(part.end)
         if len(self.config.widths) > 1:
             store = store.left_of(origin[1] + self.width_of(part.tile))
         store.write(acc, origin, buffers)

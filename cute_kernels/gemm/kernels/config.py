@@ -17,6 +17,7 @@ from cute_kernels.gemm.blocks.sizes import (
     STORE_SLOT_BYTES,
     round_up,
 )
+from cute_kernels.gemm.kernels.head.config import Logits
 
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 BITS = {"float16": 16, "bfloat16": 16, "int8": 8, "int4": 4} | dict.fromkeys(FP8, 8)
@@ -26,6 +27,7 @@ FACTORS = ("scale_a", "scale_b", "zero_a", "zero_b")  # the scale tensors
 GATES = {"swiglu": "silu", "geglu": "gelu"}
 SPLIT = ("whole", "parts", "lead", "workspace")  # the aux of a kernel that splits K
 COUNTER_BYTES = 128  # ahead of each warp's partial sums
+MANY_GROUPS = 128  # through more, each tile's search would cost more than a table's launch
 BAND = 8  # rows of tiles that are computed together, or twice as many flat ones
 SHALLOW = 256  # up to this K, writing the output is the work, and that goes best row by row
 WIDTH_STEP, WIDTH_RANGE = 16, 64  # of the widths that one Hopper kernel serves
@@ -115,6 +117,10 @@ class Epilogue:
     bias: str = ""
     activation: str = ""
     function: str = ""  # the program of a user's, which comes last
+    logits: Logits | None = None  # an output layer's last step
+    adds: bool = False  # SM90: the store adds to the output, whose rows are whole vectors
+    keeps: bool = False  # a gate's inputs are written too, to two matrices laid out like the output
+    leaves_rest: bool = False  # the rows after the last group get no zeros
 
     @property
     def gated(self) -> bool:
@@ -122,8 +128,14 @@ class Epilogue:
         return self.activation in GATES
 
     @property
+    def is_upright(self) -> bool:
+        """Whether it rules out swapped operands, and tiles of other widths."""
+        return self.gated or self.adds or self.logits is not None
+
+    @property
     def name(self) -> str:
-        terms = [name for name in ("alpha", "c", "bias") if getattr(self, name)]
+        terms = [name for name in ("alpha", "c", "bias", "adds", "keeps") if getattr(self, name)]
+        terms += [self.logits.name] if self.logits else []
         return "".join(
             f"_{name}" for name in (*terms, self.activation, self.function and "function") if name
         )
@@ -191,6 +203,8 @@ class GemmKernel:
     quantization: Quantization = UNQUANTIZED
     groups: str = ""
     fp8_cores: bool = True
+    gathers: bool = False
+    indexed: bool = False  # its groups of rows are so many that a table says where their tiles end
     claims: bool = False  # it has a `WorkQueue`, whose code alone slows a tiny product by a tenth
 
     @property
@@ -204,7 +218,7 @@ class GemmKernel:
     @property
     def widths(self) -> range:
         """Of the tiles that it can compute. The launch picks one."""
-        n, fixed = self.tile.n, self.epilogue.gated or self.method != "direct"
+        n, fixed = self.tile.n, self.epilogue.is_upright or self.method != "direct"
         span = 1 if fixed or self.tile.arch == 80 else min(n, WIDTH_RANGE)
         return range(n, n - span, -WIDTH_STEP)
 
@@ -217,7 +231,7 @@ class GemmKernel:
     @property
     def stores_late(self) -> bool:
         """See `store_sm90`. Narrower tiles can hide their stores by ping-pong."""
-        plain = self.method == "direct" and not (self.groups or self.epilogue.gated)
+        plain = self.method == "direct" and self.groups != "rows" and not self.epilogue.gated
         halves = self.out_layout == "aligned" and self.out_dtype != "float32"
         return self.tile.arch == 90 and self.tile.n == 256 and plain and halves
 
@@ -240,9 +254,10 @@ class GemmKernel:
         terms = self.epilogue
         names = ["alpha"] * terms.alpha + ["c", "beta"] * bool(terms.c)
         names += ["bias"] * bool(terms.bias) + ["offs"] * bool(self.groups)
-        names += ["height", "captures"] * bool(terms.function)
+        names += ["height", "captures"] * bool(terms.function) + ["logits"] * bool(terms.logits)
+        names += ["gate", "up"] * terms.keeps + ["rows"] * self.gathers
         names += self.quantization.aux(self.dtypes)
-        return *names, *SPLIT * self.split
+        return *names, *SPLIT * self.split, *["table"] * self.indexed
 
     @property
     def row_major(self) -> tuple[bool, bool]:
@@ -277,7 +292,11 @@ class GemmKernel:
     def name(self) -> str:
         layout = ("n" if self.a_k_major else "t") + ("t" if self.b_k_major else "n")
         types = "_".join(SHORT_NAMES[x] for x in (*dict.fromkeys(self.dtypes), self.out_dtype))
-        flags = [flag for flag in ("batched", "swapped", "split") if getattr(self, flag)]
+        flags = [
+            flag
+            for flag in ("batched", "swapped", "split", "gathers", "indexed")
+            if getattr(self, flag)
+        ]
         flags += [self.out_layout] * (self.out_layout != "aligned")
         flags += [self.method] * (self.method != "direct")
         flags += [f"groups_of_{self.groups}"] * bool(self.groups)

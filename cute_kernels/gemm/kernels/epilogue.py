@@ -19,6 +19,7 @@ from cute_kernels.device.integers import Index
 from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile
 from cute_kernels.gemm.kernels.config import GATES, GemmKernel
 from cute_kernels.gemm.kernels.function import Apply
+from cute_kernels.gemm.kernels.head.step import Exponentiate
 from cute_kernels.gemm.kernels.scales import ScaleTensor
 
 Terms = Callable[[int, int], Any]  # of a thread's row and column
@@ -53,6 +54,8 @@ def steps_of(
         steps.append(
             Apply.of(epilogue.function, given["captures"], given["height"], config.swapped)
         )
+    if epilogue.logits:
+        steps.append(Exponentiate(*(*given["logits"], width, epilogue.logits)))
     return tuple(steps)
 
 
@@ -171,17 +174,22 @@ def _halved(warp_tile: WarpTile) -> WarpTile:
     return replace(warp_tile, first_col=warp_tile.first_col >> 1, cols=warp_tile.cols // 2)
 
 
+def halves_of(acc: Accumulator) -> list[Accumulator]:
+    """The same registers, each half in the place of the output."""
+    half = _halved(acc.warp_tile)
+    pieces = [acc.piece(0, half.strips * half.pitch, col, half.cols) for col in (0, half.cols)]
+    return [replace(piece, warp_tile=half) for piece in pieces]
+
+
 @dataclass(frozen=True)
 class GatedBias:
     vector: Vector
     width: Index  # of the output
 
     def apply(self, acc: Accumulator, origin: Sequence[Index]) -> Accumulator:
-        half = _halved(acc.warp_tile)
-        for side in (0, 1):
-            piece = acc.piece(0, half.strips * half.pitch, side * half.cols, half.cols)
-            start = origin[0], origin[1] + side * self.width
-            Combine(self.vector, "+").apply(replace(piece, warp_tile=half), start)
+        for side, half in enumerate(halves_of(acc)):
+            start = origin[0], origin[1] + side * self.width, *origin[2:]
+            Combine(self.vector, "+").apply(half, start)
         return acc
 
 

@@ -5,7 +5,8 @@ that need a tile fetches a part of its lines for all of them. Rows of `a` and co
 lie outside the matrix only reach results that are dropped. They are left as they are, since TMA is
 much slower at filling in zeros than at loading data.
 
-`Int4Operand` loads a packed weight, on every architecture.
+`RowGather` is Hopper's for an `a` whose rows an index picks, and `Int4Operand` loads a packed
+weight on every architecture.
 
 A load starts at (across, k, *batch), where `across` counts the rows of `a` or the columns of `b`.
 """
@@ -138,6 +139,43 @@ class Loader:
 
 
 @dataclass(frozen=True)
+class RowGather:
+    """Two warps copy half of a tile's lines each, with eight lanes to a line."""
+
+    matrices: cute.Tensor  # their rows are whole vectors, and less than 2^31 bytes apart
+    rows: cute.Tensor
+    shape: Constexpr[tuple[int, int]]
+
+    warps = 2
+
+    def allocate(self, smem: SharedMemory, stages: int) -> SmemTile:
+        return smem.tile(self.shape[0], self.shape[1], stages)
+
+    def prefetch(self) -> None:
+        pass
+
+    def aim(self, first: Index, warp: Index) -> list[Int32]:
+        """The row that each of this lane's lines comes from."""
+        share = self.shape[0] // self.warps
+        return [
+            gmem.read(self.rows, [first + warp * share + i + ptx.lane()])
+            for i in range(0, share, 32)
+        ]
+
+    def copy(self, tile: SmemTile, warp: Index, rows: list[Int32], k: Index) -> None:
+        share, line, offset = tile.lines // self.warps, ptx.lane() >> 3, 8 * (ptx.lane() & 7)
+        part, start = (
+            tile.rows(warp * share, share),
+            gmem.address_of(self.matrices, (0, k + offset, 0, 0)),
+        )
+        pitch, exists = Int32(2 * self.matrices.stride[0]), k + offset < self.matrices.shape[1]
+        for across in range(0, share, 4):
+            row = cute.arch.shuffle_sync(rows[across // 32], line + across % 32)
+            address = part.address_of(line + across % 8, offset, (across & -8, 0))
+            ptx.copy_async(address, start + Int64(row) * Int64(pitch), exists)
+
+
+@dataclass(frozen=True)
 class Int4Operand:
     """A packed int4 weight's way to shared memory. `docs/int4.md` has the format.
 
@@ -145,13 +183,14 @@ class Int4Operand:
     """
 
     words: cute.Tensor  # (steps, strips, words)
+    rows: Index  # of one matrix; those of groups lie one below the other
     strips: Constexpr[int]  # of a tile
     strip_bytes: Constexpr[int]
 
     @staticmethod
-    def of(config: GemmKernel, words: cute.Tensor) -> "Int4Operand":
+    def of(config: GemmKernel, words: cute.Tensor, rows: Index) -> "Int4Operand":
         strip_bytes = int4_strip_bytes(config.quantization.group_size)
-        return Int4Operand(words, config.tile.m // 16, strip_bytes)
+        return Int4Operand(words, rows, config.tile.m // 16, strip_bytes)
 
     def allocate(self, smem: SharedMemory, stages: int) -> Run:
         return smem.run(self.strips * self.strip_bytes, stages)
@@ -160,7 +199,8 @@ class Int4Operand:
         pass
 
     def aim(self, starts: Sequence[Sequence[Index]], sharers: Any = None) -> "Int4Aim":
-        first = starts[0][0] >> 4
+        row, _, *batch = starts[0]
+        first = (row + batch[0] * self.rows if batch else row) >> 4
         nbytes = clamp(self.words.shape[1] - first, 0, self.strips) * self.strip_bytes
         return Int4Aim(self.words, first, nbytes)
 

@@ -19,8 +19,8 @@ from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment, WarpTile
 from cute_kernels.gemm.blocks.sizes import BLOCK
 from cute_kernels.gemm.kernels.common import Params
 from cute_kernels.gemm.kernels.config import COARSE, GemmKernel, int4_strip_bytes
+from cute_kernels.gemm.kernels.groups import GroupPart, clear_outside
 from cute_kernels.gemm.kernels.scales import Staged
-from cute_kernels.gemm.kernels.scheduler import GroupPart, clear_outside
 
 CLEARED = 8  # a named barrier, past those of `PingPong`
 

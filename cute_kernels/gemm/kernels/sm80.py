@@ -51,9 +51,10 @@ class Gemm:
     ) -> None:
         config, (left, right) = self.config, in_order(a, b, not self.config.swapped)
         params = Params.of(config, a, out, LaunchShape(self.tile.n), aux)
+        params.launch_ahead(stream)
         launch(
             self.kernel,
-            (Arguments(self.operand(0, left), self.operand(1, right), params),),
+            (Arguments(self.operand(0, left, params), self.operand(1, right, params), params),),
             config.name,
             ctas=params.most,
             threads=32 * self.tile.warps,
@@ -62,15 +63,15 @@ class Gemm:
             min_blocks_per_mp=1,
         )
 
-    def operand(self, side: int, tensor: cute.Tensor) -> Any:
+    def operand(self, side: int, tensor: cute.Tensor, params: Params) -> Any:
         if self.config.dtypes[side] == "int4":
-            return Int4Operand.of(self.config, tensor)
+            return Int4Operand.of(self.config, tensor, params.out.matrices.shape[0])
         matrices, shape = operand(self.config, side, tensor)
         return AsyncOperand(matrices, *shape, 32 * self.tile.warps)
 
     @cute.kernel
     def kernel(self, args: Arguments) -> None:
-        if const_expr(self.config.groups != "rows"):
+        if const_expr(self.config.groups in ("", "depth")):
             self.compute(args, cute.arch.block_idx()[0])
         elif cute.arch.block_idx()[0] < args.params.count:
             self.compute(args, cute.arch.block_idx()[0])

@@ -7,7 +7,8 @@ Warps
     producers   Two warps of the last warpgroup load `a` and `b` with TMA, and run ahead into the
                 next tile while the consumers store. A lone warp takes some six clocks for each
                 instruction, so one for both would hold up small tiles. The other two gather the
-                scales that vary along K, and the last one fills the work queue.
+                scales that vary along K, and the last one fills the work queue. Where an index
+                picks the rows of `a`, the first and the third gather those.
 
 Barriers
     pipeline    One step for each stage of K, counted across tiles. In a cluster a stage holds data
@@ -40,7 +41,7 @@ from cute_kernels.device.pipeline import (
 from cute_kernels.device.smem import SharedMemory, SmemTile
 from cute_kernels.gemm.blocks.fragments import Accumulator
 from cute_kernels.gemm.blocks.mma import Wgmma
-from cute_kernels.gemm.blocks.store import ColumnStore, RowStore, TmaStore
+from cute_kernels.gemm.blocks.store import ColumnStore, DirectStore, RowStore, TmaStore
 from cute_kernels.gemm.kernels import mainloop
 from cute_kernels.gemm.kernels.common import (
     Params,
@@ -51,7 +52,7 @@ from cute_kernels.gemm.kernels.common import (
     operand,
 )
 from cute_kernels.gemm.kernels.config import GemmKernel, LaunchShape
-from cute_kernels.gemm.kernels.load import Int4Operand, Loader, Sharers
+from cute_kernels.gemm.kernels.load import Int4Operand, Loader, RowGather, Sharers
 from cute_kernels.gemm.kernels.mainloop import Stages, make_mma
 from cute_kernels.gemm.kernels.scheduler import Units
 from cute_kernels.gemm.kernels.split_k import Part
@@ -63,7 +64,7 @@ LARGE_OUTPUT = 64 << 20  # bytes: more than L2 could keep for the next kernel
 
 @dataclass(frozen=True)
 class Arguments:
-    a: Any  # a Loader or an Int4Operand
+    a: Any  # one of `load`'s
     b: Loader
     store: Any
     params: Params
@@ -93,6 +94,7 @@ class Gemm:
     ) -> None:
         args = self.describe(a, b, out, LaunchShape(*launch_shape), counter, aux)
         ctas = args.launch_shape.down * args.launch_shape.across
+        args.params.launch_ahead(stream)
         launch(
             self.kernel,
             (args,),
@@ -113,10 +115,13 @@ class Gemm:
         params = Params.of(config, a, out, launch_shape, aux)
         clusters = Divisor.of(minimum(params.most, launch_shape.clusters))
         tma.bind_context()
+        params = replace(params, kept=tuple(self.store(x, out) for x in params.kept))
         return Arguments(
-            a=self.loader(0, left, params, launch_shape),
+            a=self.gather(left, aux)
+            if config.gathers
+            else self.loader(0, left, params, launch_shape),
             b=self.loader(1, right, params, launch_shape),
-            store=self.store(params, out),
+            store=self.store(params.out, out),
             params=params,
             launch_shape=launch_shape,
             units=Units(clusters, launch_shape.log_rounds),
@@ -128,7 +133,7 @@ class Gemm:
     ) -> Any:
         config, scheduler = self.config, params.scheduler
         if config.dtypes[side] == "int4":
-            return Int4Operand.of(config, tensor)
+            return Int4Operand.of(config, tensor, params.out.matrices.shape[0])
         used = (self.tile.m, quotient(launch_shape.width, config.b_pieces))[side]
         k_major = (config.a_k_major, config.b_k_major)[side]
         sharers = (launch_shape.across, launch_shape.down)[side]
@@ -137,17 +142,22 @@ class Gemm:
         one_pass = (params.most <= launch_shape.clusters) | ((readers == 1) & (not config.batched))
         return Loader.of(*operand(config, side, tensor), k_major, used, sharers, one_pass)
 
-    def store(self, params: Params, out: cute.Tensor) -> Any:
-        config, matrices = self.config, params.out.matrices
+    def gather(self, a: cute.Tensor, aux: Any) -> RowGather:
+        matrices, shape = operand(self.config, 0, a)
+        return RowGather(matrices, aux[self.config.aux.index("rows")], shape)
+
+    def store(self, direct: DirectStore, out: cute.Tensor) -> Any:
+        config, matrices = self.config, direct.matrices
         if config.out_layout == "strided" or not self.tile.store_slots:
-            return params.out
+            return direct
         if config.out_layout == "rows":
-            return RowStore(params.out)
+            return RowStore(direct)
         if config.out_layout == "columns":
             return ColumnStore.of(as_matrices(out, config.swapped))
         span = 64 if (self.tile.n >> config.epilogue.gated) * gmem.itemsize(matrices) % 128 else 128
-        store = TmaStore.of(params.out, self.tile.store_slots * 128 // span, span)
-        return replace(store, policy=tma.l2_policy(once=gmem.nbytes(matrices) >= LARGE_OUTPUT))
+        store = TmaStore.of(direct, self.tile.store_slots * 128 // span, span)
+        policy = tma.l2_policy(once=gmem.nbytes(matrices) >= LARGE_OUTPUT)
+        return replace(store, policy=policy, adds=config.epilogue.adds)
 
     @cute.kernel
     def kernel(self, args: Arguments) -> None:
@@ -168,7 +178,10 @@ class Gemm:
         else:
             if const_expr(warps > 4):
                 cute.arch.setmaxregister_decrease(producer_registers)
-            for side in cutlass.range_constexpr(2):
+            if const_expr(self.config.gathers):
+                if (warp - warps) & 1 == 0:
+                    cta.gather_rows((warp - warps) >> 1)
+            for side in cutlass.range_constexpr(int(self.config.gathers), 2):
                 if warp == warps + side:
                     cta.produce(side)
                 if const_expr(side in cta.stages.sides_with_scales):
@@ -206,12 +219,15 @@ class Cta:
         row = rank & (launch_shape.down - 1)
         col = rank >> (launch_shape.down >> 1)  # `down` is 1, 2 or 4
         stages = Stages.allocate(smem, args.params, args.a, args.b)
-        gatherers = len(stages.sides_with_scales)
+        gatherers = len(stages.sides_with_scales) + RowGather.warps * config.gathers
+        loaders = 2 - config.gathers
         out = args.store.allocate(smem, tile.warps, warp)
-        pipeline = Pipeline.allocate(smem, tile.stages, readers, ctas, writers=2 + 32 * gatherers)
+        pipeline = Pipeline.allocate(
+            smem, tile.stages, readers, ctas, writers=loaders + 32 * gatherers
+        )
         queue: Any = FixedOrder(args.units.clusters.value)
         if config.claims:
-            takers = tile.warps + 2 + gatherers
+            takers = tile.warps + loaders + gatherers
             queue = WorkQueue.allocate(smem, args.units, args.counter, takers, ctas)
         return Cta(
             args,
@@ -293,7 +309,7 @@ class Cta:
                 backwards = queue.is_odd(Place(index, round))
         # Any sooner, the next kernel's `_start` would only take bandwidth from this one.
         cute.arch.griddepcontrol_launch_dependents()
-        if const_expr(side == 0):
+        if const_expr(side == self.config.gathers):
             self.pipeline.drain(step)
 
     @cute.jit
@@ -311,6 +327,23 @@ class Cta:
             full = pipeline.expect(cursor, aim.nbytes, elected=True)
             aim.load(buffers.stage(cursor.stage).address, k, full, ranks)
             cursor, k = pipeline.after(cursor), k + stride
+
+    @cute.jit
+    def gather_rows(self, warp: Index) -> None:
+        params, pipeline, depth = self.params, self.pipeline, self.config.tile.k
+        cursor = pipeline.at(Int32(0))
+        queue, index, round = self.open_queue(), self.cluster, Int32(0)
+        while index < queue.count:
+            part = params.part(index)
+            rows = self.args.a.aim(params.origin(part, self.seat)[0], warp)
+            for k in cutlass.range(0, part.steps * depth, depth, unroll=1):
+                pipeline.reserve(cursor)
+                self.args.a.copy(self.stages.a.stage(cursor.stage), warp, rows, k)
+                pipeline.arrive_after_copies(cursor)
+                cursor = pipeline.after(cursor)
+            index, round = queue.after(Place(index, round))
+        cute.arch.griddepcontrol_launch_dependents()
+        ptx.asm("cp.async.wait_all;")
 
     @cute.jit
     def gather_scales(self, side: int) -> None:
@@ -447,5 +480,7 @@ class Cta:
 
     def _wait(self, cursor: Cursor, part: Part, step: Index) -> mainloop.Stage:
         self.pipeline.wait(cursor)
+        if self.config.gathers:  # `wgmma` reads by another proxy than `cp.async` writes
+            cute.arch.fence_view_async_shared()
         self.stages.keep_to_group(cursor.stage, part, step)
         return self.stages[cursor.stage]

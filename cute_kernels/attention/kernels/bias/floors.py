@@ -21,12 +21,12 @@ from cute_kernels.attention.kernels.mask import Band, Mask, hide
 from cute_kernels.attention.kernels.params import Numbers
 from cute_kernels.attention.kernels.score_mod import Bias, score_mods_of
 from cute_kernels.attention.kernels.seqlen import Sequence
-from cute_kernels.attention.kernels.softmax import INFINITY, over_quad
+from cute_kernels.attention.kernels.softmax import INFINITY
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Index, ceil_div, minimum, select
 from cute_kernels.device.launch import launch
 from cute_kernels.device.pipeline import follow_previous_kernel
-from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile
+from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile, over_quad
 
 LOW = -8192.0  # beside a key with more bias than this, one with `finfo.min` has no weight
 ABSORBING = -(2.0**29)  # from here on, floats are 64 apart or more

@@ -96,9 +96,11 @@ class Params:
         unseen = (block < start) | (block + self.config.tile.keys > end)
         return unseen | (self.kv_valid is not None) | self._meets_tree(item, block)
 
+    def kv_head(self, item: Item) -> Index:
+        return item.kv_head if self.readers is None else self.readers.divmod(item.kv_head)[0]
+
     def token(self, item: Item, key: Index, exists: Flag) -> Token:
-        batch, key, head, _ = self.tiles.sides(item)[1].place(key, item.kv_head)
-        head = head if self.readers is None else self.readers.divmod(head)[0]
+        batch, key, head, _ = self.tiles.sides(item)[1].place(key, self.kv_head(item))
         return self.paged_kv.token(batch, head, key, exists)
 
     def seen_token(self, item: Item, key: Index) -> Token:

@@ -35,13 +35,15 @@ class Pieces:
     size: Index  # in tokens
     lines: Constexpr[int]
     width: Constexpr[int]
+    itemsize: Constexpr[int]
 
     @staticmethod
     def of(cache: cute.Tensor, size: Index, lines: int, width: int) -> "Pieces":
-        return Pieces(TensorMap.of(per_head(cache), size, 128), size, lines, width)
+        tensor_map = TensorMap.of(per_head(cache), size, 128)
+        return Pieces(tensor_map, size, lines, width, gmem.itemsize(cache))
 
     def allocate(self, smem: SharedMemory, stages: int) -> SmemTile:
-        return smem.tile(self.lines, self.width, stages)
+        return smem.tile(self.lines, self.width, stages, itemsize=self.itemsize)
 
     @cute.jit
     def load(self, tile: SmemTile, origin: tuple, barrier: Int32) -> None:
@@ -101,9 +103,8 @@ class Gather:
         def read(token: Token, tensor: Any, default: float) -> Any:
             return Float32(default) if tensor is None else token.read(tensor)
 
-        return [
-            (read(x, self.scale, 1), read(x, self.zero, 0)) for x in tokens * self.config.widens
-        ]
+        widens = self.config.widens and tile.itemsize == 2
+        return [(read(x, self.scale, 1), read(x, self.zero, 0)) for x in tokens * widens]
 
     def no_factors(self) -> Factors:
         """As `start` gives them, for a warp that does not load."""

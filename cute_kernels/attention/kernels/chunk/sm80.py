@@ -4,6 +4,7 @@ It goes as the forward does: all warps load and multiply, V loads during Q·Kᵀ
 the softmax and P·V. A warp without rows only loads.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import cutlass
@@ -14,6 +15,7 @@ from cute_kernels.attention.kernels.chunk.config import Sizes
 from cute_kernels.attention.kernels.chunk.launcher import Launcher
 from cute_kernels.attention.kernels.chunk.load import Factors, Gather, scale_keys
 from cute_kernels.attention.kernels.chunk.tiles import Item
+from cute_kernels.attention.kernels.paged_kv import Token
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Index, maximum
 from cute_kernels.device.launch import launch
@@ -42,7 +44,7 @@ class Chunk(Launcher):
         )
 
     @cute.kernel
-    def kernel(self, params: Params, keys: Gather, values: Gather) -> None:
+    def kernel(self, params: Params, keys: Any, values: Gather) -> None:
         if cute.arch.block_idx()[0] < params.count():
             item = params.item(cute.arch.block_idx()[0])
             self.compute(params, keys, values, Item(*map(cute.arch.make_warp_uniform, item)))
@@ -92,12 +94,17 @@ def _allocate(smem: SharedMemory, lines: int, width: int) -> SmemTile:
     return smem.tile(lines, width, span=64 if round_up(width, 32) % 64 else 128)
 
 
-def start_block(params: Params, gather: Gather, tile: SmemTile, item: Item, i: Index) -> Factors:
-    """The item's `i`-th block, or after the last one zeros."""
-    block, warp = params.first_key(item, i), ptx.here(ptx.warp())
+def tokens_of(params: Params, item: Item, i: Index) -> Callable[[Index], Token]:
+    """By their lines in the item's `i`-th block. After the last one, none exists."""
+    block = params.first_key(item, i)
 
-    def token_at(line: Index) -> Any:
+    def token_at(line: Index) -> Token:
         key = maximum(block, 0) + line
         return params.token(item, key, params.is_seen(item, key) & (i < item.blocks))
 
+    return token_at
+
+
+def start_block(params: Params, gather: Gather, tile: SmemTile, item: Item, i: Index) -> Factors:
+    token_at, warp = tokens_of(params, item, i), ptx.here(ptx.warp())
     return gather.start(tile, warp, gather.tokens(warp, token_at))

@@ -93,6 +93,19 @@ class Stages:
 
 
 @dataclass(frozen=True)
+class CopiedStages(Stages):
+    """Where nothing is widened, no producer waits for its copies. The reader changes the proxy."""
+
+    def finish(self, step: Index, gather: Gather, warp: Index, factors: Factors) -> None:
+        self.pipeline.arrive_after_copies(step)
+
+    def wait(self, step: Index) -> SmemTile:
+        self.pipeline.wait(step)
+        cute.arch.fence_view_async_shared()
+        return self[step]
+
+
+@dataclass(frozen=True)
 class Buffers:
     queue: Queue
     q: Stages
@@ -126,18 +139,19 @@ class Chunk(Launcher):
         """Warpgroups."""
         return 1 + (sum(self.loaders) > 2)
 
+    def sides(self, caches: tuple, sizes: Sizes) -> tuple[Any, ...]:
+        """What loads K, and V."""
+        config, (k, v, _), piece = self.config, caches, (sizes.piece, self.tile.keys)
+        if not config.by_tma:
+            return self.gathers(caches, self.sharers)
+        tma.bind_context()
+        return Pieces.of(k, *piece, config.dim), Pieces.of(v, *piece, config.v_dim)
+
     def attend(self, params: Params, caches: tuple, sizes: Sizes, most: Index, stream: Any) -> None:
-        config, (k, v, _) = self.config, caches
-        sides: tuple[Any, ...]
-        if config.by_tma:
-            tma.bind_context()
-            piece = sizes.piece, self.tile.keys
-            sides = Pieces.of(k, *piece, config.dim), Pieces.of(v, *piece, config.v_dim)
-        else:
-            sides = self.gathers(caches, self.sharers)
+        config = self.config
         launch(
             self.kernel,
-            (params, *sides),
+            (params, *self.sides(caches, sizes)),
             config.name,
             ctas=minimum(most, sizes.ctas),
             threads=32 * self.tile.warps + WARPGROUP * self.producers,
@@ -243,12 +257,17 @@ class Chunk(Launcher):
         while item.blocks > 0:
             for i in cutlass.range(item.blocks, unroll=1):
                 queue.pace.release(0, when=(i > 0) & (i == item.blocks - AHEAD) & paces)
-                if const_expr(self.config.by_tma):
-                    self.load_pieces(params, item, params.first_key(item, i), side[1], step + i)
-                else:
-                    self.gather(params, item, params.first_key(item, i), side, warp, step + i)
+                self.load_block(params, item, params.first_key(item, i), side, warp, step + i)
             number, step = number + 1, step + item.blocks
             item = queue.take(number)
+
+    def load_block(
+        self, params: Params, item: Item, block: Index, side: tuple, warp: Index, step: Index
+    ) -> None:
+        if self.config.by_tma:
+            self.load_pieces(params, item, block, side[1], step)
+        else:
+            self.gather(params, item, block, side, warp, step)
 
     def load_pieces(self, params: Params, item: Item, block: Index, pipe: Any, step: Index) -> None:
         """A piece that no query sees gets page -1, for which TMA gives zeros and reads nothing."""

@@ -23,8 +23,8 @@ from cutlass import Constexpr, Float32, Int32, const_expr, cute
 from cute_kernels.attention.kernels.chunk.common import Params
 from cute_kernels.attention.kernels.chunk.config import WideTile
 from cute_kernels.attention.kernels.chunk.latent import scale_values
-from cute_kernels.attention.kernels.chunk.load import Factors, Gather, scale_keys
-from cute_kernels.attention.kernels.chunk.sm90 import Buffers, Chunk, Queue, Stages
+from cute_kernels.attention.kernels.chunk.load import scale_keys
+from cute_kernels.attention.kernels.chunk.sm90 import Buffers, Chunk, CopiedStages, Queue, Stages
 from cute_kernels.attention.kernels.chunk.tiles import Item
 from cute_kernels.attention.kernels.softmax import Softmax
 from cute_kernels.device import gmem, ptx
@@ -59,19 +59,6 @@ class LeadingColumns:
 
     def release(self, step: Index) -> None:
         self.keys.release(step)
-
-
-@dataclass(frozen=True)
-class CopiedStages(Stages):
-    """For 16-bit tokens. No producer waits for its copies, so the reader changes the proxy."""
-
-    def finish(self, step: Index, gather: Gather, warp: Index, factors: Factors) -> None:
-        self.pipeline.arrive_after_copies(step)
-
-    def wait(self, step: Index) -> SmemTile:
-        self.pipeline.wait(step)
-        cute.arch.fence_view_async_shared()
-        return self[step]
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from cute_kernels.attention.kernels.chunk.config import ChunkKernel
 from cute_kernels.attention.kernels.config import ForwardKernel, bias_bytes
 from cute_kernels.attention.kernels.params import PLAIN, Features
 from cute_kernels.gemm.blocks.sizes import BARRIER_BYTES, SHORT_NAMES, round_up
@@ -13,7 +14,7 @@ LARGEST = {"int8": 127.0, E4M3: 448.0}
 MAX_DIM = 256
 DEPTH = 32  # bytes that one instruction multiplies
 FACTS = 4  # numbers about a channel, or about a query
-SETTLE_WARPS = 8
+SETTLE_WARPS = 16
 
 
 class Encoded(NamedTuple):
@@ -28,7 +29,7 @@ class Encoded(NamedTuple):
 
 @dataclass(frozen=True)
 class EncodeKernel:
-    """Called as `kernel((q, k, v), scales, encoded, partials, channels, aux)`.
+    """Called as `kernel((q, k, v), scales, encoded, partials, channels, scale, aux)`.
 
     The first three are (batch, seq, heads, dim) with aligned rows, and not empty. Each of their
     `scales` is None, or fp32 with a dim of 1; if all are None, so is the tuple. `partials` is fp32
@@ -45,12 +46,18 @@ class EncodeKernel:
     arch: int
     fp8_cores: bool  # without them, V is encoded as fp16
     features: Features = PLAIN  # offsets, and the keys' padding
+    in_steps: bool = False  # then a row's factor is its slope
 
     program = "cute_kernels.attention.kernels.quantized.encode:Encode"
 
     @property
     def width(self) -> int:
         return max(self.dim, self.v_dim)
+
+    @property
+    def settling_lanes(self) -> int:
+        """That share a block's channels."""
+        return 1 << (self.width // 8 - 1).bit_length()
 
     @property
     def block_bytes(self) -> int:
@@ -77,7 +84,7 @@ class QuantizedKernel(ForwardKernel):
     precision: str = "int8"
     fp8_cores: bool = True
     has_key_scales: bool = False
-    fuses: bool = False  # see `FusingConsumer`
+    in_steps: bool = False  # see `steps`
 
     @property
     def program(self) -> str:
@@ -95,4 +102,37 @@ class QuantizedKernel(ForwardKernel):
 
     @property
     def name(self) -> str:
-        return super().name.replace("forward", self.precision + "_scaled" * self.has_key_scales)
+        return super().name.replace(
+            "forward", self.precision + "_scaled" * self.has_key_scales + "_steps" * self.in_steps
+        )
+
+
+@dataclass(frozen=True)
+class ByteChunkKernel(ChunkKernel):
+    """For a cache of int8 or e4m3, in which Q·Kᵀ then runs."""
+
+    per_token: str = ""  # those of "kv" whose tokens bring their own factors
+
+    in_steps = False  # the rounding of K is not ours, and may be finer
+
+    @property
+    def program(self) -> str:
+        return f"cute_kernels.attention.kernels.quantized.chunk{self.arch}:ByteChunk"
+
+    @property
+    def precision(self) -> str:
+        return "int8" if self.cache_dtype == "int8" else "fp8"
+
+    @property
+    def smem_bytes(self) -> int:
+        tile, queries = self.tile, 2 * self.tile.q_stages * self.tile.queries * self.dim
+        if self.arch == 80:
+            return queries + tile.keys * (self.dim + 2 * self.v_dim + 8)
+        stored = round_up(self.dim, 128) + round_up(self.v_dim, 128) + 8 * len(self.per_token)
+        blocks = tile.stages * tile.keys * (stored + self.v_dim)
+        return queries + blocks + 2 * tile.queries * self.v_dim + 3 * BARRIER_BYTES
+
+    @property
+    def name(self) -> str:
+        kind = f"_per_{self.per_token}" * bool(self.per_token)
+        return super().name.replace("chunk", "bytes" + kind)

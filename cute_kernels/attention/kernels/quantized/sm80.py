@@ -8,23 +8,22 @@ from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Int64, const_expr, cute
+from cutlass import Float8E4M3FN, Float16, Int64, const_expr, cute
 
 from cute_kernels.attention.kernels.block_info import Block, WorkTile
 from cute_kernels.attention.kernels.chunk.load import scale_keys
 from cute_kernels.attention.kernels.params import Numbers
-from cute_kernels.attention.kernels.quantized.carry import Carry
 from cute_kernels.attention.kernels.quantized.common import (
-    ByteWeights,
     QuantizedParams,
-    Rows,
     by_head,
-    products,
+    finish_rows,
+    normalise,
     quantized_arguments,
     value_tiles,
 )
-from cute_kernels.attention.kernels.quantized.config import Encoded, QuantizedKernel
-from cute_kernels.device import ptx
+from cute_kernels.attention.kernels.quantized.config import CODES, Encoded, QuantizedKernel
+from cute_kernels.attention.kernels.quantized.rows import ByteWeights, Rows
+from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Index
 from cute_kernels.device.launch import launch
 from cute_kernels.device.smem import SharedMemory, SmemTile
@@ -108,14 +107,23 @@ class Forward:
             min_blocks_per_mp=1,
         )
 
+    def products(self) -> tuple[WarpMma, WarpMma]:
+        """Q·Kᵀ and P·V."""
+        config, tile, place = self.config, self.tile, ((self.tile.warps, 1), ptx.warp())
+        qk = WarpMma(gmem.DTYPES[CODES[config.precision]], (tile.queries, tile.keys), *place)
+        weights = Float8E4M3FN if config.fp8_cores else Float16
+        return qk, WarpMma(weights, (tile.queries, config.v_dim), *place)
+
     @cute.kernel
     def kernel(self, args: Arguments) -> None:
         params, block_info = args.params, args.params.block_info
         buffers = Buffers.of(self.config, args)
-        qk, pv = products(WarpMma, self.config, self.tile.warps, ptx.warp())
+        qk, pv = self.products()
         sums, scores = qk.accumulator(), qk.accumulator(of_floats=True)
-        weights, out = ByteWeights.of(pv, self.tile.keys), pv.accumulator()
-        rows = Rows.of(params, qk.warp_tile, Carry, buffers.carry)
+        weights, out = pv.fragment(self.tile.keys), pv.accumulator()
+        if const_expr(self.config.fp8_cores):
+            weights = ByteWeights(**vars(weights))
+        rows = Rows.of(params, qk.warp_tile, buffer=buffers.carry)
 
         work = block_info.work_tile(block_info.scheduler.nth(cute.arch.block_idx()[0]))
         if work.blocks > 0:
@@ -146,5 +154,5 @@ class Forward:
             pv.issue(out, weights, buffers.v.T, add=True)
 
         work = work.here()
-        rows.normalise(out, work, rows.finish(work))
+        normalise(rows, out, work, finish_rows(rows, work))
         params.out.until(block_info.sequences(work)[0].end).write(out, block_info.origin(work))

@@ -7,33 +7,32 @@ buffer with its output.
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from cutlass import Int32, Int64, cute
+from cutlass import Int64, cute
 
 from cute_kernels.attention.kernels.bias.tiles import BiasPipeline
 from cute_kernels.attention.kernels.block_info import Block, WorkTile
 from cute_kernels.attention.kernels.chunk.load import scale_keys
 from cute_kernels.attention.kernels.forward import roles
-from cute_kernels.attention.kernels.forward.consumer import Consumer, consume
+from cute_kernels.attention.kernels.forward.consumer import consume
 from cute_kernels.attention.kernels.params import Numbers
 from cute_kernels.attention.kernels.quantized.carry import Carry
 from cute_kernels.attention.kernels.quantized.common import (
-    ByteWeights,
     QuantizedParams,
-    Rows,
     by_head,
-    products,
+    finish_rows,
+    normalise,
     quantized_arguments,
     value_tiles,
 )
 from cute_kernels.attention.kernels.quantized.config import Encoded, QuantizedKernel
-from cute_kernels.attention.kernels.quantized.softmax import ByteSoftmax
+from cute_kernels.attention.kernels.quantized.consumer import ByteConsumer, products
+from cute_kernels.attention.kernels.quantized.rows import Rows
 from cute_kernels.attention.kernels.work_queue import WorkQueue
 from cute_kernels.device import ptx, tma
 from cute_kernels.device.integers import Index
-from cute_kernels.device.pipeline import PingPong, Pipeline, order_after_reads
+from cute_kernels.device.pipeline import Pipeline, order_after_reads
 from cute_kernels.device.smem import Run, SharedMemory, SmemTile
 from cute_kernels.gemm.blocks.fragments import Accumulator
-from cute_kernels.gemm.blocks.mma import Wgmma
 from cute_kernels.gemm.blocks.operand import TmaOperand, TmaPipeline
 from cute_kernels.gemm.blocks.sizes import STORE_SLOT_BYTES
 from cute_kernels.gemm.blocks.store import TmaStore
@@ -93,84 +92,13 @@ class Output:
     buffers: SmemTile
 
     def finish(self, softmax: Any, warp_tile: Any, work: WorkTile) -> Any:
-        return self.rows.finish(work)
+        return finish_rows(self.rows, work)
 
     def write(self, out: Accumulator, work: WorkTile, ending: Any) -> None:
         block_info = self.rows.params.block_info
-        self.rows.normalise(out, work, ending)
+        normalise(self.rows, out, work, ending)
         store = self.store.until(block_info.sequences(work)[0].end)
         store.write(out, block_info.origin(work), self.buffers)
-
-
-@dataclass(frozen=True)
-class ByteConsumer(Consumer):
-    weights: Any
-    softmax: ByteSoftmax
-    sums: Accumulator  # of Q·Kᵀ
-    entering: Any = None  # in a work tile's first step, the facts of its rows
-
-    def open(self, work: WorkTile) -> None:
-        Consumer.open(self._entering(work), work)
-
-    def advance(self, work: WorkTile, number: Int32, step: Int32, i: Int32) -> None:
-        Consumer.advance(self, work, number, step, i)
-        self.output.rows.after_block(self.out, i)
-
-    def cross(self, work: WorkTile, following: WorkTile, number: Int32, step: Int32) -> None:
-        Consumer.cross(self._entering(following), work, following, number, step)
-
-    def _entering(self, work: WorkTile) -> "ByteConsumer":
-        return replace(self, entering=self.params.facts(work, self.qk.warp_tile))
-
-    def _start_scores(self, q: SmemTile, step: Index) -> None:
-        Consumer._start_scores(replace(self, scores=self.sums), q, step)
-
-    def _finish_scores(self, number: Index, step: Index, last: Any, pending: int) -> None:
-        rows = self.output.rows
-        if self.entering:
-            rows.enter(self.entering)
-        self.qk.wait(self.sums, pending=pending)
-        self.buffers.q.pipeline.release(number, when=last)
-        rows.to_floats(self.scores, self.sums)
-        self.buffers.finish_keys(self.scores, step)
-        rows.for_mods(self.scores)
-
-
-@dataclass(frozen=True)
-class FusingConsumer(ByteConsumer):
-    """For two warpgroups and no score mod.
-
-    Most blocks have no mask and raise no row max. They do their conversions, from integers and to
-    e4m3, between the exponentials. P·V is still reading `weights` then, so the new ones wait in
-    `staged`.
-    """
-
-    staged: Any = None
-
-    @cute.jit
-    def advance(self, work: WorkTile, number: Int32, step: Int32, i: Int32) -> None:
-        block, rows = self.params.block(work, i), self.output.rows
-        self._start_scores(self.buffers.q[number], step)
-        self._start_output(step - 1, add=i > 1)
-        is_special = self.params.changes_scores(self.qk.warp_tile, work, block)
-        self.qk.wait(self.sums, pending=1)
-        self.buffers.k.release(step)
-        self.buffers.q.pipeline.release(number, when=work.blocks == i + 1)
-        if cute.arch.vote_any_sync(self.softmax.is_passed_by(self.sums) | is_special):
-            rows.to_floats(self.scores, self.sums)
-            self.params.apply_mods_and_mask(self.scores, work, block)
-            stale = self.softmax.advance(self.scores)
-            self.staged.convert(self.scores)
-            if stale:
-                self.pv.wait(self.out)
-                self.softmax.correct(self.out)
-        else:
-            rows.to_floats(self.scores, self.sums)
-            self.softmax.extend(self.scores)
-            self.staged.convert(self.scores)
-        self._finish_output(step - 1)
-        self.weights.assign(self.staged, ptx.here(number >> 31))
-        rows.after_block(self.out, i)
 
 
 class Forward(roles.Roles):
@@ -203,25 +131,9 @@ class Forward(roles.Roles):
         )
 
     def consume(self, params: Any, store: TmaStore, buffers: roles.Buffers, warp: Index) -> None:
-        groups, keys = self.tile.warps // 4, self.tile.keys
-        qk, pv = products(Wgmma, self.config, groups, warp)
-        rows = Rows.of(params, qk.warp_tile, SharedCarry, buffers.out.address)
-        consumer = ByteConsumer(
-            params,
-            Output(rows, store, buffers.out),
-            buffers,
-            PingPong(warp >> 2, groups),
-            qk,
-            pv,
-            scores=qk.accumulator(of_floats=True),
-            weights=ByteWeights.of(pv, keys),
-            out=pv.accumulator(),
-            softmax=rows.softmax,
-            sums=qk.accumulator(),
-        )
-        if self.config.fuses:
-            consumer = FusingConsumer(**vars(consumer), staged=ByteWeights.of(pv, keys))
-        consume(buffers.queue, consumer)
+        warp_tile = products(self.config, warp)[0].warp_tile
+        rows = Rows.of(params, warp_tile, SharedCarry, buffers.out.address)
+        consume(buffers.queue, ByteConsumer.around(Output(rows, store, buffers.out), buffers, warp))
 
     def load_keys(
         self, params: Any, buffers: Any, work: WorkTile, block: Block, step: Index

@@ -3,15 +3,14 @@
 e4m3 spans 2^-9 to 448, so a weight of 1 is lifted towards the top, and the row max has less slack.
 """
 
-import math
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
-from typing import Any
+from typing import ClassVar
 
 from cutlass import Boolean, Float32, cute
 
-from cute_kernels.attention.kernels.softmax import LARGE_EXPONENT, Scale, Softmax, largest
+from cute_kernels.attention.kernels.softmax import LARGE_EXPONENT, Scale, Softmax
 from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile
 
 LIFT, SLACK = 6.0, 2.75  # in powers of two; together they stay below 448
@@ -22,7 +21,8 @@ class ByteSoftmax(Softmax):
     exponents: cute.Tensor
     slacks: cute.Tensor
     debts: cute.Tensor  # the corrections that `Carry` has yet to get
-    shifts: Any = None  # of the LSE, for `finish`
+
+    top_weight: ClassVar[float] = 2**LIFT
 
     @staticmethod
     def of(scale: Scale, warp_tile: WarpTile) -> "ByteSoftmax":
@@ -35,28 +35,15 @@ class ByteSoftmax(Softmax):
         self.slacks[r] = SLACK * cute.arch.rcp_approx(self.exponents[r])
         self.debts[r] = Float32(0.0)
 
-    def is_passed_by(self, sums: Accumulator) -> Boolean:
-        """Whether this thread's products, which may be integers, rule out `extend`."""
-        if sums.values.kind is Float32:
-            return self._may_be_stale(sums)
-        tops = [Float32(largest(sums.row(r))) for r in self.rows]
-        passed = [top > self.row_max[r] + self.slacks[r] for r, top in enumerate(tops)]
-        return reduce(or_, passed) | self._any_is_large([self.row_max[r] for r in self.rows])
-
-    def extend(self, scores: Accumulator) -> None:
-        """As `advance`, with the row maxes as they are."""
-        self._exponentiate(scores, first=False)
-
     def correct(self, out: Accumulator) -> None:
         super().correct(out)
         for r in self.rows:
             self.debts[r] *= self.correction[r]
 
-    def finish(self) -> tuple[list[Float32], list[Float32]]:
-        factors, lse = super().finish()
-        return factors, [x + (self.shifts[r] - LIFT * math.log(2)) for r, x in enumerate(lse)]
+    def total(self, r: int) -> Float32:
+        return self.row_sum[r]
 
-    def _exponent(self, r: int) -> Float32:
+    def exponent(self, r: int) -> Float32:
         return self.exponents[r]
 
     def _slack(self, r: int) -> Float32:

@@ -9,14 +9,15 @@ from typing import Any
 
 from cutlass import Constexpr, Float32, Int32, cute
 
+from cute_kernels.attention.kernels.quantized.config import E4M3, LARGEST
 from cute_kernels.attention.kernels.quantized.sources import OCTET
 from cute_kernels.device import ptx
 from cute_kernels.device.integers import Flag, Index, select
 from cute_kernels.device.registers import Registers
 
-# K's sums, minima and maxima, then the number of keys and V's largest size. In memory, each eight
-# of these start a row.
-SUMS, LOWS, HIGHS, COUNT, TOP, END = 0, 8, 16, 24, 25, 28
+# K's sums, minima and maxima, then the number of keys, V's largest size and its guessed unit. In
+# memory, each eight of these start a row.
+SUMS, LOWS, HIGHS, COUNT, TOP, GUESS, END = 0, 8, 16, 24, 25, 26, 28
 _NOTHING = [0.0] * OCTET + [math.inf] * OCTET + [-math.inf] * OCTET + [0.0] * 4
 
 
@@ -31,10 +32,11 @@ class Summary:
     values: Constexpr[Registers]
 
     @staticmethod
-    def empty() -> "Summary":
+    def empty(guess: Any = 0.0) -> "Summary":
         values = Registers.empty(END, Float32)
         for i, x in enumerate(_NOTHING):
             values[i] = Float32(x)
+        values[GUESS] = Float32(guess)
         return Summary(values)
 
     def add_keys(self, eight: list[Float32], is_real: Flag) -> None:
@@ -49,10 +51,10 @@ class Summary:
     def add_values(self, eight: list[Float32]) -> None:
         self._take(TOP, reduce(cute.arch.fmax, map(cute.math.absf, eight)))
 
-    def merge_groups(self) -> None:
-        """Over the lanes that have the same place in their quads."""
-        for distance in 4, 8, 16:
-            for i in range(TOP + 1):
+    def merge_lanes(self, apart: int) -> None:
+        """Over those that are a multiple of this power of two apart."""
+        for distance in [x for x in (4, 8, 16) if x >= apart]:
+            for i in range(GUESS + 1):
                 self._take(i, cute.arch.shuffle_sync_bfly(self.values[i], distance))
 
     def store(self, address: Any, pitch: Index, when: Flag = True) -> None:
@@ -62,16 +64,22 @@ class Summary:
     def merge(self, address: Any, pitch: Index) -> None:
         """With one that was stored."""
         stored = [ptx.load(_vector(address, pitch, i), Float32, 4) for i in range(0, END, 4)]
-        for i in range(TOP + 1):
+        for i in range(GUESS + 1):
             self._take(i, stored[i // 4][i % 4])
 
-    def unit(self, largest: float) -> Float32:
-        """By a warp: the least power of two in which no value exceeds `largest`."""
-        least = cute.arch.fmax(_over_warp(self.values[TOP]) * (1 / largest), Float32(2.0**-100))
-        return ((least.bitcast(Int32) + 0x7FFFFF) & 0x7F800000).bitcast(Float32)
+    def unit(self) -> tuple[Float32, Flag]:
+        """By a warp: V's, and whether that is more than the guess."""
+        needed, guess = unit_for(self.values[TOP]), self.values[GUESS]
+        return cute.arch.fmax(needed, guess), needed > guess
 
     def _take(self, i: int, value: Float32) -> None:
         self.values[i] = _rule(i)(self.values[i], value)
+
+
+def unit_for(size: Float32) -> Float32:
+    """By a warp: the least power of two in which e4m3 holds every lane's size."""
+    least = cute.arch.fmax(_over_warp(size) * (1 / LARGEST[E4M3]), Float32(2.0**-100))
+    return ((least.bitcast(Int32) + 0x7FFFFF) & 0x7F800000).bitcast(Float32)
 
 
 def channel_facts(summary: Summary, largest: float, balances: bool) -> tuple[list, list]:

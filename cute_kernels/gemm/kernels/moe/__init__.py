@@ -1,0 +1,1 @@
+"""The passes around the products of a mixture of experts."""

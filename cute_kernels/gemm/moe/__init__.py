@@ -1,0 +1,1 @@
+"""`moe`: its ops, and the steps that they run."""
