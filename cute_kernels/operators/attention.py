@@ -10,8 +10,8 @@ from torch import Tensor
 
 from cute_kernels.attention import api
 from cute_kernels.attention.block_mask.lists import LISTED_KEYS
-from cute_kernels.attention.kernels.config import MAX_DIM, PER_TOKEN_MASKS
-from cute_kernels.attention.kernels.params import OPTIONS, Options
+from cute_kernels.attention.kernels.config import MAX_DIM
+from cute_kernels.attention.kernels.params import OPTIONS, PER_TOKEN_MASKS, Options
 from cute_kernels.attention.options import (
     KINDS,
     MASKS,

@@ -10,8 +10,7 @@ import torch
 import cute_kernels as ck
 from cute_kernels.attention import api
 from cute_kernels.attention.api import AttentionOptions, VarlenOptions
-from cute_kernels.attention.kernels.config import PER_TOKEN_MASKS
-from cute_kernels.attention.kernels.params import FUNCTIONS, OPTIONS, ROTARY
+from cute_kernels.attention.kernels.params import FUNCTIONS, OPTIONS, PER_TOKEN_MASKS, ROTARY
 from cute_kernels.attention.kvcache import CacheOptions
 from cute_kernels.reference.attention import Rule
 from tests.support.mock_kvcache import SUPPORTS

@@ -14,7 +14,6 @@ MAX_DIM, MAX_LATENT_DIM = 512, 576  # the second for the keys of a cache
 # A token of a cache of records: e4m3 codes, a float for each 128 of them, then 16-bit elements.
 RECORD_CODES, RECORD_TAIL, RECORD_BYTES = 512, 528, 656
 WIDE = 256  # beyond this head dim, one warp has no registers for 16 rows of the output
-PER_TOKEN_MASKS = "q_valid", "kv_valid", "segment_ids"  # the options that packed sequences lack
 BIAS_COLUMNS = 128  # of any tile, at most
 
 GROUP = 128  # columns of a packed mask in four words; see `block_sparse`

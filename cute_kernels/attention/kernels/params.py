@@ -48,6 +48,7 @@ class Option(NamedTuple):
     shapes: str = "any batch"  # of 1 too; or "no batch" too; or all that "broadcast"
     gradient: bool = False
     block_sparse: bool = False  # a mask that can hide whole blocks
+    packed: bool = True  # whether packed sequences take it
     named: bool = True  # in a kernel's name, unless another option implies it
     spelled: str = ""  # in a schema, unless that is "Tensor" by its dtype or else "Scalar"
 
@@ -59,9 +60,9 @@ _CELLS = ("batch", "heads", "rows", "cols")
 OP_OPTIONS = (
     Option("cu_seqlens_q", "int32", ("offsets",), "integers"),  # the batch is 1 then
     Option("cu_seqlens_k", "int32", ("offsets",), "integers", named=False),
-    Option("q_valid", "uint8", ("batch", "q_len"), "flags", block_sparse=True),
-    Option("kv_valid", "uint8", ("batch", "k_len"), "flags", block_sparse=True),
-    Option("segment_ids", "int32", ("batch", "seq"), "ids", block_sparse=True),
+    Option("q_valid", "uint8", ("batch", "q_len"), "flags", block_sparse=True, packed=False),
+    Option("kv_valid", "uint8", ("batch", "k_len"), "flags", block_sparse=True, packed=False),
+    Option("segment_ids", "int32", ("batch", "seq"), "ids", block_sparse=True, packed=False),
     Option("mask_bits", "int32", (*_CELLS, "words"), block_sparse=True),  # see `block_sparse`
     Option("mask_cells", "uint8", _CELLS, block_sparse=True, named=False),
     Option("bias", "any", _SCORES, "scores", shapes="broadcast", gradient=True),
@@ -98,6 +99,7 @@ _ROWS = *OP_OPTIONS, *_OTHERS
 OPTIONS = {option.name: option for option in _ROWS if option.takes != "captures"}
 FUNCTIONS = tuple(name for name, option in OPTIONS.items() if option.takes == "function")
 BLOCK_SPARSE = tuple(name for name, option in OPTIONS.items() if option.block_sparse)
+PER_TOKEN_MASKS = tuple(name for name, option in OPTIONS.items() if not option.packed)
 ROTARY = ("rotary_cos", "rotary_sin", "rotary_interleaved")
 
 # Every call has these. `causal` is "none", "bottom_right" or "top_left".
