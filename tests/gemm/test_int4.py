@@ -183,7 +183,7 @@ def test_a_model_is_saved_loaded_and_cast():
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"header": torch.tensor([2, 16, 128, 128])}, "format's version"),
+        ({"header": torch.tensor([3, 16, 128, 128])}, "format's version"),
         ({"header": torch.tensor([1, 32, 128, 128])}, "words is torch.int32 of shape"),
         ({"header": torch.tensor([1, 16, 128, 48])}, "group_size is 48"),
         ({"words": torch.zeros(1, 1, 272)}, "words is torch.float32"),

@@ -13,7 +13,7 @@ from cute_kernels.gemm.blocks.sizes import BLOCK
 from cute_kernels.gemm.kernels.config import int4_strip_bytes
 from cute_kernels.reference.int4 import ZERO_BITS, spread
 
-VERSION = 1
+VERSION, ORDERED_VERSION = 1, 2  # the second adds an order of the columns
 STRIP = 16  # rows
 CODE_WORDS = STRIP * BLOCK // 8  # of a strip in one step
 _CHUNK = 2**23  # elements that are converted at once, which bounds the temporaries

@@ -11,6 +11,7 @@ from cute_kernels.gemm.activation import activate
 from cute_kernels.gemm.checks import check_linear, linear_shape
 from cute_kernels.gemm.int4.weight import Int4Weight, check_words, dequantize
 from cute_kernels.gemm.kernels.config import GATES
+from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import autocast, is_plain
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.op import define_op
@@ -18,7 +19,11 @@ from cute_kernels.runtime.plans import Launch, Result, is_shared, shared, signat
 
 
 def int4_linear(x: Tensor, weight: Int4Weight, bias: Tensor | None, activation: str) -> Tensor:
-    words = weight.words
+    words, order = weight.words, weight.order
+    if order is not None:
+        check_tensors(x=x)
+        _check(autocast(x), words, autocast(bias), *weight.sizes, activation)
+        x = x.index_select(-1, order)
     if is_plain(x, words) if bias is None else is_plain(x, words, bias):
         return op.run(x, words, bias, *weight.sizes, activation)
     return op(autocast(x), words, autocast(bias), *weight.sizes, activation)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.gemm.blocks.sizes import BLOCK
-from cute_kernels.gemm.int4 import format
+from cute_kernels.gemm.int4 import checkpoints, format
 from cute_kernels.reference import int4 as reference
 from cute_kernels.runtime.checks import check_tensors
 
@@ -17,12 +17,14 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 class Int4Weight(torch.nn.Module):
     """An (out_features, in_features) weight whose elements stand for `scale * (code - zero)`.
 
-    The constructor gives zeros, to load a state dict into. The state is two integer buffers, which
-    a change of dtype leaves alone: `words`, and `header` with the format's version and the sizes.
+    The constructor gives zeros, to load a state dict into. The state is integer buffers, which a
+    change of dtype leaves alone: `words`, `header` with the format's version and the sizes, and
+    `order` if the words' columns are not in the input's order.
     """
 
     words: Tensor
     header: Tensor
+    order: Tensor | None
 
     def __init__(
         self,
@@ -38,6 +40,12 @@ class Int4Weight(torch.nn.Module):
         shape = format.words_shape(*self.sizes)
         self.register_buffer("words", torch.zeros(shape, dtype=torch.int32, device=device))
         self.register_buffer("header", torch.tensor([format.VERSION, *self.sizes], device=device))
+        self.register_buffer("order", None)
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "order"):  # pickled with format 1
+            self.register_buffer("order", None)
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -73,17 +81,38 @@ class Int4Weight(torch.nn.Module):
         return weight
 
     @classmethod
+    def from_checkpoint(
+        cls, state: Mapping[str, Tensor], prefix: str, *, format: checkpoints.Format
+    ) -> "Int4Weight":
+        """Repacks a published layer on its tensors' device, with no rounding.
+
+        Args:
+            state, prefix: a state dict, and the layer's name in it.
+            format: "awq", "gptq", "gptq_v2" or "compressed-tensors".
+        """
+        codes, scale, zero, size, order = checkpoints.read(state, prefix, format)
+        weight = cls.from_codes(codes if order is None else codes[:, order], scale, zero, size)
+        weight._take_order(order)
+        return weight
+
+    def _take_order(self, order: Tensor | None) -> None:
+        version = format.VERSION if order is None else format.ORDERED_VERSION
+        self.order, self.header = order, self.header.new_tensor([version, *self.sizes])
+
+    @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], prefix: str = "") -> "Int4Weight":
         """The weight that `state` holds under `prefix`. It shares those tensors."""
         weight = cls(*_saved_sizes(state, prefix), device="meta")
         weight.words, weight.header = state[f"{prefix}words"], state[f"{prefix}header"]
+        weight.order = state.get(f"{prefix}order")
         return weight
 
     def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         """The (out_features, in_features) matrix that `linear` multiplies an `x` of `dtype` by."""
         if dtype not in (*FLOATS, torch.float64):
             raise TypeError(f"dtype is {dtype!r}; it must be torch.float64 or one of {FLOATS}")
-        return dequantize(self.words, *self.sizes, dtype)
+        matrix = dequantize(self.words, *self.sizes, dtype)
+        return matrix if self.order is None else matrix[:, self.order.argsort()]
 
     def extra_repr(self) -> str:
         return "out_features={}, in_features={}, group_size={}".format(*self.sizes)
@@ -95,6 +124,9 @@ class Int4Weight(torch.nn.Module):
                     f"{prefix}header has (out_features, in_features, group_size) = {saved}, but "
                     f"this Int4Weight has {self.sizes}; Int4Weight.from_state_dict takes any"
                 )
+            order = state.get(f"{prefix}order")
+            if (order is None) != (self.order is None):
+                self.order = order if order is None else order.to(self.words.device, copy=True)
         super()._load_from_state_dict(state, prefix, *rest)
 
 
@@ -145,15 +177,23 @@ def _saved_sizes(state: Mapping[str, Tensor], prefix: str) -> tuple[int, int, in
         if key not in state:
             raise ValueError(f"the state dict has no {key!r}; an Int4Weight needs header and words")
     header = state[f"{prefix}header"].flatten().tolist()
-    if header[:1] != [format.VERSION] or len(header) != 4:
+    if len(header) != 4 or header[0] not in (format.VERSION, format.ORDERED_VERSION):
         raise ValueError(
             f"{prefix}header is {header}, whose first number is the int4 format's version; this "
-            f"release reads [{format.VERSION}, out_features, in_features, group_size]"
+            "release reads [1 or 2, out_features, in_features, group_size]"
         )
-    _, n, k, group_size = header
+    version, n, k, group_size = header
+    _check_order(f"{prefix}order", state.get(f"{prefix}order"), version, k)
     _check_sizes(n, k, group_size)
     check_words(f"{prefix}words", state[f"{prefix}words"], n, k, group_size)
     return n, k, group_size
+
+
+def _check_order(name: str, order: Tensor | None, version: int, k: int) -> None:
+    if (order is None) != (version == format.VERSION):
+        raise ValueError(f"the header has version {version}, and only version 2 has {name}")
+    if order is not None and (order.dtype != torch.int64 or sorted(order.tolist()) != [*range(k)]):
+        raise ValueError(f"{name} must be int64, and hold each number from 0 to {k - 1} once")
 
 
 def _check_sizes(n: int, k: int, group_size: int) -> None:

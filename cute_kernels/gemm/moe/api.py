@@ -104,6 +104,8 @@ def _sizes(x: Tensor, w_gate_up: Any, w_down: Any) -> tuple[int, int, int]:
             )
         if is_packed and rows % STRIP:
             raise ValueError(f"{about}; in int4 an expert's rows must be a multiple of {STRIP}")
+    if any(isinstance(w, Int4Weight) and w.order is not None for w in (w_gate_up, w_down)):
+        raise ValueError("an Int4Weight has reordered columns, which moe does not take")
     if experts > MAX_EXPERTS:
         raise ValueError(f"w_down has {experts} experts; at most {MAX_EXPERTS} work")
     return experts, hidden, width
