@@ -44,7 +44,7 @@ def linear(
 
     Args:
         x, weight: (..., in_features) and (out_features, in_features), as `matmul` takes them.
-            The weight may also be an `Int4Weight`; such a call has no gradient.
+            The weight may also be an `Int4Weight`, which gets no gradient.
         bias: (out_features,), in fp16, bf16 or fp32.
         activation: one of `matmul`'s, "swiglu" or "geglu". With these two the first half of the
             weight's rows is the gate, and the result is half as wide.

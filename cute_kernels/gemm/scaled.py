@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from cute_kernels import reference
-from cute_kernels.gemm import launch
+from cute_kernels.gemm import frozen, launch
+from cute_kernels.gemm.activation import activate
 from cute_kernels.gemm.checks import (
     ACTIVATIONS,
     check_activation,
@@ -17,7 +18,7 @@ from cute_kernels.gemm.checks import (
 )
 from cute_kernels.gemm.kernels.config import FACTORS
 from cute_kernels.runtime.checks import check_tensors
-from cute_kernels.runtime.dispatch import autocast, is_plain
+from cute_kernels.runtime.dispatch import autocast, is_plain, refuse_gradients
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.op import define_op
 from cute_kernels.runtime.plans import Launch, Result, signature
@@ -38,6 +39,8 @@ def scaled_matmul(
     fast_accum: bool = False,
 ) -> Tensor:
     """`activation(a @ b + bias)`, where each operand stands for `scale * (values - zero)`.
+
+    A 16-bit `a` has a gradient, and so has `bias`.
 
     Args:
         a, b: (..., M, K) and (..., K, N), with batches that broadcast: fp8 x fp8, int8 x int8, or
@@ -70,9 +73,18 @@ def scaled_matmul(
 
     check_tensors(a=a, b=b)
     factors = [as_factor(x, a) for x in factors]
-    if out is None:
-        return op(autocast_floats(a), b, *factors, *rest)
-    return op.into(out, a, b, *factors, *rest)  # like torch's, such a call is not autocast
+    if out is not None:
+        return op.into(out, a, b, *factors, *rest)  # like torch's, such a call is not autocast
+    _refuse_quantized(a, b, *factors)
+    if activation and frozen.are_wanted(a, bias):
+        return activate(op(autocast_floats(a), b, *factors, bias, "", *rest[2:]), activation)
+    return op(autocast_floats(a), b, *factors, *rest)
+
+
+def _refuse_quantized(a: Tensor, *others: Any) -> None:
+    named = zip(("a", "b", *FACTORS), (a.itemsize == 1 and a, *others), strict=True)
+    tensors = {name: x for name, x in named if isinstance(x, Tensor)}
+    refuse_gradients("scaled_matmul in its 8-bit operands and their factors", **tensors)
 
 
 def as_factor(value: Any, a: Tensor) -> Any:
@@ -117,6 +129,25 @@ def _reference(*arguments: Any) -> Tensor:
     return reference.scaled_matmul(**dict(zip(op.names, arguments, strict=True)))
 
 
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    a, *tensors, ctx.activation, ctx.fast_accum, _ = inputs
+    ctx.save_for_backward(a if ctx.activation else None, *tensors)
+    ctx.shape, ctx.dtype = a.shape, a.dtype
+
+
+def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    """The gradient of `a` is the same kind of product, with `b` and its factors transposed."""
+    saved, needs, da = ctx.saved_tensors, ctx.needs_input_grad, None
+    if any(needs[1:6]) or (needs[0] and ctx.dtype.itemsize == 1):
+        raise NotImplementedError("scaled_matmul has gradients only for a 16-bit a and for bias")
+    dy = frozen.before(dy, ctx.activation, lambda: op(*saved, "", ctx.fast_accum, dy.dtype))
+    if needs[0]:
+        b, _, scale, _, zero = (x if x is None or x.ndim == 0 else x.mT for x in saved[1:6])
+        da = op(dy.to(ctx.dtype), b, None, scale, None, zero, None, "", False, ctx.dtype)
+        da = da.sum_to_size(ctx.shape)
+    return da, *[None] * 5, frozen.of_bias(dy, saved[6]) if needs[6] else None, *[None] * 3
+
+
 _ARGUMENTS = (
     "Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? zero_a, Tensor? zero_b, "
     "Tensor? bias, str activation, bool fast_accum, ScalarType out_dtype"
@@ -134,5 +165,7 @@ op = define_op(
     check=_check,
     prepare=_prepare,
     reference=_reference,
+    save=_save,
+    backward=_backward,
     no_onnx="export the model before it is quantized",
 )

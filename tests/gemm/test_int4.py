@@ -328,8 +328,6 @@ def test_errors():
         (lambda: ck.linear(x, weight, x[0]), ValueError, "bias has shape"),
         (lambda: ck.linear(x, weight, 1.0), TypeError, "bias must be a torch.Tensor"),
         (lambda: ck.linear(x, weight, activation="swiglu"), ValueError, "even number of rows"),
-        (lambda: ck.linear(x.clone().requires_grad_(), weight), ValueError, "x requires a grad"),
-        (lambda: ck.linear(x, weight, x[0, :7].requires_grad_()), ValueError, "bias requires"),
     ]:
         with pytest.raises(error, match=message):
             call()

@@ -93,9 +93,11 @@ def test_reordered_columns(device, format):
     parts = layer(k=200, shuffled=True)
     state = published(format, *parts) | {"weight_g_idx": parts[3]}
     weight = load({name: x.to(device) for name, x in state.items()}, "", format=format)
-    matrix, x = meaning(*parts).to(device), integers(3, 5, 200, device=device)
+    matrix, x = meaning(*parts).to(device), integers(3, 5, 200, device=device).requires_grad_()
     check_equal(weight.dequantize(torch.float32), matrix)
-    check_equal(ck.linear(x, weight), (x.float() @ matrix.T).to(x.dtype))
+    check_equal(y := ck.linear(x, weight), (x.float() @ matrix.T).to(x.dtype))
+    y.backward(dy := integers(*y.shape, device=device))
+    check_equal(x.grad, (dy.float() @ matrix).to(x.dtype))
     with pytest.raises(ValueError, match=r"x has shape \(201,\)"):
         ck.linear(x.new_zeros(201), weight)
 

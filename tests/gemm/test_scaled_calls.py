@@ -183,7 +183,7 @@ WRONG = [
     ({"out": zeros(8, 300)}, ValueError, "out has shape (8, 300)"),
     ({"out": zeros(8).expand(300, 8)}, ValueError, "share memory"),
     ({"scale_a": zeros().requires_grad_()}, ValueError, "scale_a requires a gradient"),
-    ({"a": zeros(3, 256).requires_grad_()}, ValueError, "a requires a gradient"),
+    ({"a": zeros(3, 256, dtype=E4M3).requires_grad_()}, ValueError, "a requires a gradient"),
 ]
 
 

@@ -110,6 +110,11 @@ def scaled_matmul(x, weight, scale_b):
     return ck.scaled_matmul(values, weight.T, scale, scale_b, zero_a=zero)
 
 
+@row(leaf(B, S, 256), fixed(1, 32, 256, dtype=INT8), scales(1, 1, 32))
+def int8_linear(x, weight, scale_b):
+    return ck.scaled_matmul(x, weight.mT, None, scale_b, activation="silu")
+
+
 @row(fixed(S, 256), fixed(24, 256, dtype=INT8), fixed(S, 24))
 def scaled_matmul_in_place(x, weight, out):
     ck.scaled_matmul(x, weight.T, None, 0.5, out=out)
@@ -125,7 +130,7 @@ def quantize(x):
 INT4 = {"cpu": ck.pack_int4(torch.arange(24 * 128.0).sin().view(24, 128))}
 
 
-@row(fixed(B, S, 128))
+@row(leaf(B, S, 128))
 def int4_linear(x):
     return ck.linear(x, INT4[x.device.type])
 

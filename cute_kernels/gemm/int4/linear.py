@@ -6,11 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from cute_kernels import reference
-from cute_kernels.gemm import launch
+from cute_kernels.gemm import frozen, launch
 from cute_kernels.gemm.activation import activate
 from cute_kernels.gemm.checks import check_linear, linear_shape
+from cute_kernels.gemm.int4.unpack import unpack
 from cute_kernels.gemm.int4.weight import Int4Weight, check_words, dequantize
 from cute_kernels.gemm.kernels.config import GATES
+from cute_kernels.gemm.matmul import matmul
 from cute_kernels.runtime.checks import check_tensors
 from cute_kernels.runtime.dispatch import autocast, is_plain
 from cute_kernels.runtime.gpu import Gpu
@@ -26,7 +28,10 @@ def int4_linear(x: Tensor, weight: Int4Weight, bias: Tensor | None, activation: 
         x = x.index_select(-1, order)
     if is_plain(x, words) if bias is None else is_plain(x, words, bias):
         return op.run(x, words, bias, *weight.sizes, activation)
-    return op(autocast(x), words, autocast(bias), *weight.sizes, activation)
+    arguments = autocast(x), words, autocast(bias), *weight.sizes
+    if activation and frozen.are_wanted(x, bias):
+        return activate(op(*arguments, ""), activation)
+    return op(*arguments, activation)
 
 
 def _key(x: Tensor, words: Tensor, bias: Any, *rest: Any) -> Hashable:
@@ -67,6 +72,20 @@ def _reference(x: Tensor, words: Tensor, bias: Any, *rest: Any) -> Tensor:
     return reference.linear(x, weight, bias, activation=activation)
 
 
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, words, bias, *ctx.sizes, ctx.activation = inputs
+    ctx.save_for_backward(x if ctx.activation else None, words, bias)
+
+
+def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    """The words are packed for sums along a row, so `x`'s gradient takes a 16-bit copy."""
+    (x, words, bias), (n, k, group_size), dx = ctx.saved_tensors, ctx.sizes, None
+    dy = frozen.before(dy, ctx.activation, lambda: op(x, words, bias, *ctx.sizes, ""))
+    if ctx.needs_input_grad[0]:
+        dx = matmul(dy, unpack(words, group_size, dy.dtype)[:n, :k])
+    return dx, None, frozen.of_bias(dy, bias) if ctx.needs_input_grad[2] else None, *[None] * 4
+
+
 op = define_op(
     "int4_linear",
     "(Tensor x, Tensor words, Tensor? bias, SymInt n, SymInt k, SymInt group_size, str activation)"
@@ -76,6 +95,8 @@ op = define_op(
     check=_check,
     prepare=_prepare,
     reference=_reference,
+    save=_save,
+    backward=_backward,
     function="linear with an Int4Weight",
     no_onnx="export the model with the dequantized weight",
 )

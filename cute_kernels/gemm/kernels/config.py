@@ -384,3 +384,18 @@ class DequantizeKernel:
     def name(self) -> str:
         given = "_scale" * self.scale + "_zero" * self.zero
         return f"dequantize_{self.values_dtype}_{self.dtype}{given}"
+
+
+@dataclass(frozen=True)
+class UnpackKernel:
+    """Called as `kernel(words, out)`, where `out` is contiguous and has the words' padding."""
+
+    dtype: str
+    group_size: int  # at most `BLOCK`
+
+    program = "cute_kernels.gemm.kernels.unpack:Unpack"
+    smem_bytes = 0
+
+    @property
+    def name(self) -> str:
+        return f"unpack_u4_{SHORT_NAMES[self.dtype]}_g{self.group_size}"

@@ -10,7 +10,7 @@ from functools import cache
 from itertools import product
 from typing import Any
 
-from cutlass import BFloat16, Float16, Float32, Int32, cute
+from cutlass import Float32, Int32, cute
 
 from cute_kernels.device import gmem, narrow, ptx
 from cute_kernels.device.integers import Index, quotient
@@ -20,6 +20,7 @@ from cute_kernels.gemm.blocks.sizes import BLOCK
 from cute_kernels.gemm.kernels.common import Params
 from cute_kernels.gemm.kernels.config import COARSE, GemmKernel, int4_strip_bytes
 from cute_kernels.gemm.kernels.groups import GroupPart, clear_outside
+from cute_kernels.gemm.kernels.nibbles import Factors
 from cute_kernels.gemm.kernels.scales import Staged
 
 CLEARED = 8  # a named barrier, past those of `PingPong`
@@ -187,25 +188,13 @@ def _by_element(staged: Staged | None, warp_tile: WarpTile) -> Any:
 
 
 def _decode_int4(left: Fragment, run: Run, group_size: int) -> None:
-    """A code in the low bits of 128 (bf16) or 1024 (fp16) adds itself to that number."""
-    warp_tile, lane, dtype = left.warp_tile, ptx.lane(), left.dtype
-    base = {BFloat16: 0x4300_4300, Float16: 0x6400_6400}[dtype]
+    warp_tile, lane = left.warp_tile, ptx.lane()
     for strip in range(warp_tile.strips):
         number = (warp_tile.first_row + strip * warp_tile.pitch) >> 4
         start = run.address + number * int4_strip_bytes(group_size)
         codes = [x for half in (0, 512) for x in ptx.load(start + half + 16 * lane, Int32, 4)]
         for group in range(BLOCK // group_size):
             rows = ptx.load(start + 1024 + 64 * group + 8 * (lane >> 2), Int32, 2)
-            zeros = [(word & 15) * 0x1_0001 | base for word in rows]
-            scales = [ptx.pack(dtype, *[(word & -16).bitcast(Float32)] * 2) for word in rows]
+            factors = Factors.of(left.dtype, rows)
             for k in range(group * group_size, (group + 1) * group_size, 16):
-                pairs = [
-                    narrow.masked_or(codes[k // 16] >> 4 * i, 0xF_000F, base) for i in range(4)
-                ]
-                words = [
-                    narrow.multiply(
-                        dtype, narrow.subtract(dtype, pair, zeros[i % 2]), scales[i % 2]
-                    )
-                    for i, pair in enumerate(pairs)
-                ]
-                left.set_square(strip, k, words)
+                left.set_square(strip, k, factors.widened(codes[k // 16]))
