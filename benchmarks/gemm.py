@@ -3,13 +3,13 @@
 import math
 import random
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import torch
 
 import cute_kernels as ck
 from benchmarks.row import Row, normal, sampled
-from cute_kernels.runtime.timing import Inputs
+from cute_kernels.runtime.timing import Call, Inputs
 
 MAX_RANDOM_FLOPS = 2**39
 
@@ -44,6 +44,34 @@ def gemm_row(sizes: tuple[int, ...], layout: str) -> Row:
 def cublas_row(sizes: tuple[int, ...], layout: str) -> Row:
     """A `gemm_row` with no other peer."""
     return replace(gemm_row(sizes, layout), peers={"cublas": torch.matmul})
+
+
+def at_precision(precision: str, function: Call) -> Call:
+    def call(*inputs: torch.Tensor) -> Any:
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision(precision)
+        try:
+            return function(*inputs)
+        finally:
+            torch.set_float32_matmul_precision(before)
+
+    return call
+
+
+def fp32_row(sizes: tuple[int, ...], layout: str, precision: str) -> Row:
+    row, is_full = gemm_row(sizes, layout), precision == "highest"
+    return replace(
+        row,
+        # Values that bf16 holds would leave most of the tensor cores' bits at rest.
+        make_inputs=lambda: tuple(
+            torch.randn_like(x, dtype=torch.float32) for x in row.make_inputs()
+        ),
+        ours={"ours": at_precision(precision, ck.matmul)},
+        peers={"cublas": at_precision(precision, torch.matmul)},
+        bytes=2 * (row.bytes or 0),
+        bits=6 * 16 if is_full else 32,
+        tolerance=2e-5 if is_full else 2e-3,
+    )
 
 
 def random_shapes(seed: int, count: int) -> list[tuple[tuple[int, int, int], str]]:

@@ -8,16 +8,16 @@ from benchmarks.measure import Result
 class Peaks(NamedTuple):
     """From the data sheet, without sparsity."""
 
-    tflops: dict[int, float]  # by the operands' bits
+    tflops: float  # in 16 bits; the rate is in inverse proportion to the operands' bits
     terabytes: float  # a second, of DRAM
 
 
 PEAKS = {
-    "NVIDIA H100 80GB HBM3": Peaks({16: 989, 8: 1979}, 3.35),
-    "NVIDIA H200": Peaks({16: 989, 8: 1979}, 4.8),
-    "NVIDIA A100-SXM4-40GB": Peaks({16: 312, 8: 624}, 1.555),
-    "NVIDIA A100-SXM4-80GB": Peaks({16: 312, 8: 624}, 2.039),
-    "NVIDIA A100 80GB PCIe": Peaks({16: 312, 8: 624}, 1.935),
+    "NVIDIA H100 80GB HBM3": Peaks(989.5, 3.35),
+    "NVIDIA H200": Peaks(989.5, 4.8),
+    "NVIDIA A100-SXM4-40GB": Peaks(312, 1.555),
+    "NVIDIA A100-SXM4-80GB": Peaks(312, 2.039),
+    "NVIDIA A100 80GB PCIe": Peaks(312, 1.935),
 }
 
 
@@ -30,6 +30,9 @@ def speed(row: Result, card: str) -> tuple[str, str]:
     arithmetic, traffic = f"{tflops:,.0f} TFLOP/s", f"{terabytes:.2f} TB/s"
     if peaks is None:
         return arithmetic if row.flops else traffic, ""
-    shares = (tflops / peaks.tflops[row.bits], arithmetic), (terabytes / peaks.terabytes, traffic)
+    shares = (
+        (tflops * row.bits / 16 / peaks.tflops, arithmetic),
+        (terabytes / peaks.terabytes, traffic),
+    )
     share, rate = max(shares)
     return rate, f"{share:.0%}"

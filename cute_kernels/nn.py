@@ -3,7 +3,12 @@
 import torch
 from torch import Tensor
 
-from cute_kernels.gemm.checks import LINEAR_ACTIVATIONS, check_activation, check_gate
+from cute_kernels.gemm.checks import (
+    LINEAR_ACTIVATIONS,
+    check_activation,
+    check_gate,
+    check_precision,
+)
 from cute_kernels.gemm.linear import linear
 
 __all__ = ["Linear"]
@@ -15,6 +20,8 @@ class Linear(torch.nn.Linear):
     `out_features` counts the weight's rows, so with "swiglu" or "geglu" the output is half as wide.
     """
 
+    precision: str | None = None  # also of a module that was pickled without one
+
     def __init__(
         self,
         in_features: int,
@@ -24,13 +31,17 @@ class Linear(torch.nn.Linear):
         dtype: torch.dtype | None = None,
         *,
         activation: str | None = None,
+        precision: str | None = None,
     ) -> None:
         check_gate(check_activation(activation, LINEAR_ACTIVATIONS), (out_features, in_features))
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.activation = activation
+        self.activation, self.precision = activation, check_precision(precision)
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias, activation=self.activation)
+        return linear(
+            input, self.weight, self.bias, activation=self.activation, precision=self.precision
+        )
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + f", activation={self.activation}" * bool(self.activation)
+        options = {"activation": self.activation, "precision": self.precision}
+        return super().extra_repr() + "".join(f", {name}={x}" for name, x in options.items() if x)

@@ -22,6 +22,7 @@ STEPS, WINDOW = 200, 10
 TOLERANCE = 0.02  # between the two runs' mean losses, in any window of steps
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # on (batch, seq, heads, dim)
+Linear = Callable[[int, int], nn.Module]
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -30,13 +31,13 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 class Block(nn.Module):
-    def __init__(self, attention: Attention) -> None:
+    def __init__(self, attention: Attention, linear: Linear) -> None:
         super().__init__()
         self.attention = attention
-        self.qkv = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH + 2 * KV_HEADS * DIM))
-        self.project = nn.Linear(WIDTH, WIDTH)
+        self.qkv = nn.Sequential(nn.LayerNorm(WIDTH), linear(WIDTH, WIDTH + 2 * KV_HEADS * DIM))
+        self.project = linear(WIDTH, WIDTH)
         self.mlp = nn.Sequential(
-            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 2 * WIDTH), nn.GELU(), nn.Linear(2 * WIDTH, WIDTH)
+            nn.LayerNorm(WIDTH), linear(WIDTH, 2 * WIDTH), nn.GELU(), linear(2 * WIDTH, WIDTH)
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -46,11 +47,11 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, attention: Attention) -> None:
+    def __init__(self, attention: Attention, linear: Linear) -> None:
         super().__init__()
         self.embed = nn.Embedding(VOCABULARY, WIDTH)
         self.positions = nn.Parameter(torch.randn(LENGTH, WIDTH))
-        self.blocks = nn.Sequential(*(Block(attention) for _ in range(LAYERS)))
+        self.blocks = nn.Sequential(*(Block(attention, linear) for _ in range(LAYERS)))
         self.predict = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY))
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -65,10 +66,10 @@ def make_batches() -> Tensor:
     return tokens
 
 
-def train(attention: Attention, device: str) -> list[float]:
+def train(attention: Attention, device: str, linear: Linear = nn.Linear) -> list[float]:
     """The mean loss of each window of steps, from fixed weights and data."""
     torch.manual_seed(0)
-    model, batches = Transformer(attention).to(device), make_batches().to(device)
+    model, batches = Transformer(attention, linear).to(device), make_batches().to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
     losses = []
     for batch in batches:
@@ -81,14 +82,19 @@ def train(attention: Attention, device: str) -> list[float]:
     return torch.stack(losses).view(-1, WINDOW).mean(1).tolist()
 
 
+def compare(runs: dict[str, list[float]], device: str, tolerance: float) -> None:
+    names, pairs = [f"{name:>7}" for name in runs], list(zip(*runs.values(), strict=True))
+    print("step", *names, f"  (mean loss of {WINDOW} steps, on {device})")
+    for i, (first, second) in enumerate(pairs, start=1):
+        print(f"{i * WINDOW:4} {first:7.4f} {second:7.4f}")
+    if not all(abs(first - second) <= tolerance for first, second in pairs):
+        sys.exit(f"The losses part by more than {tolerance}.")
+
+
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     ours, theirs = train(partial(ck.flash_attention, causal=True), device), train(sdpa, device)
-    print(f"{'step':>4} {'ours':>7} {'SDPA':>7}   (mean loss of {WINDOW} steps, on {device})")
-    for i, (our, their) in enumerate(zip(ours, theirs, strict=True), start=1):
-        print(f"{i * WINDOW:4} {our:7.4f} {their:7.4f}")
-    if not all(abs(our - their) <= TOLERANCE for our, their in zip(ours, theirs, strict=True)):
-        sys.exit(f"The losses part by more than {TOLERANCE}.")
+    compare({"ours": ours, "SDPA": theirs}, device, TOLERANCE)
 
 
 if __name__ == "__main__":

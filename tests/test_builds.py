@@ -31,7 +31,15 @@ from cute_kernels.attention.kernels.decode.config import DecodeKernel
 from cute_kernels.attention.kernels.params import PLAIN, Features
 from cute_kernels.attention.quantized import tiles as quantized
 from cute_kernels.gemm.heuristics import tiles
-from cute_kernels.gemm.kernels.config import Epilogue, GemmKernel, Granularity, Quantization
+from cute_kernels.gemm.kernels.config import (
+    FP32,
+    PARTS,
+    TF32,
+    Epilogue,
+    GemmKernel,
+    Granularity,
+    Quantization,
+)
 from cute_kernels.pointwise.api import record, text_of
 from cute_kernels.runtime.compiler import build
 from cute_kernels.runtime.gpu import TARGETS, named_gpu
@@ -92,6 +100,8 @@ GEMM_PROBLEMS = [
         decoded((INT8, FP16), "tt", Quantization(DEPTHS, None, DEPTHS)),
         decoded((E4M3, BF16), "nt", Quantization(LINES)),
     ],
+    [gemm((TF32, TF32), FP32), gemm((TF32, TF32), FP32, "tt", out_layout="strided", swapped=True)],
+    [gemm((FP32, PARTS), FP32), gemm((FP32, PARTS), FP32, "tt", True)],
 ]
 # These come with their first tile alone.
 GEMM_FEATURES = [
@@ -304,6 +314,7 @@ def layer_kernels(gpu):
     ids = torch.empty_like(weights, dtype=torch.int64)
     with DryRun(gpu).active() as run, torch.autograd.set_multithreading_enabled(False):
         ck.moe(x, *experts, ids, weights).sum().backward()
+        ck.linear(x, head, precision="fp8").sum().backward()
         ck.linear_cross_entropy(x, head, ids[:, 0]).backward()
     return list(run.kernels)
 

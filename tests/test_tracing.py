@@ -80,7 +80,7 @@ MODELS = {
     "quantized": ["scaled_matmul", "quantize", "int4_linear", "flash_attention_kvcache"],
     "attention": ["flash_attention", "scaled_dot_product_attention"],
     "layers": ["moe", "int8_linear"],
-    "rounded": ["flash_attention_in_8_bits"],
+    "rounded": ["flash_attention_in_8_bits", "linear_in_fp8"],
     "options": ["flash_attention_with_options", "merge_attention"],
     "masks": ["prepare_mask", "flash_attention_varlen"],
     "functions": ["linear_with_epilogue", "flash_attention_with_functions", "flex_attention"],

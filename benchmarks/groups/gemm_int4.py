@@ -1,4 +1,4 @@
-"""Decode batches on an int4 weight, against bf16 cuBLAS and `torch._weight_int4pack_mm`."""
+"""Few and many tokens on an int4 weight, against bf16 cuBLAS and `torch._weight_int4pack_mm`."""
 
 from itertools import cycle
 
@@ -53,4 +53,4 @@ def int4_row(m: int, n: int, k: int) -> Row:
     )
 
 
-ROWS = [int4_row(m, 28672, 4096) for m in (1, 16, 64)]
+ROWS = [int4_row(m, 28672, 4096) for m in (1, 16, 64, 512, 4096)]

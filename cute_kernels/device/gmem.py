@@ -14,6 +14,7 @@ from cutlass import (
     Int16,
     Int32,
     Int64,
+    TFloat32,
     Uint8,
     cute,
 )
@@ -23,7 +24,7 @@ from cute_kernels.device.integers import Index, minimum, select
 
 DTYPES = {"float16": Float16, "bfloat16": BFloat16, "float32": Float32}
 DTYPES |= {"uint8": Uint8, "int32": Int32, "int64": Int64, "int8": Int8, "int16": Int16}
-DTYPES |= {"float8_e4m3fn": Float8E4M3FN, "float8_e5m2": Float8E5M2}
+DTYPES |= {"float8_e4m3fn": Float8E4M3FN, "float8_e5m2": Float8E5M2, "tfloat32": TFloat32}
 
 
 def fake_tensor(dtype: str, rank: int, align: int = 16) -> cute.Tensor:

@@ -17,6 +17,7 @@ from cutlass import (
     Int8,
     Int32,
     Int64,
+    TFloat32,
     cute,
 )
 from cutlass._mlir import ir
@@ -25,7 +26,7 @@ from cutlass._mlir.dialects import llvm
 from cute_kernels.device.integers import Flag, Index, raw
 
 TYPE_NAMES = {Float16: "f16", BFloat16: "bf16", Float32: "f32", Int32: "s32"}
-TYPE_NAMES |= {Float8E4M3FN: "e4m3", Float8E5M2: "e5m2", Int8: "s8"}
+TYPE_NAMES |= {Float8E4M3FN: "e4m3", Float8E5M2: "e5m2", Int8: "s8", TFloat32: "tf32"}
 
 
 def asm(

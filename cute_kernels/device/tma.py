@@ -56,13 +56,14 @@ class TensorMap:
     span: Constexpr[int]
 
     @staticmethod
-    def of(matrices: cute.Tensor, lines: Index, span: int) -> "TensorMap":
+    def of(matrices: cute.Tensor, lines: Index, span: int, kind: Any = None) -> "TensorMap":
+        """With the `kind` TF32, a load rounds fp32 to that."""
         size, (height, width, *batch) = gmem.itemsize(matrices), matrices.shape
         # The driver checks even the stride of a size-1 dimension.
         pitch, _, *strides = (stride * size >> 4 for stride in gmem.broadcast(matrices).stride)
         encoded = tensor_map.create_tensor_map_tiled(
             Int64(matrices.iterator.toint()),
-            matrices.element_type,
+            kind or matrices.element_type,
             [Int64(extent) for extent in (width, height, *batch)],
             [pitch, *strides],
             [span // size, lines, *[1] * len(batch)],

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cute_kernels.gemm.blocks.sizes import BLOCK
 from cute_kernels.gemm.kernels.config import FACTORS, GATES
-from cute_kernels.runtime.checks import check_devices, check_operands
+from cute_kernels.runtime.checks import WITH_FP32, check_devices, check_operands
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 LINEAR_ACTIVATIONS = (*ACTIVATIONS, *GATES)
@@ -61,9 +61,15 @@ def check_activation(activation: str | None, allowed: tuple[str, ...]) -> str:
     raise ValueError(f"activation is {activation!r}; it must be None or one of {allowed}{hint}")
 
 
+def check_precision(precision: str | None) -> str | None:
+    if precision not in (None, "fp8"):
+        raise ValueError(f"precision is {precision!r}; it must be None or 'fp8'")
+    return precision
+
+
 def check_linear(x: Tensor, weight: Tensor, activation: str) -> None:
     """What `matmul` would find, under the names that `linear` gives its arguments."""
-    check_operands(x=x, weight=weight)
+    check_operands(WITH_FP32, x=x, weight=weight)
     weight_shape = weight.shape
     if x.ndim == 0 or len(weight_shape) not in (1, 2) or x.shape[-1] != weight_shape[-1]:
         raise ValueError(

@@ -31,7 +31,7 @@ from cute_kernels.reference.gemm import places_of
 from cute_kernels.reference.pointwise import Epilogue
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.autograd import is_zero, no_second_derivative
-from cute_kernels.runtime.checks import check_operands
+from cute_kernels.runtime.checks import WITH_FP32, check_operands
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.op import OPS, define_op
 from cute_kernels.runtime.plans import Launch, Result, dtype_name, is_shared, shared, signature
@@ -68,7 +68,7 @@ def _wide(a: Tensor) -> torch.dtype:
 
 
 def _check(a: Tensor, b: Tensor, c: Any, bias: Any, activation: str, *rest: Any) -> list[Result]:
-    check_operands(a=a, b=b)
+    check_operands(WITH_FP32, a=a, b=b)
     if b.ndim == 1:
         raise ValueError("the right operand is a vector; with an epilogue it must have columns")
     shape = result_shape(a, b, c, bias, activation)

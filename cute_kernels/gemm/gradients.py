@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.runtime.dispatch import is_observed
-from cute_kernels.runtime.layout import padded, strides_like
+from cute_kernels.runtime.layout import ALIGNMENT, padded, strides_like
 
 Matmul = Callable[..., Tensor]  # `matmul`'s op
 Sizes = tuple[int, ...]
@@ -54,9 +54,9 @@ def compute(
     if sum(needs[:4]) > 1:
         narrow = _with_aligned_rows(narrow)
     if needs[2]:
-        dc = _addend_gradient(matmul, dy, narrow, like_c, beta)
+        dc = of_addend(matmul, dy, narrow, like_c, beta)
     if needs[3]:
-        dbias = _addend_gradient(matmul, dy, narrow, like_bias, 1.0)
+        dbias = of_addend(matmul, dy, narrow, like_bias, 1.0)
 
     a_vector, b_vector = len(like_a.shape) == 1, len(like_b.shape) == 1
     narrow = narrow.unsqueeze(-1) if b_vector else narrow
@@ -102,7 +102,7 @@ def _sum_of_rows(matmul: Matmul, rows: Tensor, wanted: torch.dtype, scale: float
 def _with_aligned_rows(dy: Tensor) -> Tensor:
     """Pads odd rows once, where each product would. A symbolic width is not asked, nor guarded."""
     width = dy.shape[-1] if dy.ndim > 1 else 0
-    if isinstance(width, int) and width % 8 and dy.is_contiguous():
+    if isinstance(width, int) and width * dy.itemsize % ALIGNMENT and dy.is_contiguous():
         return dy.new_empty_strided(*padded(tuple(dy.shape), dy.itemsize)).copy_(dy)
     return dy
 
@@ -140,9 +140,7 @@ def _fold(x: Tensor, batches: Sizes) -> Tensor:
     return x.flatten(first, -2)
 
 
-def _addend_gradient(
-    matmul: Matmul, dy: Tensor, narrow: Tensor, like: Input, scale: float
-) -> Tensor:
+def of_addend(matmul: Matmul, dy: Tensor, narrow: Tensor, like: Input, scale: float) -> Tensor:
     """`scale * dy`, summed to an addend's shape. `narrow` is `dy` in the kernel's input dtype."""
     shape = _widened(like.shape, dy.ndim)
     summed = [d for d in range(dy.ndim) if shape[d] == 1 and dy.shape[d] != 1]

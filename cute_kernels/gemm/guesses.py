@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from cute_kernels.gemm.heuristics import search
 from cute_kernels.gemm.heuristics.problem import GemmProblem
-from cute_kernels.gemm.kernels.config import NO_EPILOGUE
+from cute_kernels.gemm.kernels.config import BITS, NO_EPILOGUE
 from cute_kernels.runtime import ahead, compiler
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.torch_internals import is_in_function_forward
@@ -17,9 +17,10 @@ ROWS = sorted({(quarters << shift) // 4 for quarters in range(4, 9) for shift in
 
 def order(gpu: Gpu, problem: GemmProblem) -> None:
     is_linear = problem.a_k_major and problem.b_k_major and not (problem.batched or problem.groups)
-    if compiler.COLD.plans and is_linear and not problem.epilogue.logits:
+    bits = {BITS[dtype] for dtype in problem.dtypes}
+    if compiler.COLD.plans and is_linear and max(bits) <= 16 and not problem.epilogue.logits:
         ahead.guess(gpu, problem._replace(m=0, n=0, k=0), _other_layers, problem)
-        if is_in_function_forward():
+        if is_in_function_forward() and bits == {16}:
             ahead.guess(gpu, (problem._replace(m=0, n=0, k=0), "gradients"), _gradients, problem)
         ahead.guess(gpu, problem._replace(m=0), _other_rows, problem)
 

@@ -13,22 +13,28 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from cute_kernels.gemm import guesses, operands
+from cute_kernels.gemm import guesses, operands, restage
+from cute_kernels.gemm.activation import activate
 from cute_kernels.gemm.blocks.sizes import BLOCK
 from cute_kernels.gemm.heuristics import search
 from cute_kernels.gemm.heuristics.problem import GemmProblem
 from cute_kernels.gemm.kernels.config import (
     COUNTER_BYTES,
     FACTORS,
+    FP32,
     GATES,
+    PARTS,
     SPLIT,
+    TF32,
     UNQUANTIZED,
     Epilogue,
     Granularity,
     Quantization,
+    RestageKernel,
 )
 from cute_kernels.gemm.kernels.head.config import Logits
 from cute_kernels.gemm.operands import Arguments
+from cute_kernels.gemm.restage import Side
 from cute_kernels.gemm.views import Operand, factor_of, operands_of, to_views
 from cute_kernels.runtime import compiler, overrides
 from cute_kernels.runtime.gpu import Gpu
@@ -56,6 +62,7 @@ class Product(NamedTuple):
     fast_accum: bool = False
     groups: str = ""  # as `GemmProblem` has them
     group_size: int = 0  # with one, `b` is the words of an int4 weight
+    rounds: bool | None = None  # fp32 operands, to TF32; by default as PyTorch is set at each call
     function: str = ""  # the program of a user's epilogue, which takes `height` and `captures`
     logits: Logits | None = None  # these four as in `Epilogue`
     adds: bool = False
@@ -70,8 +77,13 @@ def prepare(product: Product, arguments: Arguments) -> Launch:
     and `FACTORS` that is not None. Other names only hold their places.
     """
     a, b = arguments["a"], arguments["b"]
+    is_fp32 = a.dtype == torch.float32
+    if product.activation in GATES and (product.group_size or (is_fp32 and not product.function)):
+        return _with_gate_apart(product, arguments)
     if product.group_size:
         return _prepare_views(product, arguments)
+    if is_fp32 and product.rounds is None:
+        return _by_setting(product, arguments)
     if a.shape[-1] == 0:
         return after(operands.with_depth, product, arguments)
     if arguments.get("bias") is not None and b.ndim == 1 < a.ndim:  # a bias lies along b's columns
@@ -140,6 +152,35 @@ def after(change: Callable[[Arguments], Arguments], product: Product, like: Argu
     return launch
 
 
+def _with_gate_apart(product: Product, like: Arguments) -> Launch:
+    """A gate in the epilogue would keep the weight from being the operand that is read in place."""
+    out, at = like["out"], list(like).index("out")
+    wide = Result((*out.shape[:-1], 2 * out.shape[-1]), out.dtype)
+    multiply = prepare(product._replace(activation=""), like | {"out": wide.stand_in()})
+
+    def launch(*values: Any) -> None:
+        both = values[at].new_empty((*values[at].shape[:-1], wide.shape[-1]))
+        multiply(*values[:at], both, *values[at + 1 :])
+        activate.run_into(values[at], both, product.activation)
+
+    return shared(launch, when=is_shared(multiply))
+
+
+def _by_setting(product: Product, like: Arguments) -> Launch:
+    """Like PyTorch's own products, it reads the setting at each call, also in a compiled graph."""
+    names, setting = tuple(like), torch.backends.cuda.matmul
+    first = setting.fp32_precision == "tf32"
+    launches = {first: prepare(product._replace(rounds=first), like)}
+
+    def launch(*values: Any) -> None:
+        if (rounds := setting.fp32_precision == "tf32") not in launches:
+            arguments = dict(zip(names, values, strict=True))
+            launches[rounds] = prepare(product._replace(rounds=rounds), arguments)
+        launches[rounds](*values)
+
+    return shared(launch, when=is_shared(launches[first]))
+
+
 def _after_converting(factors: list[str], product: Product, like: Arguments) -> Launch:
     """Unlike operands, factors are small enough to convert for the plan too."""
     names, inner = tuple(like), prepare(product, operands.converted(factors, like))
@@ -178,7 +219,9 @@ def _prepare_views(product: Product, arguments: Arguments) -> Launch:
     if given.get("beta") == 0:
         given.pop("c", None)
     fitted = _fitted(product, given)
-    problem = _describe(product, given, fitted)
+    restaged = _restaged(product, fitted)
+    problem = _describe(product, given, fitted, restaged)
+    copies = {x: [_AnyLength(restage.prepare(product.gpu, y, x))] for x, y in restaged.items()}
     kernel, aux = prepare_kernel(product.gpu, problem)
     names, places = ("a", "b", "out", *aux), {name: i for i, name in enumerate(arguments)}
     pick = itemgetter(*[places[name.removeprefix("sums_")] for name in names])
@@ -186,7 +229,7 @@ def _prepare_views(product: Product, arguments: Arguments) -> Launch:
     steps = [
         (i, names.index(name.removeprefix("sums_")), step)
         for i, name in enumerate(names)
-        for step in _steps(product, name, given, fitted)
+        for step in _steps(product, name, given, fitted) + copies.get(name, [])
     ]
     a_at, b_at, out_at = (places[name] for name in names[:3])
 
@@ -230,6 +273,14 @@ def _fitted(product: Product, given: Arguments) -> Fitted:
     flat = product.activation in GATES or bool(product.group_size)
     found = to_views(list(named.values()), flat, grouped=bool(batch))
     return dict(zip(named, zip(*found, strict=True), strict=True))
+
+
+def _restaged(product: Product, fitted: Fitted) -> dict[str, RestageKernel]:
+    (a, left), (b, right) = fitted["a"], fitted["b"]
+    # A product with a vector has time to spare, and cuBLAS does not round it either.
+    splits = not product.rounds or 1 in fitted["out"][1].shape[-2:]
+    sides = Side("a", left, a.itemsize), Side("b", right.transposed, b.itemsize)
+    return restage.choose(*sides, splits, product.activation in GATES)
 
 
 def _steps(product: Product, name: str, given: Arguments, fitted: Fitted) -> list[Step]:
@@ -284,7 +335,9 @@ def _bias_steps(bias: Tensor, width: int, grouped: bool) -> list[Step]:
     return steps + [lambda bias: bias.view(-1).expand(width)] * (bias.shape != (width,))
 
 
-def _describe(product: Product, given: Arguments, fitted: Fitted) -> GemmProblem:
+def _describe(
+    product: Product, given: Arguments, fitted: Fitted, restaged: dict[str, RestageKernel]
+) -> GemmProblem:
     a, b, out = given["a"], given["b"], given["out"]
     views = {name: view for name, (_, view) in fitted.items()}
     *batch, m, n = views["out"].shape
@@ -300,15 +353,21 @@ def _describe(product: Product, given: Arguments, fitted: Fitted) -> GemmProblem
     if granularities or fast or product.group_size:
         group_size = min(product.group_size, BLOCK)
         quantization = Quantization(**granularities, fast_accum=fast, group_size=group_size)
+    dtypes = dtype_name(a.dtype), "int4" if product.group_size else dtype_name(b.dtype)
+    if any(copy.splits for copy in restaged.values()):
+        dtypes = (PARTS, FP32) if "a" in restaged else (FP32, PARTS)
+    elif a.dtype == torch.float32:
+        dtypes = TF32, TF32
     return GemmProblem(
         m=m,
         n=n,
         k=a.shape[-1],
         batches=prod(batch),
-        dtypes=(dtype_name(a.dtype), "int4" if product.group_size else dtype_name(b.dtype)),
+        dtypes=dtypes,
         out_dtype=dtype_name(out.dtype),
-        a_k_major=views["a"].has_aligned_rows(a.itemsize),
-        b_k_major=views["b"].transposed.has_aligned_rows(fitted["b"][0].itemsize),
+        a_k_major="a" in restaged or views["a"].has_aligned_rows(a.itemsize),
+        b_k_major="b" in restaged
+        or views["b"].transposed.has_aligned_rows(fitted["b"][0].itemsize),
         batched=bool(batch),
         out_order=order,
         out_aligned=aligned and (has_usable_pointer(out) or bool(fitted["out"][0].repack)),
@@ -333,8 +392,9 @@ def prepare_kernel(gpu: Gpu, problem: GemmProblem) -> tuple[Kernel, tuple[str, .
 
     The operands and `out` are matrices or, if `batched`, have two equal batch dimensions in front.
     The addresses of `a` and `b` and all their strides but one are multiples of 16 bytes, and no
-    size is 0. Two 8-bit operands are both K-major. An int4 `b` is its packed words, and not
-    batched. At any strides, `aux` has:
+    size is 0. Two 8-bit operands are both K-major, and of two 32-bit ones at least one. So is one
+    of `PARTS`, as `RestageKernel` writes it. An int4 `b` is its packed words, and not batched. At
+    any strides, `aux` has:
 
     - The epilogue's terms. `c` has the rank of `out`, and `bias` is (N,). A function takes the
       `height` of one matrix, and its `captures`.

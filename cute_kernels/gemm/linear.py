@@ -17,8 +17,10 @@ from cute_kernels.gemm.checks import (
     LINEAR_ACTIVATIONS,
     check_activation,
     check_linear,
+    check_precision,
     linear_shape,
 )
+from cute_kernels.gemm.fp8.linear import fp8_linear
 from cute_kernels.gemm.int4.linear import int4_linear
 from cute_kernels.gemm.int4.weight import Int4Weight
 from cute_kernels.gemm.matmul import FROM_OUTPUT, fused, op
@@ -39,6 +41,7 @@ def linear(
     *,
     activation: str | None = None,
     epilogue: Epilogue | None = None,
+    precision: str | None = None,
 ) -> Tensor:
     """`activation(x @ weight.T + bias)` in one kernel, summed in fp32. Differentiable.
 
@@ -49,8 +52,12 @@ def linear(
         activation: one of `matmul`'s, "swiglu" or "geglu". With these two the first half of the
             weight's rows is the gate, and the result is half as wide.
         epilogue: as `matmul` has it. An `Int4Weight` takes none.
+        precision: "fp8" runs the product and those of both gradients in e4m3, from 16-bit tensors.
+            It takes no `epilogue`.
     """
     activation = "" if activation is None else check_activation(activation, LINEAR_ACTIVATIONS)
+    if precision is not None:
+        return _in_fp8(x, weight, bias, activation, epilogue, precision)
     if isinstance(weight, Int4Weight):
         if epilogue is not None:
             raise TypeError("weight is an Int4Weight; with an epilogue it must be a tensor")
@@ -77,6 +84,20 @@ def linear(
     if rule := subclass_rule("linear", x, weight, bias):
         return rule(x, weight, bias, activation)
     return fused(x, weight.t(), None, bias, activation, 1.0, 1.0, x.dtype)
+
+
+def _in_fp8(x: Tensor, weight: Any, bias: Any, activation: str, *options: Any) -> Tensor:
+    epilogue, precision = options
+    check_precision(precision)
+    if epilogue is not None or isinstance(weight, Int4Weight):
+        given = "weight is an Int4Weight" if epilogue is None else "an epilogue is given"
+        raise TypeError(f"precision is {precision!r}, but {given}; pass precision=None")
+    check_tensors(x=x, weight=weight, **({} if bias is None else {"bias": bias}))
+    x, weight, bias = autocast(x), autocast(weight), autocast(bias)
+    check_linear(x, weight, activation)
+    if rule := subclass_rule("linear", x, weight, bias):
+        return rule(x, weight, bias, activation, fp8_linear)
+    return fp8_linear(x, weight, bias, activation)
 
 
 def _is_usual(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

@@ -18,7 +18,7 @@ from cute_kernels.gemm.checks import (
 )
 from cute_kernels.reference.pointwise import Epilogue
 from cute_kernels.runtime.autograd import is_zero
-from cute_kernels.runtime.checks import as_float, check_operands, check_tensors
+from cute_kernels.runtime.checks import WITH_FP32, as_float, check_operands, check_tensors
 from cute_kernels.runtime.dispatch import autocast, is_plain, subclass_rule
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.op import define_op
@@ -43,8 +43,9 @@ def matmul(
     """`activation(alpha * a @ b + beta * c + bias)` in one kernel, summed in fp32. Differentiable.
 
     Args:
-        a, b: fp16 or bf16, at any strides, with `torch.matmul`'s shapes and broadcasting. CPU
-            tensors run `reference.matmul`, and may also be fp32 or fp64.
+        a, b: fp16, bf16 or fp32, at any strides, with `torch.matmul`'s shapes and broadcasting.
+            fp32 follows `torch.get_float32_matmul_precision()`. CPU tensors run
+            `reference.matmul`, and may also be fp64.
         bias: a vector along the result's last dimension, in fp16, bf16 or fp32.
         activation: "relu", "gelu", "gelu_tanh" or "silu".
         alpha, beta: Python or NumPy numbers, or 0-d CPU tensors.
@@ -136,7 +137,7 @@ def _check(
     out_dtype: Any,
     strides: Any = None,
 ) -> list[Result]:
-    check_operands(a=a, b=b)
+    check_operands(WITH_FP32, a=a, b=b)
     shape, dtype = result_shape(a, b, c, bias, activation), result_dtype(a, None, out_dtype)
     return [Result(shape, dtype, tuple(strides) if strides else None)]
 

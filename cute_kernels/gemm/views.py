@@ -47,10 +47,9 @@ def operands_of(
     if a.ndim == 1:
         left, *targets = (_with_column(x).transposed for x in (left, *targets))
     left, right = (x.broadcast_to(targets[0].shape[:-2] + x.shape[-2:]) for x in (left, right))
-    k_major = a.itemsize == b.itemsize == 1  # tensor cores transpose only 16-bit elements
     return [
-        Operand(layout_of(a), left, a.itemsize, has_usable_pointer(a), "result", k_major),
-        Operand(layout_of(b), right, b.itemsize, has_usable_pointer(b), "depth", k_major),
+        Operand(layout_of(a), left, a.itemsize, has_usable_pointer(a), "result"),
+        Operand(layout_of(b), right, b.itemsize, has_usable_pointer(b), "depth"),
         *(
             Operand(layout_of(x), matrices, x.itemsize, not x.is_neg())
             for x, matrices in zip(sums, targets, strict=True)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, relu, silu
 
+from cute_kernels.reference.fp8 import rounded
 from cute_kernels.reference.pointwise import Epilogue, indices_of, pointwise
 
 
@@ -63,9 +64,11 @@ def linear(
     *,
     activation: str | None = None,
     epilogue: Epilogue | None = None,
+    precision: str | None = None,
 ) -> Tensor:
     """`activation(x @ weight.T + bias)`, in at least fp32 and rounded once."""
-    return matmul(x, weight.t(), bias=bias, activation=activation, epilogue=epilogue)
+    a, b = (rounded(x), rounded(weight)) if precision else (x, weight)
+    return matmul(a, b.t(), bias=bias, activation=activation, out_dtype=x.dtype, epilogue=epilogue)
 
 
 def places_of(result: Tensor, height: int) -> list[Tensor]:

@@ -13,6 +13,7 @@ _INTEGERS: tuple[type, ...] = (int, torch.SymInt)
 _HALF = (torch.float16, torch.bfloat16)
 # A model under test on the CPU is often left in full precision.
 DTYPES = {"cuda": _HALF, "meta": _HALF, "cpu": (*_HALF, torch.float32, torch.float64)}
+WITH_FP32 = DTYPES | dict.fromkeys(("cuda", "meta"), (*_HALF, torch.float32))
 
 
 def check_tensors(**arguments: object) -> None:
@@ -21,8 +22,8 @@ def check_tensors(**arguments: object) -> None:
             raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
 
 
-def check_operands(**operands: Tensor) -> None:
-    """All on one supported device, in one supported dtype."""
+def check_operands(dtypes: dict[str, Any] = DTYPES, /, **operands: Tensor) -> None:
+    """All on one supported device, in one of its `dtypes`."""
     pairs = iter(operands.items())
     first_name, first = next(pairs)
     device, dtype = first.device, first.dtype
@@ -37,7 +38,7 @@ def check_operands(**operands: Tensor) -> None:
                 f"{first_name} is {first.dtype} but {name} is {tensor.dtype}; "
                 "they must have the same dtype"
             )
-    supported = DTYPES.get("cuda" if first.is_cuda else "cpu" if first.is_cpu else device.type)
+    supported = dtypes.get("cuda" if first.is_cuda else "cpu" if first.is_cpu else device.type)
     if supported is None:
         raise ValueError(f"{first_name} is on {first.device}; use a CUDA or CPU tensor")
     if dtype not in supported:

@@ -20,6 +20,7 @@ from tests.support.harness import (
     check_error,
     check_guards,
     check_matmul,
+    fp32_precision,
     integers,
     matmul,
     normal,
@@ -49,7 +50,7 @@ def force(monkeypatch, device, tile):
     if plans.gpu_for(torch.device(device, 0)).arch != tile.arch:
         pytest.skip("this GPU never chooses the tile")
 
-    for table in "SIXTEEN_BITS", "EIGHT_BITS", "DECODED":
+    for table in "SIXTEEN_BITS", "EIGHT_BITS", "DECODED", "ROUNDED", "SPLIT":
         monkeypatch.setattr(tiles, table, (tile,))
     monkeypatch.setattr(search, "_unsplit_ways", search._unsplit_ways.__wrapped__)
     monkeypatch.setattr(search, "_best", search._best.__wrapped__)
@@ -210,6 +211,35 @@ def test_wide_tile_under_a_gate(device, tile, variant, force):
         check_error(actual, swiglu(torch.float64), swiglu(x.dtype))
 
 
+def check_fp32(device, tile, layout, force, factor):
+    """With so many bits in each element that every part counts, and yet no sum rounds."""
+    for i, (width, cluster) in enumerate(list(cuts(tile))[::-1][: 7 : 1 + (layout[0] == "t")]):
+        force(way(width, cluster, split=i % 2))
+        m, n, k = (3 + 40 * (i == 2)) * tile.m + 13 * i + 1, 2 * width + 9 * i + 8, 44 + 132 * i
+        a, b = (integers(rows, k, device=device).sign().float() for rows in (m, n))
+        b[:, 5:] *= torch.rand(k - 5).to(device) < 8 / k
+        a[:, ::2] *= factor
+        b[:, 1::2] *= factor
+        out = blank((m, n), torch.float32, device)
+        ck.matmul(place(a, (1, 0) if layout[0] == "t" else None), place(b).T, out=out)
+        check_equal(out, (a.double() @ b.double().T).float())
+        check_guards(out)
+
+
+@pytest.mark.parametrize("layout", ["nt", "tt"])
+@each(tiles.ROUNDED, [None])
+def test_tile_that_rounds_fp32(device, tile, variant, force, layout):
+    if tile.ping_pong and layout == "tt":
+        pytest.skip("ping-pong takes no operand from registers")
+    with fp32_precision("high"):
+        check_fp32(device, tile, layout, force, 1 + 2**-10)
+
+
+@each(tiles.SPLIT, ["nt", "tt"])
+def test_tile_that_splits_fp32(device, tile, variant, force):
+    check_fp32(device, tile, variant, force, 1 + 2**-9 + 2**-18)
+
+
 def powers_of_two(rows, cols, device):
     return 2.0 ** integers(rows, cols, device=device, dtype=torch.float32).clamp(-1, 1)
 
@@ -265,7 +295,7 @@ def test_tapered_int8_tile(device, tile, variant, force):
 @each(
     tiles.DECODED,
     [(torch.bfloat16, INT8), (torch.float16, E4M3)],
-    keep=lambda tile: tile.warps < 16,
+    keep=lambda tile: tile.warps < 16 and tile.m * tile.n < tiles.LARGE,
 )
 def test_tile_that_decodes_bytes(device, tile, variant, force):
     for i, cluster in enumerate(search.CLUSTERS[tile.arch]):

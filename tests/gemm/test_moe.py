@@ -182,6 +182,21 @@ def test_experts_in_fp8(device):
     assert relative_error(out, ck.reference.moe(**narrow).double()) < 0.025
 
 
+@on("cpu", "native", "sm_80")
+@pytest.mark.parametrize("transposed", [False, True])
+def test_training_in_fp8(device, transposed):
+    """Each result lies behind two products or more, and each of those adds 3.7%."""
+    call = Case(300, 264, 136, biases=True, ids=range(-1, 10), transposed=transposed).draw(device)
+    call["expert_ids"][call["expert_ids"] == 2] = 3
+    with guarded_allocations():
+        found = with_gradients(ck.moe, call, precision="fp8")
+        alone = ck.moe(**call, precision="fp8")
+    exact = with_gradients(unfused, call, torch.float64)
+    assert 0.03 < max(map(relative_error, found, exact)) < 0.08
+    assert relative_error(alone, ck.reference.moe(**call, precision="fp8").double()) < 0.025
+    assert not found[2][2].any() and not found[3][2].any()
+
+
 @every_kernel
 def test_experts_in_int4(device):
     for case in (

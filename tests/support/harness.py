@@ -6,6 +6,7 @@ the same precision. Each case also runs on small integers, where the answer is e
 """
 
 import math
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -101,6 +102,16 @@ VIEWS = {
 def clean(view):
     """A contiguous, aligned copy."""
     return torch.empty(view.shape, dtype=view.dtype, device=view.device).copy_(view)
+
+
+@contextmanager
+def fp32_precision(name):
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(name)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def wait_for_autograd(device):

@@ -2,7 +2,7 @@
 
 import torch
 
-from cute_kernels.gemm.kernels.config import FP8
+from cute_kernels.gemm.kernels.config import FP8, FP32, PARTS, TF32
 
 HALF = ("float16", "bfloat16")
 
@@ -19,6 +19,9 @@ def check_aux(call, a, b, more):
     if a.itemsize == 1:
         assert left == right == "int8" or (left in FP8 and right in FP8)
         assert call.a_k_major and call.b_k_major
+    elif a.itemsize == 4:
+        assert left == right == TF32 or {left, right} == {FP32, PARTS}
+        assert (call.a_k_major and left != FP32) or (call.b_k_major and right != FP32)
     else:
         assert left in HALF and right in (left, "int8", *FP8)
     assert quantization.is_fused(call.dtypes) and (left in FP8 or not quantization.fast_accum)

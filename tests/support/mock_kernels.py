@@ -19,16 +19,17 @@ from cute_kernels.attention.kernels.params import COMMON, Options, Window
 from cute_kernels.attention.quantized import op as quantized
 from cute_kernels.gemm import launch as gemm_launch
 from cute_kernels.gemm import operands, quantize
+from cute_kernels.gemm.blocks.quantize.config import BothWaysKernel
 from cute_kernels.gemm.heuristics import search
 from cute_kernels.gemm.heuristics.problem import GemmProblem
-from cute_kernels.gemm.kernels.config import ActivationKernel
+from cute_kernels.gemm.kernels.config import PARTS, TF32, ActivationKernel, RestageKernel
 from cute_kernels.reference.gemm import ACTIVATIONS
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.autograd import gradients_of
 from cute_kernels.runtime.gpu import TARGETS
 from cute_kernels.runtime.layout import rounded
 from cute_kernels.runtime.staging import layout_of
-from tests.support import mock_attention, mock_gemm, mock_kvcache
+from tests.support import harness, mock_attention, mock_copies, mock_gemm, mock_kvcache
 
 # These run their reference. Their own tests check their launches.
 _UNMOCKED = [pack_mask, transpose_mask, quantize.op, operands.row_sums, operands.dequantize]
@@ -150,6 +151,10 @@ def _choice(call):
 
 
 def _gemm(call, a, b, out, aux):
+    if call.dtypes[0] == PARTS:
+        a = harness.place(mock_copies.joined(a, b.shape[-2]))
+    if call.dtypes[1] == PARTS:
+        b = harness.place(mock_copies.joined(b.mT, a.shape[-1])).mT
     sizes = {"m": out.shape[-2], "n": out.shape[-1], "k": a.shape[-1]}
     assert all(rounded(size) == rounded(getattr(call, name)) for name, size in sizes.items())
     planned, call = call, call._replace(**sizes)
@@ -164,8 +169,9 @@ def _gemm(call, a, b, out, aux):
     assert (a.shape, b.shape) == ((*batch, call.m, call.k), (*batch, call.k, columns))
     assert out.shape[-2:] == (call.m, call.n)
     assert not epilogue.gated or (call.b_k_major and not call.batched and c is None)
-    _check_addressable(a, call.dtypes[0], -1 if call.a_k_major else -2)
-    _check_addressable(b, call.dtypes[1], -2 if call.b_k_major else -1)
+    dtypes = ["float32" if x in (TF32, PARTS) else x for x in call.dtypes]
+    _check_addressable(a, dtypes[0], -1 if call.a_k_major else -2)
+    _check_addressable(b, dtypes[1], -2 if call.b_k_major else -1)
     _check_output(call, out)
     _check_apart(out, a, b, *more.values())
     mock_gemm.check_aux(call, a, b, more)
@@ -314,6 +320,8 @@ def _merge(config, outs, lses, out, lse, douts=(), dlses=()):
 _KERNELS = {
     GemmProblem: _gemm,
     ActivationKernel: _activation,
+    RestageKernel: mock_copies.restage,
+    BothWaysKernel: mock_copies.both_ways,
     Forward: _attention,
     Backward: _attention_backward,
     MergeKernel: _merge,

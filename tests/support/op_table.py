@@ -82,6 +82,11 @@ def linear(x, weight, bias):
     return ck.linear(x, weight, bias, activation="swiglu")
 
 
+@row(leaf(B, S, 64), leaf(48, 64), leaf(48))
+def linear_in_fp8(x, weight, bias):
+    return ck.linear(x, weight, bias, activation="gelu", precision="fp8")
+
+
 @row(leaf(B, S, 64), leaf(24, 64), scales(S))
 def linear_with_epilogue(x, weight, gains):
     return ck.linear(x, weight, epilogue=lambda value, i, j: value * gains[i] + 0.5 * j)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, ClassVar
 
-from cutlass import Float8E4M3FN, Float16, Float32, Int8, Int32
+from cutlass import Float8E4M3FN, Float16, Float32, Int8, Int32, TFloat32
 from cutlass.cute.nvgpu import warpgroup
 
 from cute_kernels.device import narrow, ptx
@@ -198,9 +198,9 @@ class WarpMma(Mma):
     def left_slice(self, a: SmemTile | Fragment, k: int) -> list[list[Int32]]:
         """This warp's squares of `a` at depth `k`."""
         if isinstance(a, Fragment):
-            return [a.square(strip, k) for strip in range(self.rows // 16)]
+            return [self._rounded(a.square(strip, k)) for strip in range(self.rows // 16)]
         rows = a.rows(self.origin[0], self.rows)
-        return [load_square(rows, row, k) for row in range(0, self.rows, 16)]
+        return [self._rounded(load_square(rows, row, k)) for row in range(0, self.rows, 16)]
 
     def right_slice(self, b: SmemTile, k: int) -> list[list[Int32]]:
         """This warp's squares of `b` at depth `k`."""
@@ -212,7 +212,13 @@ class WarpMma(Mma):
             self._multiply_square(acc, left, square, 16 * i)
 
     def _right_square(self, b: SmemTile, k: int, col: int) -> list[Int32]:
-        return load_square(b.cols(self.origin[1], self.cols), k, col, right=True)
+        return self._rounded(load_square(b.cols(self.origin[1], self.cols), k, col, right=True))
+
+    def _rounded(self, square: list[Int32]) -> list[Int32]:
+        """The tensor cores would cut fp32 off."""
+        if self.dtype is not TFloat32:
+            return square
+        return [ptx.asm("cvt.rna.tf32.f32 $0, $1;", [x], [Int32], pure=True)[0] for x in square]
 
     def _multiply_square(
         self, acc: Accumulator, left: list[list[Int32]], right: list[Int32], col: int

@@ -132,25 +132,27 @@ class ColumnStore:
 
     map: TensorMap
     matrices: cute.Tensor  # of the transpose
+    squares: Constexpr[int]  # that a warp has buffers for
     right: Index | None = None
 
     @staticmethod
-    def of(matrices: cute.Tensor) -> "ColumnStore":
-        return ColumnStore(TensorMap.of(matrices, 16, 32), matrices)
+    def of(matrices: cute.Tensor, squares: int) -> "ColumnStore":
+        return ColumnStore(TensorMap.of(matrices, 16, 32), matrices, squares)
 
     def left_of(self, right: Index) -> "ColumnStore":
         return replace(self, right=right)
 
     def allocate(self, smem: SharedMemory, warps: int, warp: Index) -> SmemTile:
-        return _buffers(smem, self.matrices, 32, 4 * warps, 4 * warp)
+        return _buffers(smem, self.matrices, 32, self.squares * warps, self.squares * warp)
 
     def finish(self) -> None:
         cute.arch.cp_async_bulk_wait_group(0, read=True)
 
     def write(self, acc: Accumulator, origin: Sequence[Index], buffers: SmemTile) -> None:
         warp_tile, (row, col, *batch), lane = acc.warp_tile, origin, ptx.lane()
-        for strip, start in product(range(warp_tile.strips), range(0, warp_tile.cols, 64)):
-            count = min(4, (warp_tile.cols - start) // 16)
+        starts = range(0, warp_tile.cols, 16 * self.squares)
+        for strip, start in product(range(warp_tile.strips), starts):
+            count = min(self.squares, (warp_tile.cols - start) // 16)
             squares = [(buffers.stage(i), start + 16 * i) for i in range(count)]
             self.finish()
             cute.arch.sync_warp()
@@ -325,14 +327,14 @@ def write_row(dtype: Any, values: list[Float32], address: Int64, room: Index) ->
     for j in range(0, len(words), 4):
         group = words[j : j + 4]
         inside = (8 * j < room) & (True if len(group) == 4 else ptx.lane() & 3 < len(group))
-        ptx.store(address + 16 * j, _transpose_in_quad((group * 2)[:4]), when=inside)
+        ptx.store(address + 16 * j, transpose_in_quad((group * 2)[:4]), when=inside)
 
 
 def _round(dtype: Any, value: Float32) -> Float32 | Int16:
     return value if dtype is Float32 else Int16(ptx.pack(dtype, value, value))
 
 
-def _transpose_in_quad(words: list[Int32]) -> list[Int32]:
+def transpose_in_quad(words: list[Int32]) -> list[Int32]:
     """Gives lane `q` of a quad everyone's word `q`: eight neighbouring columns."""
     for distance, pairs in ((1, ((0, 1), (2, 3))), (2, ((0, 2), (1, 3)))):
         upper = (ptx.lane() & distance) != 0

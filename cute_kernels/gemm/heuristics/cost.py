@@ -13,7 +13,7 @@ import numpy as np
 
 from cute_kernels.gemm.blocks.sizes import ceil_div
 from cute_kernels.gemm.heuristics.problem import GemmProblem
-from cute_kernels.gemm.kernels.config import BAND, BITS, GemmKernel
+from cute_kernels.gemm.kernels.config import BAND, BITS, PARTS, TF32, GemmKernel
 from cute_kernels.runtime.gpu import Gpu
 
 # Per clock, for the whole GPU.
@@ -31,6 +31,11 @@ EXPONENTIAL = 0.1  # likewise
 SHORTEST_STEP, LOAD_LATENCY, SPLIT_LATENCY = 176, 886, 2430
 EARLY_START = 2400  # what a CTA saves that is resident when the kernel before ends
 LATE_STORE = 0.45  # of a store's clocks
+
+# One stage of other operands: factors of the tensor cores' time, clocks for each row, and clocks.
+DECODED_ROW, DECODED_STEP = 4.0, 100.0
+TF32_RATE, TURNED_RATE, TURNED_ROW, TURNED_STEP = 1.0, 0.1, 0.3, 50.0
+SPLIT_RATE, SPLIT_ROW, SPLIT_STEP = 1.05, 1.0, 100.0
 
 # L2's lines of 128 bytes per clock, the clocks that each costs by drawing power, and the slowdown
 # when one warpgroup multiplies at a time. L2 keeps its own clock when the SMs' drops.
@@ -100,8 +105,8 @@ def arrives_ahead(problem: GemmProblem) -> bool:
 
 def throttles(problem: GemmProblem) -> bool:
     """Whether the tensor cores are busy enough to meet the power limit."""
-    m, n, k = extents(problem)
-    return m * n > 200 * (m + n) and problem.batches * m * n * k > 6e9
+    (m, n, k), passes = extents(problem), 6 if PARTS in problem.dtypes else 1
+    return m * n > 200 * (m + n) and problem.batches * m * n * k * passes > 6e9
 
 
 def grid(problem: GemmProblem, ways: Ways) -> tuple[Any, Any]:
@@ -184,9 +189,14 @@ def _memory(gpu: Gpu, problem: GemmProblem, ways: Ways, steps: Any) -> Any:
 
 
 def _multiply(gpu: Gpu, problem: GemmProblem, ways: Ways) -> Any:
-    bits = [BITS[dtype] for dtype in problem.dtypes]
-    decode = (bits[0] != bits[1]) * (4 * ways.m + 100)
-    return ways.m * ways.n * ways.k * max(bits) / 16 / PRODUCTS[gpu.arch] + decode
+    (left, right), size = problem.dtypes, ways.m * ways.n * ways.k / PRODUCTS[gpu.arch]
+    if right == PARTS:
+        return 6 * size * SPLIT_RATE + SPLIT_ROW * ways.m + SPLIT_STEP
+    if left == TF32:
+        turning = TURNED_RATE * size + TURNED_ROW * ways.m + TURNED_STEP
+        return 2 * size * TF32_RATE + (not problem.a_k_major) * turning
+    decode = (BITS[left] != BITS[right]) * (DECODED_ROW * ways.m + DECODED_STEP)
+    return size * max(BITS[left], BITS[right]) / 16 + decode
 
 
 def _step_sm80(gpu: Gpu, problem: GemmProblem, ways: Ways) -> Step:

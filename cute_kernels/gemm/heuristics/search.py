@@ -56,7 +56,7 @@ def choose(gpu: Gpu, problem: GemmProblem) -> Candidate:
 
 
 def ranked(gpu: Gpu, problem: GemmProblem) -> Iterator[Candidate]:
-    for kernel, way in _ranked_ways(gpu, problem):
+    for kernel, way in ranked_ways(gpu, problem):
         yield _candidate(gpu, problem.transposed if kernel.swapped else problem, kernel, way)
 
 
@@ -72,10 +72,10 @@ def _size_class(size: int, is_contiguous: bool, is_tiled: bool) -> int:
 
 @lru_cache(MAX_CLASSES)
 def _best(gpu: Gpu, problem: GemmProblem) -> tuple[GemmKernel, Ways]:
-    return next(_ranked_ways(gpu, problem))
+    return next(ranked_ways(gpu, problem))
 
 
-def _ranked_ways(gpu: Gpu, problem: GemmProblem) -> Iterator[tuple[GemmKernel, Ways]]:
+def ranked_ways(gpu: Gpu, problem: GemmProblem) -> Iterator[tuple[GemmKernel, Ways]]:
     options = []
     for swapped in _orientations(problem):
         seen = problem.transposed if swapped else problem
@@ -91,8 +91,11 @@ def _ranked_ways(gpu: Gpu, problem: GemmProblem) -> Iterator[tuple[GemmKernel, W
 
 def _orientations(problem: GemmProblem) -> tuple[bool, ...]:
     """Computing the transpose puts the rows on the side that instructions cut finely."""
-    if BITS[problem.dtypes[0]] != BITS[problem.dtypes[1]]:
-        return (True,)  # only the left operand can come from registers
+    bits = [BITS[dtype] for dtype in problem.dtypes]
+    if bits[0] != bits[1]:
+        return (bits[1] < bits[0],)  # only the left operand can come from registers
+    if bits[0] == 32 and not (problem.a_k_major and problem.b_k_major):
+        return (problem.a_k_major,)  # and only those can turn it
     return (False,) if problem.epilogue.is_upright or problem.groups else (False, True)
 
 

@@ -43,6 +43,11 @@ EIGHT_BITS = (
     GemmTile(80, 64, 32, 128, 4, (4, 1)),
 )
 DECODED = (
+    GemmTile(90, 128, 256, 128, 3, (2, 1), store_slots=0.5),
+    GemmTile(90, 256, 128, 128, 4, (2, 1), store_slots=1),
+    GemmTile(90, 192, 192, 128, 3, (3, 1), store_slots=1),
+    GemmTile(90, 192, 128, 128, 4, (3, 1), store_slots=1),
+    GemmTile(90, 128, 192, 128, 3, (2, 1), store_slots=1),
     GemmTile(90, 128, 128, 128, 5, (2, 1), store_slots=1),
     GemmTile(90, 128, 64, 128, 8, (2, 1), store_slots=1),
     GemmTile(90, 256, 16, 128, 10, (4, 1)),
@@ -50,15 +55,36 @@ DECODED = (
     GemmTile(80, 128, 128, 128, 3, (4, 2)),
     GemmTile(80, 64, 16, 128, 4, (4, 1)),
 )
+ROUNDED = (
+    GemmTile(90, 128, 256, 32, 4, (2, 1), store_slots=2),
+    GemmTile(90, 128, 192, 32, 5, (1, 1), ping_pong=True, store_slots=1),
+    GemmTile(90, 192, 192, 32, 4, (3, 1), store_slots=1),
+    GemmTile(90, 128, 128, 32, 6, (2, 1), store_slots=2),
+    GemmTile(90, 128, 64, 32, 8, (2, 1), store_slots=2),
+    GemmTile(90, 64, 64, 32, 13, (1, 1), store_slots=2),
+    GemmTile(90, 64, 16, 32, 11, (1, 1)),
+    GemmTile(80, 128, 128, 32, 3, (2, 4)),
+    GemmTile(80, 64, 32, 32, 4, (4, 1)),
+)
+SPLIT = (
+    GemmTile(90, 128, 192, 32, 4, (2, 1), store_slots=1),
+    GemmTile(90, 128, 128, 32, 5, (2, 1), store_slots=1),
+    GemmTile(90, 192, 64, 32, 5, (3, 1), store_slots=1),
+    GemmTile(90, 128, 64, 32, 7, (2, 1), store_slots=1),
+    GemmTile(90, 128, 16, 32, 10, (2, 1)),
+    GemmTile(80, 128, 64, 32, 3, (4, 2)),
+    GemmTile(80, 64, 16, 32, 4, (4, 1)),
+)
 
 
 def kernels(gpu: Gpu, family: GemmKernel) -> Iterator[GemmKernel]:
     """`family` with each tile that suits it, in place of its own."""
     bits = [BITS[dtype] for dtype in family.dtypes]
-    table = DECODED if bits[0] != bits[1] else EIGHT_BITS if bits[0] == 8 else SIXTEEN_BITS
+    tables = {(8, 8): EIGHT_BITS, (16, 16): SIXTEEN_BITS, (32, 32): ROUNDED, (32, 48): SPLIT}
+    table = tables.get((bits[0], bits[1]), DECODED)
     for tile in table:
         if tile.arch == gpu.arch and _suits(family, tile):
-            stages = range(tile.stages, 1 if bits[0] != bits[1] else 2, -1)
+            stages = range(tile.stages, 1 if table is DECODED else 2, -1)
             claims = tile.arch == 90 and tile.m * tile.n >= LARGE
             sized = [replace(tile, stages=count) for count in stages]
             options = [replace(family, tile=x, claims=claims) for x in sized]
@@ -74,8 +100,11 @@ def _suits(family: GemmKernel, tile: GemmTile) -> bool:
         tile.n % 64 or not tile.store_slots or family.out_layout != "aligned"
     ):
         return False
-    if tile.warps == 16 and family.dtypes[0] != "int4":
+    is_large = tile.warps == 16 or tile.m * tile.n >= LARGE
+    if is_large and family.method == "decoded" and family.dtypes[0] != "int4":
         return False  # bytes take more registers to decode
+    if tile.store_slots % 1 and family.out_layout not in ("columns", "strided"):
+        return False  # only that store can do with half a buffer
     if tile.warps == 12 and replace(family, tile=tile).staged:
         return False  # and so do the addresses of scales
     if tile.ping_pong and (family.gathers or (family.groups and family.epilogue.gated)):

@@ -11,13 +11,12 @@ from cute_kernels.gemm.activation import activate
 from cute_kernels.gemm.checks import check_linear, linear_shape
 from cute_kernels.gemm.int4.unpack import unpack
 from cute_kernels.gemm.int4.weight import Int4Weight, check_words, dequantize
-from cute_kernels.gemm.kernels.config import GATES
 from cute_kernels.gemm.matmul import matmul
-from cute_kernels.runtime.checks import check_tensors
+from cute_kernels.runtime.checks import check_operands, check_tensors
 from cute_kernels.runtime.dispatch import autocast, is_plain
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.op import define_op
-from cute_kernels.runtime.plans import Launch, Result, is_shared, shared, signature
+from cute_kernels.runtime.plans import Launch, Result, signature
 
 
 def int4_linear(x: Tensor, weight: Int4Weight, bias: Tensor | None, activation: str) -> Tensor:
@@ -43,27 +42,19 @@ def _check(
 ) -> list[Result]:
     """As for a float weight of that shape."""
     check_words("weight.words", words, n, k, group_size)
+    check_operands(x=x)
     check_linear(x, words.new_empty_strided((n, k), (0, 0), dtype=x.dtype), activation)
     return [Result(linear_shape(x, (n, k), bias, activation), x.dtype)]
 
 
 def _prepare(gpu: Gpu, *values: Any) -> Launch:
     arguments = dict(zip(("out", "a", "b", *op.names[2:]), values, strict=True))
-    out, n, activation = arguments["out"], arguments["n"], arguments["activation"]
+    n, activation = arguments["n"], arguments["activation"]
     if arguments["k"] == 0:
         product = launch.Product(gpu, activation)
         return launch.after(lambda xs: xs | {"b": xs["a"].new_empty(0, n)}, product, arguments)
     product = launch.Product(gpu, activation, group_size=arguments["group_size"])
-    if activation not in GATES:
-        return launch.prepare(product, arguments)
-    wide = Result((*out.shape[:-1], n), out.dtype)
-    multiply = launch.prepare(product._replace(activation=""), arguments | {"out": wide.stand_in()})
-
-    def launch_gated(out: Tensor, *values: Any) -> None:
-        multiply(both := out.new_empty((*out.shape[:-1], n)), *values)
-        activate.run_into(out, both, activation)
-
-    return shared(launch_gated, when=is_shared(multiply))
+    return launch.prepare(product, arguments)
 
 
 def _reference(x: Tensor, words: Tensor, bias: Any, *rest: Any) -> Tensor:

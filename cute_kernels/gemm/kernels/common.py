@@ -7,11 +7,18 @@ from typing import Any, cast
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from cute_kernels.device import gmem, ptx
-from cute_kernels.device.integers import Index, ceil_div, select
+from cute_kernels.device.integers import Index, ceil_div, quotient, select
 from cute_kernels.device.lowering import fake_captures
 from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile
 from cute_kernels.gemm.blocks.store import DirectStore
-from cute_kernels.gemm.kernels.config import SPLIT, GemmKernel, Granularity, LaunchShape
+from cute_kernels.gemm.kernels.config import (
+    PARTS,
+    SPLIT,
+    STORED,
+    GemmKernel,
+    Granularity,
+    LaunchShape,
+)
 from cute_kernels.gemm.kernels.epilogue import Gate, Vector, halves_of, steps_of
 from cute_kernels.gemm.kernels.groups import DepthGroups, GroupPart, GroupTable, RowGroups
 from cute_kernels.gemm.kernels.head.step import fake_logits
@@ -39,7 +46,9 @@ def fake_arguments(config: GemmKernel) -> tuple[Any, ...]:
     }
     aux = tuple(fakes[name.partition("_")[0]]() for name in config.aux)
     a, b = (
-        gmem.fake_tensor("int32", 3) if dtype == "int4" else gmem.fake_tensor(dtype, rank)
+        gmem.fake_tensor("int32", 3)
+        if dtype == "int4"
+        else gmem.fake_tensor(STORED.get(dtype, dtype), rank)
         for dtype in config.dtypes[:: -1 if config.swapped else 1]
     )
     out = gmem.fake_tensor(
@@ -70,7 +79,7 @@ def in_order(first: Any, second: Any, keep: bool) -> tuple[Any, Any]:
 def operand(config: GemmKernel, side: int, tensor: cute.Tensor) -> tuple[Any, tuple[int, int]]:
     """The matrices of the kernel's `a` (0) or `b` (1), and the lines and width of one load."""
     tile, rows = config.tile, config.row_major[side]
-    box = (tile.k, tile.n // config.b_pieces) if side else (tile.m, tile.k)
+    box = (config.depths[1], tile.n // config.b_pieces) if side else (tile.m, tile.k)
     return as_matrices(tensor, rows != config.swapped), in_order(*box, rows)
 
 
@@ -95,6 +104,8 @@ class Params:
     ) -> "Params":
         """`a` is the caller's, whether or not the kernel swaps the operands."""
         tile, depth, upright = config.tile, a.shape[-1], not config.swapped
+        if config.swapped and config.dtypes[1] == PARTS:
+            depth = quotient(depth, 3)
         given = _viewed(config, dict(zip(config.aux, aux or (), strict=True)))
         in_rows = config.out_layout in ("aligned", "rows")
         result = (as_matrices if in_rows else _as_strided_matrices)(out, upright)
@@ -181,9 +192,9 @@ class Params:
         A gate and its partner lie side by side for every MMA unit.
         """
         config, width = self.config, self.out.matrices.shape[1]
-        size, k = config.tile.n // config.b_pieces, step * config.tile.k
+        size, ks = config.tile.n // config.b_pieces, [step * depth for depth in config.depths]
         cols = [origin[1] + i // 2 * size + i % 2 * width for i in range(config.b_pieces)]
-        return [(across, k, *origin[2:]) for across in (origin[0], *cols)]
+        return [(origin[0], ks[0], *origin[2:]), *[(col, ks[1], *origin[2:]) for col in cols]]
 
     def begin(self, part: Part, warp_tile: WarpTile, seat: "Seat") -> None:
         for vector in self.vectors:

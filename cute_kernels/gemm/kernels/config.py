@@ -1,7 +1,7 @@
 """What the kernels in this folder are compiled for. Sizes and strides are not part of it.
 
 `GemmKernel` is made of a `GemmTile`, an `Epilogue` and a `Quantization`. After it come the small
-kernels that run beside a GEMM: activations, row sums and dequantizing.
+kernels that run beside a GEMM: activations, row sums, dequantizing and restaging.
 """
 
 from dataclasses import dataclass, replace
@@ -21,6 +21,11 @@ from cute_kernels.gemm.kernels.head.config import Logits
 
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 BITS = {"float16": 16, "bfloat16": 16, "int8": 8, "int4": 4} | dict.fromkeys(FP8, 8)
+# An fp32 operand is rounded as it is loaded, split in registers, or has been split ahead.
+TF32, FP32, PARTS = "tfloat32", "float32", "bfloat16x3"
+BITS |= {TF32: 32, FP32: 32, PARTS: 48}
+STORED = {TF32: "float32", PARTS: "bfloat16"}  # the dtypes of their tensors
+PART_DEPTH = 32  # after so many elements of one part come those of the next
 COARSE = 64  # columns for each of the scales in a stage, unless every column has its own
 FACTORS = ("scale_a", "scale_b", "zero_a", "zero_b")  # the scale tensors
 
@@ -155,7 +160,7 @@ class GemmTile:
     stages: int
     grid: tuple[int, int]  # the tile is split over so many warpgroups (SM90) or warps (SM80)
     ping_pong: bool = False  # SM90: two warpgroups, each with a whole tile, take turns
-    store_slots: int = 0  # SM90: output buffers per warp; with none, stores go from registers
+    store_slots: float = 0  # SM90: output buffers per warp; with none, stores go from registers
 
     @property
     def warps(self) -> int:
@@ -209,7 +214,16 @@ class GemmKernel:
 
     @property
     def method(self) -> str:
+        if self.dtypes[1] == PARTS:
+            return "split"
+        if self.dtypes[0] == TF32 and not self.a_k_major:
+            return "turned"
         return self.quantization.method(self.dtypes, self.fp8_cores)
+
+    @property
+    def depths(self) -> tuple[int, int]:
+        """Of a stage of `a` and of `b`, in their tensors' elements."""
+        return self.tile.k, self.tile.k * (3 if self.dtypes[1] == PARTS else 1)
 
     @property
     def staged(self) -> dict[str, int]:
@@ -280,7 +294,7 @@ class GemmKernel:
     @property
     def smem_bytes(self) -> int:
         tile = self.tile
-        rest = tile.warps * tile.store_slots * STORE_SLOT_BYTES + BARRIER_BYTES
+        rest = int(tile.warps * tile.store_slots * STORE_SLOT_BYTES) + BARRIER_BYTES
         return tile.stages * self.stage_bytes + rest * (tile.arch == 90)
 
     @property
@@ -298,7 +312,7 @@ class GemmKernel:
             if getattr(self, flag)
         ]
         flags += [self.out_layout] * (self.out_layout != "aligned")
-        flags += [self.method] * (self.method != "direct")
+        flags += [self.method] * (self.method not in ("direct", "split"))
         flags += [f"groups_of_{self.groups}"] * bool(self.groups)
         problem = "_".join([types, layout, self.tile.name, *flags])
         return f"gemm_sm{self.tile.arch}_{problem}{self.epilogue.name}"
@@ -399,3 +413,35 @@ class UnpackKernel:
     @property
     def name(self) -> str:
         return f"unpack_u4_{SHORT_NAMES[self.dtype]}_g{self.group_size}"
+
+
+@dataclass(frozen=True)
+class RestageKernel:
+    """Called as `kernel(x, out)` on tensors of (batch, batch, lines, K), which are not empty.
+
+    `x` has aligned rows if it is `k_major`, and else aligned columns. The rows of `out` are aligned
+    and padded. If it `splits`, they hold `PARTS`, with zeros up to a multiple of `PART_DEPTH`.
+    """
+
+    dtype: str  # "uint8" or "float32"
+    k_major: bool = False
+    splits: bool = False
+
+    program = "cute_kernels.gemm.kernels.restage:Restage"
+
+    @property
+    def block(self) -> tuple[int, int]:
+        """The lines and the depth that a thread takes."""
+        return (16, 16) if self.dtype == "uint8" else (4, 8 if self.splits else 4)
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return 8 * self.block[0], 16 * self.block[1]
+
+    @property
+    def smem_bytes(self) -> int:
+        return self.tile[0] * self.tile[1] * 16 // self.block[0]
+
+    @property
+    def name(self) -> str:
+        return f"restage_{self.dtype}" + "_turned" * (not self.k_major) + "_split" * self.splits

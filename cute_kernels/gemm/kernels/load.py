@@ -14,6 +14,7 @@ A load starts at (across, k, *batch), where `across` counts the rows of `a` or t
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
+from math import gcd
 from typing import Any, NamedTuple
 
 from cutlass import Constexpr, Int32, Int64, cute
@@ -91,13 +92,15 @@ class Loader:
         used: Index,
         sharers: Index,
         one_pass: Flag,
+        kind: Any,
     ) -> "Loader":
         itemsize, extent = gmem.itemsize(matrices), matrices.shape[0 if k_major else 1]
-        span = min(shape[1] * itemsize, 128)
+        size = shape[1] * itemsize
+        span = gcd(size, 128) if k_major else min(size, 128)
         lines = quotient(used if k_major else shape[0], sharers)
         edge_lines = remainder(extent - 1, lines) + 1
-        edge = TensorMap.of(matrices, edge_lines, span) if k_major else None
-        whole = TensorMap.of(matrices, lines, span)
+        edge = TensorMap.of(matrices, edge_lines, span, kind) if k_major else None
+        whole = TensorMap.of(matrices, lines, span, kind)
         policy = tma.l2_policy(once=one_pass & (gmem.nbytes(matrices) >= SMALL_OPERAND))
         return Loader(whole, edge, lines, edge_lines, Int32(used), extent, policy, shape, itemsize)
 

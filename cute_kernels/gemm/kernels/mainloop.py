@@ -1,4 +1,4 @@
-"""A GEMM's stages in shared memory, and how quantized operands get from a stage to the sums.
+"""A GEMM's stages in shared memory, and how quantized and fp32 operands get from one to the sums.
 
 `Stages` holds both operands and the scale tensors that the K loop needs. `add_stage` takes the way
 that `GemmKernel.method` picks. The plain product, "direct", is in the kernels' own loops, because
@@ -19,6 +19,7 @@ from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment, WarpTile
 from cute_kernels.gemm.blocks.sizes import BLOCK
 from cute_kernels.gemm.kernels.common import Params
 from cute_kernels.gemm.kernels.config import COARSE, GemmKernel, int4_strip_bytes
+from cute_kernels.gemm.kernels.floats import Tf32Fragment, add_split
 from cute_kernels.gemm.kernels.groups import GroupPart, clear_outside
 from cute_kernels.gemm.kernels.nibbles import Factors
 from cute_kernels.gemm.kernels.scales import Staged
@@ -91,20 +92,23 @@ class Stages:
 def make_mma(kind: Any, config: GemmKernel, warp: Index) -> Any:
     """`kind` is `Wgmma` or `WarpMma`."""
     tile = config.tile
-    names = config.dtypes[1:] * 2 if config.method == "decoded" else config.dtypes
+    widened = {"decoded": config.dtypes[1:] * 2, "split": ("bfloat16",) * 2}
+    names = widened.get(config.method, config.dtypes)
     a, b = (gmem.DTYPES[name] for name in names)
     return kind(a, (tile.m, tile.n), tile.grid, warp, b, config.fp8_cores)
 
 
 def add_stage(config: GemmKernel, mma: Any, acc: Accumulator, stage: Stage) -> None:
     if config.method == "promoted":
-        _add_promoted(mma, acc, stage)
-        return
-    left = mma.fragment(config.tile.k)
-    if config.dtypes[0] == "int4":
-        _decode_int4(left, stage.a, config.quantization.group_size)
+        return _add_promoted(mma, acc, stage)
+    if config.method == "split":
+        return add_split(mma, acc, stage.a, stage.b)
+    if config.method == "turned":
+        left: Fragment = Tf32Fragment.of_columns(mma, stage.a)
+    elif config.dtypes[0] == "int4":
+        _decode_int4(left := mma.fragment(config.tile.k), stage.a, config.quantization.group_size)
     else:
-        _decode_bytes(left, stage, config)
+        _decode_bytes(left := mma.fragment(config.tile.k), stage, config)
     mma.issue(acc, left, stage.b, add=True)
     mma.wait(acc)
 

@@ -160,7 +160,7 @@ class Loop:
         else:
             origin = (*in_order(row, k, config.a_k_major), *batch)
             args.a.load(stages.a.stage(stage), origin, inside=inside, part=part)
-        for i, (col, *_) in enumerate(starts[1:]):
+        for i, (col, k, *_) in enumerate(starts[1:]):
             origin = (*in_order(col, k, config.b_k_major), *batch)
             piece = stages.b.stage(stage).rows(i * args.b.lines, args.b.lines)
             args.b.load(piece, origin, inside=inside, part=part)

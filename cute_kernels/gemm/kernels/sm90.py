@@ -51,7 +51,7 @@ from cute_kernels.gemm.kernels.common import (
     in_order,
     operand,
 )
-from cute_kernels.gemm.kernels.config import GemmKernel, LaunchShape
+from cute_kernels.gemm.kernels.config import TF32, GemmKernel, LaunchShape
 from cute_kernels.gemm.kernels.load import Int4Operand, Loader, RowGather, Sharers
 from cute_kernels.gemm.kernels.mainloop import Stages, make_mma
 from cute_kernels.gemm.kernels.scheduler import Units
@@ -140,22 +140,23 @@ class Gemm:
         readers = (scheduler.tile_cols, scheduler.tile_rows)[side]
         # All tiles that need some of it run at the same time. A batch may be a broadcast one.
         one_pass = (params.most <= launch_shape.clusters) | ((readers == 1) & (not config.batched))
-        return Loader.of(*operand(config, side, tensor), k_major, used, sharers, one_pass)
+        kind = gmem.DTYPES[TF32] if config.dtypes[side] == TF32 else None
+        return Loader.of(*operand(config, side, tensor), k_major, used, sharers, one_pass, kind)
 
     def gather(self, a: cute.Tensor, aux: Any) -> RowGather:
         matrices, shape = operand(self.config, 0, a)
         return RowGather(matrices, aux[self.config.aux.index("rows")], shape)
 
     def store(self, direct: DirectStore, out: cute.Tensor) -> Any:
-        config, matrices = self.config, direct.matrices
-        if config.out_layout == "strided" or not self.tile.store_slots:
+        config, matrices, slots = self.config, direct.matrices, self.tile.store_slots
+        if config.out_layout == "strided" or not slots:
             return direct
         if config.out_layout == "rows":
             return RowStore(direct)
         if config.out_layout == "columns":
-            return ColumnStore.of(as_matrices(out, config.swapped))
+            return ColumnStore.of(as_matrices(out, config.swapped), int(4 * min(slots, 1)))
         span = 64 if (self.tile.n >> config.epilogue.gated) * gmem.itemsize(matrices) % 128 else 128
-        store = TmaStore.of(direct, self.tile.store_slots * 128 // span, span)
+        store = TmaStore.of(direct, int(slots) * 128 // span, span)
         policy = tma.l2_policy(once=gmem.nbytes(matrices) >= LARGE_OUTPUT)
         return replace(store, policy=policy, adds=config.epilogue.adds)
 
@@ -284,7 +285,7 @@ class Cta:
         end = minimum(part.steps, readers * (launch_shape.a_ahead, launch_shape.b_ahead)[side])
         with cute.arch.elect_one():
             for i in cutlass.range(own, end, readers, unroll=1):
-                aim.load_to_l2((part.first_step + i) * self.config.tile.k)
+                aim.load_to_l2((part.first_step + i) * self.config.depths[side])
         cute.arch.griddepcontrol_wait()
 
     @cute.jit
@@ -317,12 +318,12 @@ class Cta:
         self, side: int, aim: Any, part: Part, first: Index, backwards: Flag, ranks: Index | None
     ) -> None:
         pipeline, buffers = self.pipeline, (self.stages.a, self.stages.b)[side]
-        depth = self.config.tile.k
+        depth = self.config.depths[side]
         cursor, stride = pipeline.at(first), select(backwards, -depth, depth)
         k = (part.first_step + select(backwards, part.steps - 1, 0)) * depth
         for _ in cutlass.range(part.steps, unroll=1):
             pipeline.reserve(cursor)
-            if const_expr(side == 0 and self.config.method == "decoded"):
+            if const_expr(side == 0 and self.config.method not in ("direct", "promoted")):
                 order_after_reads()
             full = pipeline.expect(cursor, aim.nbytes, elected=True)
             aim.load(buffers.stage(cursor.stage).address, k, full, ranks)
@@ -456,7 +457,7 @@ class Cta:
 
     @cute.jit
     def _add_stages(self, mma: Wgmma, acc: Accumulator, part: Part, first: Index) -> None:
-        """Of what these read with ordinary loads, TMA writes only a decoded `a`; see `_load`."""
+        """Of what these read with ordinary loads, TMA writes only `a`; see `_load`."""
         cursor = self.pipeline.at(first)
         for i in cutlass.range(part.steps, unroll=1):
             mainloop.add_stage(self.config, mma, acc, self._wait(cursor, part, i))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.gemm.blocks.sizes import BLOCK, ceil_div
-from cute_kernels.gemm.checks import check_addend_dtype
+from cute_kernels.gemm.checks import check_addend_dtype, check_precision
 from cute_kernels.gemm.int4.format import STRIP
 from cute_kernels.gemm.int4.weight import Int4Weight
 from cute_kernels.gemm.kernels.moe.config import GATE_FUNCTIONS, MAX_EXPERTS
@@ -31,6 +31,7 @@ def moe(
     interleaved: bool = False,
     scale_gate_up: Tensor | None = None,
     scale_down: Tensor | None = None,
+    precision: str | None = None,
 ) -> Tensor:
     """Each token's weighted sum of its experts' gated MLPs. Differentiable with 16-bit weights.
 
@@ -47,6 +48,8 @@ def moe(
         interleaved: whether the rows of `w_gate_up` and its bias alternate, a gate's first.
         scale_gate_up, scale_down: fp32, one for each 128 x 128 block of an e4m3 weight. What that
             weight multiplies is rounded to e4m3 too, with a scale for each 128 elements.
+        precision: "fp8" quantizes 16-bit weights like that, and runs the backward's products in
+            e4m3 too.
 
     Returns:
         In `x`'s shape and dtype.
@@ -70,6 +73,8 @@ def moe(
     )
     _check_layer("down", x, tensors[1], (experts, hidden, width), bias_down, scale_down)
     _check_routing(x, expert_ids, expert_weights, activation)
+    if check_precision(precision) and torch.int32 in (tensors[0].dtype, tensors[1].dtype):
+        raise TypeError("precision is 'fp8', but a weight is an Int4Weight; pass precision=None")
     if any(w.dtype != x.dtype for w in tensors):
         refuse_gradients("moe with quantized weights", **named)
     saves = torch.is_grad_enabled() and any(y.requires_grad for y in named.values())
@@ -79,7 +84,7 @@ def moe(
     ]
     inputs = tokens, *tensors, weights, *biases.values(), ids, activation, bool(interleaved)
     groups = [w.group_size if isinstance(w, Int4Weight) else 0 for w in (w_gate_up, w_down)]
-    out = ops.forward(*inputs, experts, width, *scales.values(), *groups, saves)[0]
+    out = ops.forward(*inputs, experts, width, *scales.values(), *groups, saves, precision)[0]
     return out if x.ndim == 2 else out.view(x.shape)
 
 

@@ -43,6 +43,7 @@ class Call(NamedTuple):
     group_gate_up: int = 0  # with a group size, that weight is the words of an `Int4Weight`
     group_down: int = 0
     saves: bool = False
+    precision: str | None = None
 
     @property
     def layers(self) -> tuple[Experts, Experts]:
@@ -66,6 +67,7 @@ class Call(NamedTuple):
             "bias_down",
             "scale_gate_up",
             "scale_down",
+            "precision",
         )
         options = {name: getattr(self, name) for name in names}
         return reference.moe(
@@ -92,7 +94,8 @@ def _run(gpu: Gpu, out: Tensor, pre: Any, *arguments: Any) -> None:
     call = Call(*arguments)
     routing, inputs = Routing.of(gpu, call.expert_ids, call.experts), (call.x, call.expert_weights)
     activation, results = (call.activation, call.interleaved), (out, pre if call.saves else None)
-    steps.forward(routing, inputs, call.layers, activation, results)
+    up, down = (x.narrowed(gpu) if call.precision and x.is_wide else x for x in call.layers)
+    steps.forward(routing, inputs, (up, down), activation, results)
 
 
 def _reference(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -104,7 +107,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(*inputs[: _TRAINED + 1], output[1])
-    ctx.others, ctx.saves = inputs[_TRAINED + 1 : _SHARED], inputs[-1]
+    ctx.others, call = inputs[_TRAINED + 1 : _SHARED], Call(*inputs)
+    ctx.saves, ctx.precision = call.saves, call.precision
 
 
 def _backward(ctx: Any, dy: Any, _: Any) -> tuple[Any, ...]:
@@ -112,16 +116,23 @@ def _backward(ctx: Any, dy: Any, _: Any) -> tuple[Any, ...]:
         raise NotImplementedError("moe has no gradient in a graph that was traced without one")
     (*inputs, pre), needs = ctx.saved_tensors, ctx.needs_input_grad[:_TRAINED]
     dy = torch.zeros_like(inputs[0]) if is_zero(dy) else dy
-    found = backward(*inputs, *ctx.others, pre, dy, sum([x << i for i, x in enumerate(needs)]))
+    bits = sum([x << i for i, x in enumerate(needs)])
+    found = backward(*inputs, *ctx.others, pre, dy, bits, ctx.precision)
     wanted = [x if is_needed else None for x, is_needed in zip(found, needs, strict=True)]
-    return *wanted, *[None] * (len(Call._fields) - _TRAINED)
+    return *wanted, *[None] * (len(ctx.needs_input_grad) - _TRAINED)
+
+
+def _parsed(*arguments: Any) -> tuple[Call, Any, Any, Any]:
+    """The backward's call, then `pre`, `dy` and `needs`."""
+    pre, dy, needs, precision = (*arguments[_SHARED:], None)[:4]
+    return Call(*arguments[:_SHARED])._replace(precision=precision), pre, dy, needs
 
 
 def _check_backward(*arguments: Any) -> list[Result]:
     """`needs` has a bit for each gradient, and the others are empty. A weight's has its order."""
     results = [Result((0,), arguments[0].dtype)] * _TRAINED
     for i, x in enumerate(arguments[:_TRAINED]):
-        if arguments[-1] >> i & 1:
+        if _parsed(*arguments)[3] >> i & 1:
             shape = tuple(x.shape)
             order = order_in_memory(shape, x.stride(), 3) if x.ndim == 3 else None
             results[i] = Result(shape, x.dtype, dense_strides(shape, order))
@@ -129,13 +140,14 @@ def _check_backward(*arguments: Any) -> list[Result]:
 
 
 def _run_backward(gpu: Gpu, *values: Any) -> None:
-    call, (pre, dy, needs) = Call(*values[_TRAINED:-3]), values[-3:]
+    call, pre, dy, needs = _parsed(*values[_TRAINED:])
     results: list[Any] = [y if needs >> i & 1 else None for i, y in enumerate(values[:_TRAINED])]
     routing, saved = (
         Routing.of(gpu, call.expert_ids, call.experts),
         (dy, call.x, call.expert_weights, pre),
     )
-    steps.backward(routing, saved, call.layers, (call.activation, call.interleaved), results)
+    activation = call.activation, call.interleaved
+    steps.backward(routing, saved, call.layers, activation, results, bool(call.precision))
     if call.bias_down is not None and results[3] is not None:  # a pair's weight multiplies it too
         dots = matmul(dy, call.bias_down.to(dy.dtype).T, out_dtype=torch.float32)
         ids = call.expert_ids.long().clamp(0, call.experts - 1)
@@ -143,7 +155,7 @@ def _run_backward(gpu: Gpu, *values: Any) -> None:
 
 
 def _reference_backward(*arguments: Any) -> list[Tensor]:
-    call, (_, dy, needs) = Call(*arguments[:-3]), arguments[-3:]
+    call, _, dy, needs = _parsed(*arguments)
     names = [name for i, name in enumerate(Call._fields) if needs >> i & 1]
 
     def output(*trained: Any) -> list[Tensor]:
@@ -158,7 +170,7 @@ def _reference_backward(*arguments: Any) -> list[Tensor]:
 forward = define_op(
     "moe",
     f"({_INPUTS}, Tensor? scale_gate_up, Tensor? scale_down, int group_gate_up, int group_down, "
-    "bool saves) -> (Tensor, Tensor)",
+    "bool saves, str? precision=None) -> (Tensor, Tensor)",
     check=_check,
     constant=lambda *x: [0] * 2 if Call(*x).is_idle else None,
     prepare=lambda gpu, *like: shared(lambda *values: _run(gpu, *values)),
@@ -169,9 +181,10 @@ forward = define_op(
 )
 backward = define_op(
     "moe_backward",
-    f"({_INPUTS}, Tensor pre, Tensor dy, int needs) -> ({', '.join(['Tensor'] * _TRAINED)})",
+    f"({_INPUTS}, Tensor pre, Tensor dy, int needs, str? precision=None)"
+    f" -> ({', '.join(['Tensor'] * _TRAINED)})",
     check=_check_backward,
-    constant=lambda *x: [0] * _TRAINED if Call(*x[:-3]).is_idle else None,
+    constant=lambda *x: [0] * _TRAINED if _parsed(*x)[0].is_idle else None,
     prepare=lambda gpu, *like: shared(lambda *values: _run_backward(gpu, *values)),
     reference=_reference_backward,
     backward=no_second_derivative("moe"),

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.gemm.blocks.sizes import BLOCK, ceil_div, round_up
+from cute_kernels.gemm.fp8.codes import E4M3, Codes, by_blocks, transposed_squares
 from cute_kernels.gemm.kernels.config import GATES
 from cute_kernels.gemm.kernels.moe.config import (
     MOST_SORTERS,
@@ -25,6 +26,7 @@ from cute_kernels.gemm.steps import kernel, multiply
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.layout import ALIGNMENT
 from cute_kernels.runtime.plans import dtype_name
+from cute_kernels.runtime.staging import has_aligned_rows
 
 PAIRS_FOR_A_SORTER = 1024
 WIDEST_GATHERED = 4096
@@ -46,6 +48,14 @@ class Experts(NamedTuple):
     @property
     def T(self) -> "Experts":
         return Experts(self.weight.mT, (self.shape[0], self.shape[2], self.shape[1]))
+
+    def narrowed(self, gpu: Gpu) -> "Experts":
+        """In e4m3, and contiguous along the inputs where that takes no other pass."""
+        if self.weight.stride(2) != 1 and has_aligned_rows(self.weight.mT):
+            weight, scale = transposed_squares(gpu, self.weight.mT)
+        else:
+            weight, scale, _ = quantize(self.weight, E4M3, block=(BLOCK, BLOCK))
+        return self._replace(weight=weight, scale=scale)
 
 
 def _rows(like: Tensor, count: int, width: int) -> Tensor:
@@ -125,16 +135,29 @@ class Routing:
         )
         return out
 
-    def sum_products(self, out: Tensor, left: Tensor, right: Tensor) -> None:
-        """Each expert's `left.T @ right`. An `out` with contiguous columns costs no more."""
+    def sum_products(self, out: Tensor, left: Any, right: Any) -> None:
+        """Each expert's `left @ right.T`, of tensors or `Codes`, whose columns are the slots.
+
+        An `out` with contiguous columns costs no more.
+        """
         if out.stride(2) != 1:
             out, left, right = out.mT, right, left
-        multiply(Product(self.gpu, groups="depth"), out, left.T, right, offs=self.ends)
+        right, scales = right.mT, {}
+        if isinstance(left, Codes):
+            (left, scales["scale_a"]), (right, scales["scale_b"]) = left, right
+        multiply(Product(self.gpu, groups="depth"), out, left, right, offs=self.ends, **scales)
+
+    def both_ways(self, rows: Tensor, wanted: tuple[bool, bool], in_fp8: bool) -> list[Any]:
+        """A gradient and its transpose, as the products take them."""
+        return by_blocks(self.gpu, rows, wanted, self.ends[-1:]) if in_fp8 else [rows, rows.T]
+
+    def transposed(self, rows: Tensor, in_fp8: bool) -> Any:
+        """A layer's input, for its weight's gradient."""
+        return transposed_squares(self.gpu, rows, self.ends[-1:]) if in_fp8 else rows.T
 
 
-def _quantized(x: Tensor) -> tuple[Tensor, Tensor]:
-    codes, scale, _ = quantize(x, torch.float8_e4m3fn, block=(1, BLOCK))
-    return codes, scale
+def _quantized(x: Tensor) -> Codes:
+    return Codes(*quantize(x, E4M3, block=(1, BLOCK))[:2])
 
 
 def forward(
@@ -202,26 +225,33 @@ def backward(
     layers: tuple[Experts, Experts],
     activation: tuple[str, bool],
     results: list[Any],
+    in_fp8: bool,
 ) -> None:
     """`saved` is dy, `x`, the weights and the pre-activation. An unwanted gradient is None."""
     (dy, x, weights, pre), (up, down) = saved, layers
     dx, dw_up, dw_down, dweights, dbias_up, dbias_down = results
+
+    def turned(layer: Experts) -> Experts:
+        return layer.T.narrowed(routing.gpu) if in_fp8 else layer.T
+
     rows, pairs, weights = routing.spread(dy), len(routing.order), weights.float().flatten()
     inner, dpre = _rows(x, pairs, down.shape[2]), _rows(x, pairs, pre.shape[1])
-    routing.multiply(inner, rows, down.T)
+    by_row, by_column = routing.both_ways(rows, (True, dw_down is not None), in_fp8)
+    routing.multiply(inner, by_row, turned(down))
     dots = torch.zeros_like(weights)
     routing.gate(pre, inner, activation, (dpre, routing.order, weights.resolve_neg(), dots))
     if dweights is not None:
         dweights.copy_(dots.view(dweights.shape))
     if dw_down is not None:
-        routing.sum_products(dw_down, rows, inner)
+        routing.sum_products(dw_down, by_column, routing.transposed(inner, in_fp8))
     if dbias_down is not None:
         order = routing.order.clamp(0, pairs - 1)  # a dry run has sorted nothing
-        routing.sum_products(dbias_down[:, None], weights[order, None].to(x.dtype), rows)
+        routing.sum_products(dbias_down[:, None], weights[None, order].to(x.dtype), rows.T)
     if dbias_up is not None:
-        routing.sum_products(dbias_up[:, None], x.new_ones(pairs, 1), dpre)
-    del inner
+        routing.sum_products(dbias_up[:, None], x.new_ones(1, pairs), dpre.T)
+    del inner, by_row, by_column
+    by_row, by_column = routing.both_ways(dpre, (dx is not None, dw_up is not None), in_fp8)
     if dw_up is not None:
-        routing.sum_products(dw_up, dpre, routing.spread(x, rows))
+        routing.sum_products(dw_up, by_column, routing.transposed(routing.spread(x, rows), in_fp8))
     if dx is not None:
-        routing.combine(routing.multiply(rows, dpre, up.T), None, dx)
+        routing.combine(routing.multiply(rows, by_row, turned(up)), None, dx)

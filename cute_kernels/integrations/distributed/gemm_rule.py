@@ -17,7 +17,7 @@ from cute_kernels.integrations.distributed.split import (
     broadcast_labels,
     reduced,
 )
-from cute_kernels.runtime.checks import check_operands
+from cute_kernels.runtime.checks import WITH_FP32, check_operands
 from cute_kernels.runtime.torch_internals import all_to_all
 
 ROWS, COLUMNS, INNER = "rows", "columns", "the inner dimension"
@@ -36,7 +36,7 @@ def matmul(
     strides: None,
 ) -> Tensor:
     """Takes over the op, whose `strides` only a local gradient has."""
-    check_operands(a=a, b=b)
+    check_operands(WITH_FP32, a=a, b=b)
     shape = result_shape(a, b, c, bias, "")
     product = _Product.of(shape, a.shape[-1], has_rows=a.ndim > 1, has_columns=b.ndim > 1)
     factors = product.operand("a", a, product.left), product.operand("b", b, product.right)
@@ -45,15 +45,21 @@ def matmul(
     return product.finish(split, local, activation)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    """Transposes only this rank's part, since inference mode allows no view of a DTensor weight."""
+def linear(x: Tensor, weight: Tensor, bias: Any, activation: str, narrow: Any = None) -> Tensor:
+    """Transposes only this rank's part, since inference mode allows no view of a DTensor weight.
+
+    `narrow` computes that part in another precision.
+    """
     transposed = torch.empty((), dtype=x.dtype, device=x.device).expand(weight.shape[::-1])
     shape, dtype = result_shape(x, transposed, None, bias, ""), x.dtype
     product = _Product.of(shape, x.shape[-1], has_rows=x.ndim > 1, has_columns=weight.ndim > 1)
     left = product.operand("x", x, product.left)
     right = product.operand("weight", weight, product.right[-weight.ndim :][::-1])
     split, a, b, c, bias = product.divide((left, right), None, bias, activation)
-    local = fused(a, b.t(), c, bias, _early(split, activation), 1.0, 1.0, dtype)
+    if narrow:
+        local = narrow(a, b, bias, _early(split, activation))
+    else:
+        local = fused(a, b.t(), c, bias, _early(split, activation), 1.0, 1.0, dtype)
     return product.finish(split, local, activation)
 
 

@@ -70,3 +70,28 @@ class QuantizeKernel:
         values = self.values_dtype + "_zero" * (not self.symmetric)
         access = "vectors" if self.vectors else "scalars"
         return f"quantize_{self.dtype}_{values}_{self.tile}_{self.pieces}_{access}"
+
+
+@dataclass(frozen=True)
+class BothWaysKernel:
+    """Called as `kernel(x, sides, end)`, where `x` is (batch, rows, columns) with aligned rows.
+
+    Each side is `(values, scale)`, as (batch, lines, along). `values` is bytes, whose lines are
+    aligned and padded. The rows of `x` from `end[0]` on count as zeros.
+
+    A `span` of "line" takes two launches, no batch and no `end`. A side then also has `bounds`, a 0
+    for each line, and the `factors` by which the elements along each line are multiplied first.
+    """
+
+    dtype: str
+    sides: tuple[int, ...]  # 0 for the rows, 1 for the columns
+    span: str  # of a scale: a whole "line", a "block" of one, or a "square"
+    fp8_instructions: bool
+
+    program = "cute_kernels.gemm.blocks.quantize.both_ways:BothWays"
+    smem_bytes = 2 * BLOCK * BLOCK + 2 * 4 * BLOCK
+
+    @property
+    def name(self) -> str:
+        sides = "_".join(("rows", "columns")[side] for side in self.sides)
+        return f"quantize_{self.dtype}_{sides}_by_{self.span}"

@@ -1,0 +1,1 @@
+"""Training in fp8, from 16-bit tensors."""

@@ -1,0 +1,108 @@
+"""`linear` with its three products in fp8. `reference.fp8` has the recipe."""
+
+from typing import Any
+
+from torch import Tensor
+
+from cute_kernels.gemm import gradients
+from cute_kernels.gemm.activation import activate
+from cute_kernels.gemm.checks import linear_shape
+from cute_kernels.gemm.fp8.codes import E4M3, by_lines
+from cute_kernels.gemm.frozen import are_wanted, before
+from cute_kernels.gemm.kernels.config import GATES
+from cute_kernels.gemm.launch import Product
+from cute_kernels.gemm.matmul import op as matmul
+from cute_kernels.gemm.quantize import op as quantize
+from cute_kernels.gemm.steps import multiply
+from cute_kernels.reference import fp8 as reference
+from cute_kernels.reference.gemm import linear as reference_linear
+from cute_kernels.runtime.autograd import no_second_derivative
+from cute_kernels.runtime.checks import check_operands
+from cute_kernels.runtime.gpu import Gpu
+from cute_kernels.runtime.op import define_op
+from cute_kernels.runtime.plans import Result, outline, shared
+
+_BY_ROW = E4M3, 1, None, True
+_ADVICE = "export the model without a precision"
+
+
+def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    """After `check_linear`. The codes of `x` are an op apart, so compiled layers share them."""
+    check_operands(x=x)
+    shape = linear_shape(x, weight.shape, bias, activation)
+    rows = x if x.ndim == 2 else x[None].flatten(0, -2)
+    values, scale = quantize(rows.detach().float() if x.itemsize > 4 else rows.detach(), *_BY_ROW)
+    is_apart = activation in GATES or are_wanted(x, weight, bias)
+    matrix = weight if weight.ndim == 2 else weight[None]
+    y = forward(rows, matrix, bias, values.view(torch.uint8), scale, "" if is_apart else activation)
+    y = activate(y, activation) if is_apart and activation else y
+    return y if y.shape == shape else y.view(shape)
+
+
+def _run(gpu: Gpu, out: Tensor, _: Tensor, weight: Tensor, bias: Any, *rest: Any) -> None:
+    (values, scale, activation), (codes, factors) = rest, quantize.run(weight, *_BY_ROW)
+    others = {"scale_a": scale, "scale_b": factors.T, "bias": bias}
+    multiply(Product(gpu, activation), out, values.view(E4M3), codes.T, **others)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    """The weight is quantized again in the backward, so that a sharded model can free it."""
+    ctx.save_for_backward(*inputs[1:5])
+    ctx.activation = inputs[5]
+
+
+def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    (weight, bias, *codes), needs = ctx.saved_tensors, ctx.needs_input_grad
+    dy = before(dy, ctx.activation, lambda: forward(dy, weight, bias, *codes, ""))
+    dx, dweight = backward(dy, weight, *codes, needs[0], needs[1])
+    dbias = gradients.of_addend(matmul, dy, dy, gradients.Input.of(bias), 1.0) if needs[2] else None
+    return dx if needs[0] else None, dweight if needs[1] else None, dbias, None, None, None
+
+
+def _check_backward(dy: Tensor, weight: Tensor, values: Tensor, *rest: Any) -> list[Result]:
+    """An unwanted gradient is empty."""
+    pairs = zip((values, weight), rest[1:], strict=True)
+    return [Result(tuple(x.shape) if is_needed else (0,), weight.dtype) for x, is_needed in pairs]
+
+
+def _run_backward(gpu: Gpu, dx: Tensor, dweight: Tensor, dy: Tensor, *rest: Any) -> None:
+    weight, values, scale, needs_x, needs_weight = rest
+    codes, factors = quantize.run(weight, *_BY_ROW) if needs_x else (weight, None)
+    rows, columns = by_lines(gpu, dy, (factors, scale if needs_weight else None))
+    for out, left, right in (dx, rows, codes), (dweight, columns, values.view(E4M3)):
+        if left:
+            multiply(Product(gpu), out, left.values, right, scale_a=left.scale)
+
+
+def _reference_backward(dy: Tensor, weight: Tensor, values: Tensor, *rest: Any) -> list[Tensor]:
+    found = reference.gradients(dy, weight, values.view(E4M3), rest[0])
+    return [x if needed else x.new_empty(0) for x, needed in zip(found, rest[1:], strict=True)]
+
+
+# `values` and `scale` are those of `x`. The values go as bytes, which all of PyTorch can handle.
+forward = define_op(
+    "fp8_linear",
+    "(Tensor x, Tensor weight, Tensor? bias, Tensor values, Tensor scale, str activation)"
+    " -> Tensor",
+    function="linear",
+    check=lambda x, weight, *_: [Result((x.shape[0], weight.shape[0]), weight.dtype)],
+    likeness=lambda x, weight, *_: (outline(x, 1), outline(weight, 1)),
+    prepare=lambda gpu, *like: shared(lambda *values: _run(gpu, *values)),
+    reference=lambda _, weight, bias, values, scale, activation: reference_linear(
+        values.view(E4M3).float() * scale, reference.rounded(weight).float(), bias, activation=activation
+    ),
+    save=_save,
+    backward=_backward,
+    no_onnx=_ADVICE,
+)
+backward = define_op(
+    "fp8_linear_backward",
+    "(Tensor dy, Tensor weight, Tensor values, Tensor scale, bool needs_x, bool needs_weight)"
+    " -> (Tensor, Tensor)",
+    check=_check_backward,
+    constant=lambda dy, *_: None if dy.numel() else [0, 0],
+    likeness=lambda dy, weight, *rest: (outline(dy, 1), outline(weight, 1), rest[2:]),
+    prepare=lambda gpu, *like: shared(lambda *values: _run_backward(gpu, *values)),
+    reference=_reference_backward,
+    backward=no_second_derivative("linear in fp8"),
+)
