@@ -21,6 +21,7 @@ from cute_kernels.operators.api import compile
 from cute_kernels.operators.attention import AttentionConfig
 from cute_kernels.operators.gemm import GemmConfig
 from cute_kernels.operators.precompile import precompile
+from cute_kernels.runtime.invariance import batch_invariant
 
 moved.register()
 
@@ -31,6 +32,7 @@ __all__ = [
     "GemmConfig",
     "Int4Weight",
     "__version__",
+    "batch_invariant",
     "compile",
     "flash_attention",
     "flash_attention_kvcache",

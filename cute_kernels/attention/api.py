@@ -41,6 +41,7 @@ class ScoreOptions(TypedDict, total=False):
     sinks: Tensor | None
     score_mod: ScoreMod | None
     mask_mod: MaskMod | None
+    batch_invariant: bool
 
 
 class TrainingOptions(ScoreOptions, total=False):
@@ -118,6 +119,7 @@ def flash_attention(
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`softmax(softcap(scale * q @ k.T) + bias + alibi) @ v`, with no score ever stored.
 
@@ -152,6 +154,7 @@ def flash_attention(
         q_scale, k_scale, v_scale: fp32, for an input that is int8 or e4m3 already. Each broadcasts
             to its tensor's shape with a dim of 1.
         out_dtype: with a precision, fp16 or bf16. By default that of a 16-bit input, else bf16.
+        batch_invariant: run this one call as inside `batch_invariant()`.
 
     Returns:
         (batch, q_len, heads, v_dim), in `q`'s dimension order in memory. A query that sees no key
@@ -162,7 +165,8 @@ def flash_attention(
     plain_scores = bias is None and alibi_slopes is None and softcap is None and sinks is None
     no_functions, scales = score_mod is None and mask_mod is None, (q_scale, k_scale, v_scale)
     narrow = _in_8_bits(q, scales, precision, out_dtype)
-    if no_masks and plain_scores and no_functions and dropout_p == 0 and not narrow:
+    is_usual = dropout_p == 0 and not (narrow or batch_invariant)
+    if no_masks and plain_scores and no_functions and is_usual:
         if is_plain(q, k, v):
             return (forward.op.run if return_lse else forward.op.run_first)(q, k, v, *fields)
         return attend(autocast(q), autocast(k), autocast(v), fields, return_lse)
@@ -179,6 +183,7 @@ def flash_attention(
         score_mod=score_mod,
         mask_mod=mask_mod,
         dropout_p=as_float("dropout_p", dropout_p),
+        batch_invariant=batch_invariant or None,
     )
     if narrow:
         return _attend_in_8_bits((q, k, v), (scales, precision, out_dtype), options, return_lse)
@@ -251,6 +256,7 @@ def flash_attention_varlen(
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`flash_attention` on each of several sequences that lie end to end.
 
@@ -289,6 +295,7 @@ def flash_attention_varlen(
         score_mod=score_mod,
         mask_mod=mask_mod,
         dropout_p=as_float("dropout_p", dropout_p),
+        batch_invariant=batch_invariant or None,
     )
     if _in_8_bits(q, scales := (q_scale, k_scale, v_scale), precision, out_dtype):
         results = _attend_in_8_bits((q, k, v), (scales, precision, out_dtype), options, return_lse)

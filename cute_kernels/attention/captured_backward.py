@@ -62,7 +62,7 @@ op = define_op(
     f"int wanted, {SCHEMA}) -> ({sums.RETURNS})",
     key=backward.op.key,
     likeness=backward.op.likeness,
-    check=lambda *x: sums.results_of(x[_FIELDS - 1], x[_FIELDS + FIRST_CAPTURED :]),
+    check=lambda *x: sums.results_of(x[_FIELDS - 1], x[_FIELDS + FIRST_CAPTURED :][:MAX_TENSORS]),
     constant=_constant,
     prepare=_prepare,
     reference=to_reference.captured_gradients,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,13 +16,14 @@ from cute_kernels.attention.heuristics.chunk import (
     chunk_ctas,
     chunk_dims,
     chunk_lists,
-    chunk_splits,
+    invariant_tiles,
 )
+from cute_kernels.attention.heuristics.room import Work, room, room_by_segments
+from cute_kernels.attention.invariance import is_invariant
 from cute_kernels.attention.kernels.chunk.config import (
     HEADER,
-    MIN_BLOCKS,
     RECORD,
-    SLOTS,
+    SEGMENT,
     SMALLEST_PIECE,
     ChunkKernel,
     ChunkTile,
@@ -32,7 +34,7 @@ from cute_kernels.attention.kernels.decode.config import STATE, Cache
 from cute_kernels.attention.kernels.params import OPEN, Options
 from cute_kernels.attention.kvcache_checks import are_shared, is_latent, scaling_of
 from cute_kernels.attention.quantized.tiles import on_cache
-from cute_kernels.gemm.blocks.sizes import ceil_div, round_up
+from cute_kernels.gemm.blocks.sizes import round_up
 from cute_kernels.reference.kvcache import capacity_of
 from cute_kernels.reference.quantized_attention import varies
 from cute_kernels.runtime import compiler
@@ -83,7 +85,8 @@ def prepare_kernels(
     shape, features = (batch, heads, q_len, keys), lists.features_of(options, keys, cached)
     is_apart = lists.mask_extent(shape, options, features, cached)[1] > 1
     mean = q_len if offsets is None else q_len // (len(offsets) - 1)
-    if not chunk_lists(max(dims), mean, cached, is_apart, features):
+    invariant = is_invariant(gpu, options)
+    if invariant or not chunk_lists(max(dims), mean, cached, is_apart, features):
         features, is_apart = features.without("block_lists"), False
     # Dropout draws its bits for the queries of one head, and a list is for one head's mask.
     if options.seed is not None or is_apart:
@@ -96,30 +99,25 @@ def prepare_kernels(
     dims, scaling = (max(dims), dims[1]) if latent else dims, scaling_of(k, cache)
     if tile is None:
         tiles = all_chunk_tiles(gpu, *dims, features, by_tma, latent)
+        tiles = invariant_tiles(tiles) if invariant else tiles
         tile = choose_chunk_tile(gpu, *dims, tiles, rows * batch // sequences)
     types = dtype_name(q.dtype), stored_type(k)
     config = ChunkKernel(*types, *dims, tile, by_tma, cache.names, features, gpu.fp8_cores, scaling)
+    config = replace(config, segment=SEGMENT * tile.grain * invariant)
     if in_bytes:
         config = on_cache(gpu, config, _per_token(k, cache))
         tile, dims = config.tile, (config.dim, config.v_dim)
     kernel = compiler.load(config, gpu.target)
     pick = lists.prepare(gpu, shape, options, features, (tile.queries, tile.keys), cached=cached)
 
+    reach = keys
     if options.window.left < OPEN:
-        keys = min(keys, options.window.left + options.window.right + tile.queries)
-    blocks, ctas = ceil_div(keys, tile.keys * tile.grain), chunk_ctas(gpu, *dims, tile)
-    if config.is_planned:
-        # The tokens before the first offset and after the last have tiles too.
-        records = batch * ceil_div(rows, tile.queries) + (0 if offsets is None else sequences + 2)
-        splits = max(min(blocks // MIN_BLOCKS, SLOTS[gpu.arch] * ctas // kv_heads), 1)
-        slots = min(SLOTS[gpu.arch] * ctas // kv_heads, records * splits) * (splits > 1)
-        records += slots
-    else:
-        count = ceil_div(rows, tile.queries)
-        parts = chunk_splits(batch * count * kv_heads, blocks, ctas)[0]
-        splits, records, slots = count * parts, 0, batch * count * parts * (parts > 1)
-    partials = round_up(HEADER + RECORD * (records + slots), 32)
-    size = partials + slots * kv_heads * tile.queries * (dims[1] + STATE)
+        reach = min(keys, options.window.left + options.window.right + tile.queries)
+    ctas, packed = chunk_ctas(gpu, *dims, tile), 0 if offsets is None else sequences
+    work = Work(batch, packed, rows, heads // kv_heads, kv_heads, keys, reach)
+    splits, records, slots, listed = (room_by_segments if invariant else room)(config, work, ctas)
+    partials = round_up(HEADER + RECORD * listed, 32)
+    size = partials + slots * kv_heads * (1 if invariant else tile.queries) * (dims[1] + STATE)
     piece = math.gcd(piece, tile.keys) if cache.page_table is not None else tile.keys
     sizes = Sizes(ctas, splits, records, slots, partials, skipped, piece, int(heads_first))
     planned = *options.window, *sizes

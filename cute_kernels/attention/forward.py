@@ -26,6 +26,7 @@ from cute_kernels.attention.heuristics.chunk import all_chunk_tiles, choose_tile
 from cute_kernels.attention.heuristics.common import needs_counter, with_bias_stages
 from cute_kernels.attention.heuristics.decode import decodes
 from cute_kernels.attention.heuristics.forward import all_forward_tiles
+from cute_kernels.attention.invariance import check_invariance, is_invariant
 from cute_kernels.attention.kernels.chunk.config import ChunkTile
 from cute_kernels.attention.kernels.config import MAX_DIM, WIDE, ForwardKernel, padded_dim
 from cute_kernels.attention.kernels.decode.config import Cache
@@ -134,6 +135,8 @@ def _check(
 ) -> list[Result]:
     check_qkv(q, k, v, heads_first)
     check_scale(fields[1])
+    if len(fields) > len(COMMON):
+        check_invariance(Options(*fields))
     return results_of(q, v, heads_first)
 
 
@@ -172,6 +175,9 @@ def prepare_kernels(
     (batch, q_len, heads, dim), (_, k_len, _, v_dim) = q.shape, v.shape
     whole = _, _, q_len, k_len = batch, heads, rounded(q_len), rounded(k_len)
     check_counts(options, *whole)
+    if is_invariant(gpu, options):
+        q, k, v = map(with_rounded_length, (q, k, v))
+        return chunk.prepare_kernels(gpu, q, k, v, Cache(), options, heads_first)
     if bits := SharedBits.of(gpu, q, k, options):
         inner = prepare_kernels(gpu, q, k, v, bits.like(options, q), heads_first)
         return lambda q, k, v, out, lse, scale, options: inner(

@@ -18,8 +18,9 @@ from cute_kernels.attention.api import ScoreOptions, check_bound
 from cute_kernels.attention.block_mask.api import BlockMask
 from cute_kernels.attention.block_mask.flex import FlexBlockMask
 from cute_kernels.attention.forward import results_of
+from cute_kernels.attention.invariance import check_invariance
 from cute_kernels.attention.kernels.decode.config import Cache
-from cute_kernels.attention.kernels.params import FIRST_FUNCTION, ROTARY, Options
+from cute_kernels.attention.kernels.params import FIRST_FUNCTION, OP_FIELDS, ROTARY, Options
 from cute_kernels.attention.kvcache_checks import (
     FACTORS,
     Operands,
@@ -152,6 +153,7 @@ def flash_attention_kvcache(
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
     precision: Precision | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Writes `k` and `v`, if given, after each sequence's cached tokens, then attends to them all.
 
@@ -198,6 +200,7 @@ def flash_attention_kvcache(
             cache, and `b` the number of its sequence.
         precision: "int8" or "fp8" lets long queries multiply an int8 or e4m3 cache as it is stored,
             for an error of a few percent. Where that gains nothing, the call runs as without.
+        batch_invariant: run this one call as inside `batch_invariant()`.
 
     Returns:
         (batch, q_len, heads, v_dim), in `q`'s dimension order in memory. A query that sees no key
@@ -246,6 +249,8 @@ def flash_attention_kvcache(
     if precision is not None:
         check_precision(precision)
         fields = Options(*fields)._replace(precision=precision)[:FIRST_FUNCTION]
+    if batch_invariant:
+        fields = Options(*fields)._replace(batch_invariant=1)[:OP_FIELDS]
     if k is None and v is None:
         op, inputs = read, (*operands[:3], *cache, *fields)
     elif k is None or v is None:
@@ -407,6 +412,7 @@ def _define(name: str, tensors: str, to_call: Callable[[Sequence[Any]], Call]) -
 def _check(operands: Operands, cache: Cache, fields: Sequence[Any]) -> list[Result]:
     validate(operands, cache, Options(*fields))
     check_scale(fields[1])
+    check_invariance(Options(*fields))
     return results_of(operands.q, operands.v_cache)
 
 

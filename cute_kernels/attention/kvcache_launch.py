@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cute_kernels.attention import chunk, decode
 from cute_kernels.attention.heuristics.decode import decoded_queries
+from cute_kernels.attention.invariance import is_invariant
 from cute_kernels.attention.kernels.config import (
     RECORD_BYTES,
     RECORD_CODES,
@@ -52,7 +53,7 @@ def prepare_kernels(
     batch, options = batch_of(q, offsets), options._replace(precision=None)
     sizes = len(q) * q_len // batch, batch * k.shape[2]
     most = decoded_queries(gpu, group, k.itemsize, *sizes, options.names)
-    most *= max(k.shape[3], v.shape[3]) <= WIDE
+    most *= max(k.shape[3], v.shape[3]) <= WIDE and not is_invariant(gpu, options)
     if offsets is None and q_len <= most:
         return decode.prepare_kernels(gpu, q, k, v, cache, options)
     most *= offsets is not None

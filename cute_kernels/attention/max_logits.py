@@ -17,6 +17,7 @@ from cute_kernels.attention.options import check_scale
 from cute_kernels.attention.repack import roughly
 from cute_kernels.runtime.checks import as_float, check_operands, check_tensors
 from cute_kernels.runtime.gpu import Gpu
+from cute_kernels.runtime.invariance import MODE, refuse
 from cute_kernels.runtime.op import define_op
 from cute_kernels.runtime.plans import Launch, Result, shared, signature
 
@@ -56,6 +57,8 @@ def _check(*inputs: Any) -> list[Result]:
     check_operands(q=inputs[0], k_cache=inputs[1], v_cache=inputs[2])
     validate(*_call(inputs, None))
     check_scale(inputs[5])
+    if MODE.is_on:
+        refuse("attention with max_logits", "use flash_attention_kvcache with indices")
     out, lse = results_of(inputs[0], inputs[2])
     return [out, lse, lse]
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.attention.block_mask.api import BlockMask, prepare_mask
+from cute_kernels.attention.invariance import check_invariance
 from cute_kernels.attention.kernels.params import (
     COMMON,
     FIRST_FUNCTION,
@@ -131,7 +132,11 @@ def _as_wide(tensor: Tensor, q: Tensor) -> Tensor:
     return tensor.to(torch.float64 if q.dtype == torch.float64 else torch.float32)
 
 
-NUMBERS = {"positive": positive, "probability": probability}
+NUMBERS = {
+    "positive": positive,
+    "probability": probability,
+    "switch": lambda _, x: 1 if x else None,
+}
 KINDS = {
     "integers": Kind(_INTEGERS, lambda x, q: x.int()),
     "ids": Kind(_INTEGERS, _as_ids),
@@ -191,6 +196,8 @@ def attend_with_functions(
     op: Op, tensors: Sequence[Any], fields: Sequence[Any], out: Tensor | None, *functions: Any
 ) -> Any:
     """Calls an op on its first `tensors`, its `checked` fields, and the `FUNCTIONS`."""
+    if len(fields) > FIRST_FUNCTION:  # it has `batch_invariant`
+        check_invariance(Options(*fields)._replace(**dict(zip(FUNCTIONS, functions, strict=True))))
     padded = *fields[:FIRST_FUNCTION], *[None] * (FIRST_FUNCTION - len(fields))
     return call(op, (*tensors, *padded), out, **dict(zip(FUNCTIONS, functions, strict=True)))
 

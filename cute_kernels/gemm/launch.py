@@ -278,7 +278,8 @@ def _fitted(product: Product, given: Arguments) -> Fitted:
 def _restaged(product: Product, fitted: Fitted) -> dict[str, RestageKernel]:
     (a, left), (b, right) = fitted["a"], fitted["b"]
     # A product with a vector has time to spare, and cuBLAS does not round it either.
-    splits = not product.rounds or 1 in fitted["out"][1].shape[-2:]
+    has_vector = 1 in fitted["out"][1].shape[-2:] and not product.gpu.is_invariant
+    splits = has_vector or not product.rounds
     sides = Side("a", left, a.itemsize), Side("b", right.transposed, b.itemsize)
     return restage.choose(*sides, splits, product.activation in GATES)
 

@@ -13,6 +13,7 @@ from cute_kernels.attention.options import check_broadcast, check_kind, with_ran
 from cute_kernels.integrations import cached
 from cute_kernels.integrations.conventions import sequence_of_tokens
 from cute_kernels.reference.quantize import SMALLEST_SCALE
+from cute_kernels.runtime.invariance import MODE, refuse
 
 FP8 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -68,6 +69,9 @@ def attend(
     v_ratio = None
     if any(options.get(x) is not None for x in ("page_table", "cache_batch_idx", "cache_leftpad")):
         (k_scale, k_ratio), (v_scale, v_ratio) = _for_all_pages(k_scale), _for_all_pages(v_scale)
+        has_ratios = k_ratio is not None or v_ratio is not None
+        if has_ratios and (MODE.is_on or options.get("batch_invariant")):
+            refuse("a descale for each sequence", "pages are shared; expand one row of them")
         q = q if k_ratio is None else _times(q, k_ratio, offsets)
     if k_scale is not None or v_scale is not None:
         for name, scale in ("k_scale", k_scale), ("v_scale", v_scale):

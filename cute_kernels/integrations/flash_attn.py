@@ -122,7 +122,7 @@ def flash_attn_with_kvcache(
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
-    num_splits: int = 0,  # a hint for speed; here the split follows the lengths
+    num_splits: int = 0,  # 1 makes the call batch-invariant; else the split follows the lengths
     return_softmax_lse: bool = False,
 ) -> Result:
     """Appends `k` and `v` to the cache and attends to it. Without lengths, the cache is full."""
@@ -143,6 +143,7 @@ def flash_attn_with_kvcache(
         cache_batch_idx=cache_batch_idx,
         cache_leftpad=cache_leftpad,
         return_lse=return_softmax_lse,
+        batch_invariant=bool(num_splits == 1),
         **score_options(softmax_scale, causal, window_size, softcap, alibi_slopes),
     )
     return with_fa2_lse(result) if return_softmax_lse else result

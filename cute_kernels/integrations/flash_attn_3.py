@@ -1,7 +1,7 @@
 """FlashAttention-3's functions, in its positional order, with the keywords of vLLM and SGLang.
 
-`num_splits`, `pack_gqa`, `sm_margin` and `scheduler_metadata` are hints for speed that change
-nothing: the kernels plan their own work, from the lengths.
+`num_splits=1` makes a call batch-invariant. Other values, `pack_gqa`, `sm_margin` and
+`scheduler_metadata` are hints for speed that change nothing: the kernels plan their own work.
 """
 
 from collections.abc import Sequence
@@ -66,7 +66,7 @@ def flash_attn_func(
     window_size: Window = (-1, -1),
     attention_chunk: int | None = 0,
     softcap: float = 0.0,
-    num_splits: int = 1,
+    num_splits: int = 0,
     pack_gqa: bool | None = None,
     deterministic: bool = False,
     sm_margin: int = 0,
@@ -80,6 +80,7 @@ def flash_attn_func(
     _refuse(causal, qv=qv, attention_chunk=attention_chunk, **unserved)
     options = score_options(softmax_scale, causal, window_size, softcap, None)
     options |= {"sinks": _either(s_aux=s_aux, sinks=sinks), "deterministic": deterministic}
+    options["batch_invariant"] = bool(num_splits == 1)
     q, k, v = descales.dequantized((q, k, v), Descales(q_descale, k_descale, v_descale))
     return ck.flash_attention(q, k, v, return_lse=return_attn_probs, **options)
 
@@ -103,7 +104,7 @@ def flash_attn_varlen_func(
     window_size: Window = (-1, -1),
     attention_chunk: int | None = 0,
     softcap: float = 0.0,
-    num_splits: int = 1,
+    num_splits: int = 0,
     pack_gqa: bool | None = None,
     deterministic: bool = False,
     sm_margin: int = 0,
@@ -136,6 +137,7 @@ def flash_attn_varlen_func(
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= {"sinks": _either(s_aux=s_aux, sinks=sinks), "return_lse": return_lse}
     options |= {"max_seqlen_q": max_seqlen_q, "out": out}
+    options["batch_invariant"] = bool(num_splits == 1 and not dropout_p)
     if table is None and k.ndim != 4:
         options |= {"dropout_p": dropout_p, "deterministic": deterministic}
         options["max_seqlen_k"] = max_seqlen_k
@@ -216,6 +218,7 @@ def flash_attn_with_kvcache(
         sinks=_either(s_aux=s_aux, sinks=sinks),
         out=out,
         return_lse=return_softmax_lse,
+        batch_invariant=bool(num_splits == 1),
         **score_options(softmax_scale, causal, window_size, softcap, None),
     )
     return (*result, None, None) if return_softmax_lse else result

@@ -18,6 +18,7 @@ from cute_kernels.operators import fields, tuning, tuning_file
 from cute_kernels.runtime import compiler, overrides, plans
 from cute_kernels.runtime.compiler import Build, KernelConfig
 from cute_kernels.runtime.gpu import Gpu
+from cute_kernels.runtime.invariance import MODE
 from cute_kernels.runtime.resources import Resources
 
 log = logging.getLogger(__name__)
@@ -113,7 +114,8 @@ class Operator(ABC, Generic[Config]):
             return self._run(out, *inputs)
         self._check_gpu(gpu, device)
         dry_run = overrides.DRY_RUN.get()
-        if not self.tune or (dry_run and dry_run.of_user_code):  # which has nothing to time
+        has_no_times = dry_run and dry_run.of_user_code
+        if not self.tune or has_no_times or MODE.is_on:
             return self._run(out, *inputs)
         return overrides.overridden(self._override(inputs), self._run, out, *inputs)
 

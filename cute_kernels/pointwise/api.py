@@ -16,6 +16,7 @@ from cute_kernels.pointwise.evaluate import Bound
 from cute_kernels.pointwise.record import StandIn, Tape
 from cute_kernels.pointwise.trace import program_text
 from cute_kernels.runtime.dispatch import refuse_onnx, subclass_rule
+from cute_kernels.runtime.invariance import guard_on_mode
 from cute_kernels.runtime.op import OPS, Op
 
 CAPTURES_SCHEMA = "float[]? floats=None, SymInt[]? integers=None, " + ", ".join(
@@ -47,6 +48,7 @@ def call(op: Op, arguments: Sequence[Any], out: Tensor | None = None, **function
     if is_dynamo_compiling():
         from cute_kernels.pointwise import dynamo  # which imports Dynamo
 
+        guard_on_mode()
         return dynamo.call(op, arguments, out, functions)
     recorded = [x if x is None else record(name, x, arguments[0]) for name, x in functions.items()]
     return finish(op.name, arguments, out, recorded)

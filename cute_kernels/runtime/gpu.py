@@ -18,6 +18,7 @@ class Gpu:
     sm_count: int
     smem_limit: int  # Bytes of shared memory per block.
     fp8_cores: bool = True
+    is_invariant: bool = False  # The plan is for the batch-invariant mode.
 
 
 # An A100, an A10, an L40S and an H100, for compiling without a GPU.

@@ -26,6 +26,7 @@ from cute_kernels.runtime.dispatch import (
     refuse_tangents,
     subclass_rule,
 )
+from cute_kernels.runtime.invariance import guard_on_mode
 from cute_kernels.runtime.overrides import DRY_RUN
 from cute_kernels.runtime.plans import Planned
 from cute_kernels.runtime.torch_internals import (
@@ -115,6 +116,7 @@ class Op(Planned):
         refuse_gradients(f"{self.function} with out=", **tensors)
         if not is_observed(tuple(tensors.values())):
             return self.run_into(out, *arguments, first_only=first_only)
+        guard_on_mode()
         if self.library_into is not None:
             self.library_into(*arguments, out)
             return out
@@ -131,6 +133,7 @@ class Op(Planned):
     def _observed(self, arguments: tuple[Any, ...]) -> Any:
         tensors = self._tensors(arguments)
         check_tensors(**tensors)
+        guard_on_mode()
         (refuse_gradients if self.eager is None else refuse_tangents)(self.function, **tensors)
         if rule := subclass_rule(self.name, *arguments):
             return rule(*arguments)

@@ -6,7 +6,7 @@ Neither keys nor plans hold a caller's tensor.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from math import gcd
 from operator import methodcaller
@@ -19,6 +19,7 @@ from torch.autograd.graph import increment_version
 from cute_kernels.runtime import ahead
 from cute_kernels.runtime.checks import check_destination, check_size
 from cute_kernels.runtime.gpu import Gpu, current_gpu, plan_cache
+from cute_kernels.runtime.invariance import MODE
 from cute_kernels.runtime.layout import ALIGNMENT, MAX_SIZE, Layout, dense_strides
 from cute_kernels.runtime.overrides import DRY_RUN, OVERRIDE
 from cute_kernels.runtime.staging import bytes_spanned, check_writable, layout_of
@@ -134,25 +135,27 @@ class Planned:
     eager: Any = None
 
     def run(self, *arguments: Any) -> Any:
-        key = self, _override(), _dry_run(), self.key(*arguments)
-        return (PLANS.get(key) or _remember(key, self._plan(arguments)))(*arguments)
+        key = self, MODE.is_on, _override(), _dry_run(), self.key(*arguments)
+        return (PLANS.get(key) or _remember(key, self._plan(key[1], arguments)))(*arguments)
 
     def run_first(self, *arguments: Any) -> Tensor:
         """The first result alone. The others are not computed."""
-        key = self, _override(), _dry_run(), self.key(*arguments), None
-        return (PLANS.get(key) or _remember(key, self._plan(arguments, True)))(*arguments)
+        key = self, MODE.is_on, _override(), _dry_run(), self.key(*arguments), None
+        return (PLANS.get(key) or _remember(key, self._plan(key[1], arguments, True)))(*arguments)
 
     def run_into(self, out: Tensor, *arguments: Any, first_only: bool = False) -> Any:
         """With the first result in `out`: any view of its shape, even one of an argument."""
-        key = self, _override(), _dry_run(), self.key(*arguments), signature(out), first_only
-        plan = PLANS.get(key) or _remember(key, self._plan_into(out, arguments, first_only))
+        own = self.key(*arguments)
+        key = self, MODE.is_on, _override(), _dry_run(), own, signature(out), first_only
+        plan = PLANS.get(key) or _remember(key, self._plan_into(key[1], out, arguments, first_only))
         return plan(out, *arguments)
 
-    def _plan(self, arguments: tuple[Any, ...], first_only: bool = False) -> Callable[..., Any]:
+    def _plan(self, mode: bool, arguments: tuple[Any, ...], first_only: bool = False) -> Any:
+        """`mode` is as the key has it, though another thread may have switched it since."""
         first, *others = self.check(*arguments)
         assert first is not None
         others = [None] * len(others) if first_only else others
-        like = first_only, self, _override(), _dry_run(), self.likeness(*arguments)
+        like = mode, first_only, self, _override(), _dry_run(), self.likeness(*arguments)
         launch = PLANS.get(like) or self._shared_launch(like, first.stand_in(), others, arguments)
         (shape, dtype, strides), is_single = first, first_only or self.returns_one
         if not (is_single and dtype is arguments[0].dtype):
@@ -168,7 +171,7 @@ class Planned:
         return plan_one
 
     def _plan_into(
-        self, out: Tensor, arguments: tuple[Any, ...], first_only: bool
+        self, mode: bool, out: Tensor, arguments: tuple[Any, ...], first_only: bool
     ) -> Callable[..., Any]:
         first, *others = self.check(*arguments)
         assert first is not None
@@ -176,7 +179,7 @@ class Planned:
         check_writable("out", out)
         others = [None] * len(others) if first_only else others
         alike = self.likeness(*arguments), self.out_likeness(out)
-        like = first_only, self, _override(), _dry_run(), *alike
+        like = mode, first_only, self, _override(), _dry_run(), *alike
         launch = PLANS.get(like) or self._shared_launch(like, out, others, arguments)
         overlaps, is_single = self._overlap_test(out, arguments), first_only or self.returns_one
 
@@ -194,9 +197,9 @@ class Planned:
         return plan
 
     def _shared_launch(
-        self, like: Hashable, first: Tensor, others: list[Any], arguments: tuple[Any, ...]
+        self, like: tuple[Any, ...], first: Tensor, others: list[Any], arguments: tuple[Any, ...]
     ) -> Launch:
-        launch = self._launch([first, *[x and x.stand_in() for x in others]], arguments)
+        launch = self._launch(like[0], [first, *[x and x.stand_in() for x in others]], arguments)
         return _remember(like, launch) if is_shared(launch) else launch
 
     def _overlap_test(self, out: Tensor, arguments: tuple[Any, ...]) -> Callable[..., bool]:
@@ -217,7 +220,9 @@ class Planned:
 
         return (lambda out, arguments: False) if out.is_meta else overlaps
 
-    def _launch(self, results: list[Tensor | None], arguments: tuple[Any, ...]) -> Launch:
+    def _launch(
+        self, mode: bool, results: list[Tensor | None], arguments: tuple[Any, ...]
+    ) -> Launch:
         named = zip(self.names, arguments, strict=False)
         tensors = {name: x for name, x in named if isinstance(x, Tensor)}
         written = {name: tensors[name] for name in self.mutates if name in tensors}
@@ -232,7 +237,9 @@ class Planned:
             return partial(self.run_reference, len(results))
         for name, tensor in tensors.items():
             check_size(name, tensor)
-        launch = ahead.prepare(self, gpu, results, arguments)
+        launch = ahead.prepare(
+            self, replace(gpu, is_invariant=True) if mode else gpu, results, arguments
+        )
         places = [len(results) + self.names.index(name) for name in written]
         return shared(partial(_mutate, launch, places), is_shared(launch)) if places else launch
 

@@ -24,7 +24,7 @@ ROWS, KEYS = 16, 8
 )
 def test_items_cover_each_visible_score_once(sizes, lengths, window, splits):
     (batch, kv_heads, group), (q_len, k_len) = sizes, lengths
-    tiles = Tiles(None, window, None, Divisor.of(group), Divisor.of(kv_heads), (ROWS, KEYS))
+    tiles = Tiles(None, window, None, Divisor.of(group), Divisor.of(kv_heads), (ROWS, KEYS), 0)
     each = Divisor.of(tiles.count(q_len)), Divisor.of(splits)
     schedule = Uniform(0, batch, kv_heads, (0, q_len, 0, k_len), *each)
     count, merges = schedule.counts()

@@ -92,7 +92,7 @@ def installed(gpu=TARGETS["sm_90"]):
         return swapped if heads_first else launch
 
     def prepare(kind, given_gpu, q, k, v, options, *flags):
-        assert given_gpu is gpu and type(options) is Options
+        assert given_gpu.target == gpu.target and type(options) is Options
         *wants_dbias, heads_first = flags
         flags = wants_dbias and (options.deterministic, *wants_dbias)
         assert all(type(flag) is bool for flag in flags)
@@ -101,7 +101,7 @@ def installed(gpu=TARGETS["sm_90"]):
         return swapping(heads_first, partial(launch, config))
 
     def prepare_cached(given_gpu, *arguments):
-        assert given_gpu is gpu
+        assert given_gpu.target == gpu.target
         return partial(launch, mock_kvcache.describe(*arguments))
 
     def prepare_gemm(given_gpu, problem):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import cache
 
 from cute_kernels.attention.heuristics.common import (
@@ -43,6 +43,14 @@ def all_chunk_tiles(
     is_light = features == features.only("cu_seqlens_q", "cu_seqlens_k", "sinks", "softcap")
     narrow = narrow_tiles(gpu, dim, v_dim) if by_tma and is_light else {}
     return usual, *[ChunkTile(*astuple(tile)[:-1]) for tile in narrow if tile.warps == 12]
+
+
+def invariant_tiles(tiles: tuple[ChunkTile, ...]) -> tuple[ChunkTile, ...]:
+    """Their blocks follow from the head dims alone, and not from whether V is a part of K."""
+    first = tiles[0]
+    if isinstance(first, WideTile) and first.arch == 80:
+        return (replace(first, keys=16),)
+    return tuple(tile for tile in tiles if tile.keys == first.keys)
 
 
 def chunk_lists(dim: int, q_len: int, cached: bool, is_apart: bool, features: Features) -> bool:

@@ -87,6 +87,7 @@ OP_OPTIONS = (
         Option(f"captured_{slot}", takes="captures", spelled="Tensor")
         for slot in range(MAX_TENSORS)
     ],
+    Option("batch_invariant", takes="switch"),  # it picks a kernel, and none takes it
 )
 _OTHERS = (
     Option("attn_mask", "uint8", _SCORES, "mask", shapes="broadcast"),  # becomes bits and cells
@@ -144,7 +145,7 @@ class Features:
     @staticmethod
     def of(given: Iterable[str], bias_dtype: str = "", *programs: str) -> "Features":
         """For the options that a call gives, and those that the launch will add."""
-        names = set(given)
+        names = set(given) - {"batch_invariant"}
         if names.intersection(BLOCK_SPARSE):
             names.add("block_lists")
         return Features(tuple(name for name in OPTIONS if name in names), bias_dtype, *programs)

@@ -4,6 +4,7 @@ A partial is the unnormalised output in fp32, then `STATE` floats: row max, row 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cutlass import Float32, Int64, cute
@@ -19,6 +20,11 @@ def write_state(end: Int64, row_max: Any, row_sum: Any, exponent: Float32, when:
     ptx.store(end + Int64(16 * quad_lane), state, when=when & (quad_lane < 2))
 
 
+def weighted(shares: Sequence[Float32], x: Float32, y: Float32) -> Float32:
+    """Spelled out, or the compiler might fuse the other product in another kernel."""
+    return ptx.fma(shares[0], x, shares[1] * y)
+
+
 class Sums(NamedTuple):
     """As `Softmax` keeps them. An LSE instead would round away the row sum of huge scores."""
 
@@ -31,13 +37,17 @@ class Sums(NamedTuple):
     def empty(cols: int) -> "Sums":
         return Sums(Float32(-INFINITY), Float32(0.0), Float32(1.0), (Float32(0.0),) * cols)
 
+    def shares(self, other: "Sums") -> list[Float32]:
+        """By which the two are multiplied as they are merged."""
+        row_max = finite(cute.arch.fmax(self.row_max, other.row_max))
+        return [ptx.exp2((x.row_max - row_max) * self.exponent) for x in (self, other)]
+
     def merged(self, other: "Sums") -> "Sums":
         """It keeps its own exponent, so that must be a partial's if the other has seen a key."""
-        row_max, exponent = cute.arch.fmax(self.row_max, other.row_max), self.exponent
-        own, others = (ptx.exp2((x.row_max - finite(row_max)) * exponent) for x in (self, other))
+        row_max, shares = cute.arch.fmax(self.row_max, other.row_max), self.shares(other)
         pairs = zip((self.row_sum, *self.values), (other.row_sum, *other.values), strict=True)
-        row_sum, *values = (own * x + others * y for x, y in pairs)
-        return Sums(row_max, row_sum, exponent, tuple(values))
+        row_sum, *values = (weighted(shares, x, y) for x, y in pairs)
+        return Sums(row_max, row_sum, self.exponent, tuple(values))
 
     def with_partials(
         self,
@@ -65,10 +75,15 @@ class Sums(NamedTuple):
 
     def normalised(self, sinks: Any, head: Index) -> tuple[list[Float32], Float32]:
         """The output and the LSE."""
+        factor, lse = self.normaliser(sinks, head)
+        return [value * factor for value in self.values], lse
+
+    def normaliser(self, sinks: Any, head: Index) -> tuple[Float32, Float32]:
+        """The factor for the output, and the LSE."""
         factor = select(self.row_sum == 0.0, Float32(0.0), cute.arch.rcp_approx(self.row_sum))
         unit = self.exponent * math.log(2)  # in powers of two, `finfo.min` would overflow
         lse = ptx.fma(self.row_max, unit, ptx.log2(self.row_sum) * math.log(2))
         if sinks is not None:
             lse, left = add_sink(lse, gmem.read(sinks, [head]))
             factor *= left
-        return [value * factor for value in self.values], lse
+        return factor, lse

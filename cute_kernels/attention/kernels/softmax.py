@@ -150,10 +150,10 @@ class Softmax:
     def _raise_row_maxes(self, scores: Accumulator, maxima: list[Float32]) -> None:
         row_maxes = []
         for r in self.rows:
-            # Only where needed: a row's rounding must not depend on its neighbours, which may be
-            # junk.
+            # Only where needed, and by the very test of `_may_be_stale`: a row's rounding must not
+            # depend on its neighbours.
             top = over_quad(cute.arch.fmax, maxima[r])
-            row_maxes.append(select(top - self.row_max[r] > self._slack(r), top, self.row_max[r]))
+            row_maxes.append(select(top > self.row_max[r] + self._slack(r), top, self.row_max[r]))
             drop = self.row_max[r] - finite(row_maxes[r])
             self.correction[r] = ptx.exp2(drop * self.exponent(r))
             self.row_sum[r] *= self.correction[r]

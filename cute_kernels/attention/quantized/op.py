@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.attention import backward, forward, to_reference
+from cute_kernels.attention.invariance import check_invariance
 from cute_kernels.attention.kernels.params import Options
 from cute_kernels.attention.kernels.quantized.config import CODES, MAX_DIM
 from cute_kernels.attention.options import (
@@ -87,6 +88,7 @@ def _likeness(*arguments: Any) -> Hashable:
 def _check(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Result]:
     forward.check_shapes(q, k, v, most=MAX_DIM)
     check_scale(rest[_FIELDS - 2])
+    check_invariance(Options(*rest[_FIELDS - 3 :])._replace(precision=rest[3]))
     out, lse = forward.results_of(q, v)
     return [out._replace(dtype=rest[4]), lse]
 

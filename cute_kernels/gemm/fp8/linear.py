@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cute_kernels.gemm import gradients
@@ -89,7 +90,10 @@ forward = define_op(
     likeness=lambda x, weight, *_: (outline(x, 1), outline(weight, 1)),
     prepare=lambda gpu, *like: shared(lambda *values: _run(gpu, *values)),
     reference=lambda _, weight, bias, values, scale, activation: reference_linear(
-        values.view(E4M3).float() * scale, reference.rounded(weight).float(), bias, activation=activation
+        values.view(E4M3).float() * scale,
+        reference.rounded(weight).float(),
+        bias,
+        activation=activation,
     ),
     save=_save,
     backward=_backward,

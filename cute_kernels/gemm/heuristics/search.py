@@ -115,6 +115,7 @@ def _family(gpu: Gpu, problem: GemmProblem, swapped: bool) -> GemmKernel:
         fp8_cores=gpu.fp8_cores,
         gathers=problem.gathers,
         indexed=problem.cuts_output and problem.batches > MANY_GROUPS,
+        in_order=gpu.is_invariant,
     )
 
 
@@ -149,7 +150,8 @@ def _split(gpu: Gpu, problem: GemmProblem, ways: Ways) -> Ways:
     most = minimum(minimum(places // maximum(tails, 1), steps), MAX_PARTS)
     parts = ceil_div(steps, ceil_div(steps, maximum(most // ways.share, 1)))  # none is empty
     ping_pong = ways.hides_stores & (gpu.arch == 90)
-    splits: Any = (parts > 1) & (tails > 0) & (ping_pong ^ True) & (not problem.groups)
+    may_split = not (problem.groups or gpu.is_invariant)
+    splits: Any = (parts > 1) & (tails > 0) & (ping_pong ^ True) & may_split
     tails = tails * splits
     return ways._replace(parts=maximum(parts * splits, 1), whole=count - tails, tails=tails)
 

@@ -96,6 +96,8 @@ def _suits(family: GemmKernel, tile: GemmTile) -> bool:
         return False
     if family.epilogue.logits and (tile.n // tile.grid[1] % SLOT or _is_slow_at_logits(tile)):
         return False
+    if family.epilogue.logits and family.in_order and tile.arch == 90 and tile.n != 192:
+        return False  # a warp sums the exponentials of all its columns; Ampere's all have 64
     if family.epilogue.adds and (
         tile.n % 64 or not tile.store_slots or family.out_layout != "aligned"
     ):

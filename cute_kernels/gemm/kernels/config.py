@@ -210,6 +210,7 @@ class GemmKernel:
     fp8_cores: bool = True
     gathers: bool = False
     indexed: bool = False  # its groups of rows are so many that a table says where their tiles end
+    in_order: bool = False  # each row has the bits that it has in any other tile or place
     claims: bool = False  # it has a `WorkQueue`, whose code alone slows a tiny product by a tenth
 
     @property
@@ -255,7 +256,14 @@ class GemmKernel:
 
         Ping-pong's producers have no register to spare for it.
         """
-        return self.method == "direct" and not (self.groups or self.tile.ping_pong)
+        return self.method == "direct" and not (self.groups or self.tile.ping_pong or self.in_order)
+
+    @property
+    def rounds_first(self) -> bool:
+        """Before the activation, as a call does that saves the product for its backward."""
+        terms = self.epilogue
+        is_saved = terms.activation not in ("", "relu") and not terms.function
+        return self.in_order and is_saved and self.out_dtype != "float32"
 
     @property
     def b_pieces(self) -> int:
@@ -308,7 +316,7 @@ class GemmKernel:
         types = "_".join(SHORT_NAMES[x] for x in (*dict.fromkeys(self.dtypes), self.out_dtype))
         flags = [
             flag
-            for flag in ("batched", "swapped", "split", "gathers", "indexed")
+            for flag in ("batched", "swapped", "split", "gathers", "indexed", "in_order")
             if getattr(self, flag)
         ]
         flags += [self.out_layout] * (self.out_layout != "aligned")

@@ -37,7 +37,8 @@ def steps_of(
     if config.dtypes == ("int8", "int8") and config.method == "direct":
         names = "zero_a", "zero_b", "sums_a", "sums_b"
         steps.append(FromIntegers(tuple(vectors.get(name) for name in names), depth))
-    steps += [Combine(vectors[name], "*") for name in ("scale_a", "scale_b") if name in vectors]
+    scales = ("scale_a", "scale_b")[:: -1 if config.swapped else 1]  # in the caller's order
+    steps += [Combine(vectors[name], "*") for name in scales if name in vectors]
     if epilogue.alpha:
         steps.append(Scale(given["alpha"]))
     if epilogue.c:
@@ -46,6 +47,8 @@ def steps_of(
         steps.append(GatedBias(vectors["bias"], width))
     elif epilogue.bias:
         steps.append(Combine(vectors["bias"], "+"))
+    if config.rounds_first:
+        steps.append(Round(config.out_dtype))
     if epilogue.gated:
         steps.append(Gate(GATES[epilogue.activation]))
     elif epilogue.activation:
@@ -151,6 +154,17 @@ class Add:
                 at = row + warp_tile.row(r), col + warp_tile.col(c), *batch
                 term = gmem.read(self.matrices, at)
                 acc[r, c] = ptx.settled(ptx.fma(term, self.beta, acc[r, c]))
+        return acc
+
+
+@dataclass(frozen=True)
+class Round:
+    dtype: Constexpr[str]
+
+    def apply(self, acc: Accumulator, origin: Sequence[Index]) -> Accumulator:
+        kind = gmem.DTYPES[self.dtype]
+        for r, c in product(acc.warp_tile.thread_rows, acc.warp_tile.thread_cols[::2]):
+            acc[r, c], acc[r, c + 1] = ptx.unpack(kind, ptx.pack(kind, acc[r, c], acc[r, c + 1]))
         return acc
 
 

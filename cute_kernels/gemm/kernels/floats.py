@@ -34,7 +34,7 @@ def _less(x: Float32, y: Float32) -> Float32:
     return ptx.asm("sub.rn.f32 $0, $1, $2;", [x, y], [Float32], pure=True)[0]
 
 
-def add_split(mma: Any, acc: Accumulator, a: SmemTile, b: SmemTile) -> None:
+def add_split(mma: Any, acc: Accumulator, a: SmemTile, b: SmemTile, swapped: bool) -> None:
     """Six products. `b` has a stage's first parts, then its second, then its third.
 
     Tensor cores cut their sums off, so each sum starts anew here and is added with rounding. That
@@ -52,7 +52,8 @@ def add_split(mma: Any, acc: Accumulator, a: SmemTile, b: SmemTile) -> None:
         right = [b.cols(mma.origin[1] + col, cols).rows(i * depth, depth) for i in range(3)]
         large, small = piece.accumulator(), piece.accumulator()
         piece.issue(large, left[0], right[0])
-        for term, (i, j) in enumerate(SMALL_TERMS):
+        for term, parts in enumerate(SMALL_TERMS):
+            i, j = parts[:: -1 if swapped else 1]  # the same sum, whichever operand is the larger
             piece.issue(small, left[i], right[j], add=term > 0)
         piece.wait(large, small)
         total = acc.piece(0, mma.rows, col, cols)

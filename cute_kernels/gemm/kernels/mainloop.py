@@ -102,7 +102,7 @@ def add_stage(config: GemmKernel, mma: Any, acc: Accumulator, stage: Stage) -> N
     if config.method == "promoted":
         return _add_promoted(mma, acc, stage)
     if config.method == "split":
-        return add_split(mma, acc, stage.a, stage.b)
+        return add_split(mma, acc, stage.a, stage.b, config.swapped)
     if config.method == "turned":
         left: Fragment = Tf32Fragment.of_columns(mma, stage.a)
     elif config.dtypes[0] == "int4":

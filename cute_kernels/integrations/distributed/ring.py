@@ -13,6 +13,7 @@ from cute_kernels.integrations.distributed.links import GroupLink
 from cute_kernels.integrations.distributed.schedule import Layout, Schedule
 from cute_kernels.integrations.distributed.steps import Keys, Queries, Results, Settings
 from cute_kernels.runtime.autograd import is_zero
+from cute_kernels.runtime.invariance import MODE, refuse
 
 _OPTIONS = ("causal", "scale", "q_valid", "kv_valid", "softcap", "deterministic")
 
@@ -42,6 +43,8 @@ def ring_attention(
     """
 
     def check() -> tuple[Call, Facts]:
+        if MODE.is_on:
+            refuse("ring_attention", "it cuts the keys by the length; use all_to_all_attention")
         call = Call.of("ring_attention", (q, k, v), layout, options, _OPTIONS)
         if call.options.causal != "none":
             _check_causal(call)

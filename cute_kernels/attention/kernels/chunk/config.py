@@ -12,6 +12,7 @@ ROUNDS = 3  # in which the CTAs get through the splits of equal tiles, at most
 SLOTS = {90: 4, 80: 3}  # for partials, for each CTA; an Ampere SM may hold two
 MIN_BLOCKS = 2  # of a split
 SPLIT_COST = 1.5  # in blocks: to write a partial and to merge it
+SEGMENT = 8  # blocks, or a wide tile's grains; see `carry`
 HEADER, RECORD = 8, 8  # words; see `plan`
 
 
@@ -50,7 +51,7 @@ class Sizes(NamedTuple):
     ctas: Any  # that run at once
     splits: Any  # of a sequence's tiles together; where the device plans, the most for a tile
     records: Any  # room in the workspace
-    slots: Any
+    slots: Any  # for partials, in each KV head
     partials: Any  # the word at which they start
     skipped: Any  # packed sequences of up to so many queries are another kernel's
     piece: Any  # tokens that TMA loads at once; it divides a block and a page
@@ -71,6 +72,7 @@ class ChunkKernel:
     features: Features = PLAIN
     fp8_cores: bool = True
     scaling: str = ""  # a latent cache may have a scale for "blocks" of 128 channels, or "records"
+    segment: int = 0  # in blocks, if the call is batch-invariant
 
     @property
     def program(self) -> str:
@@ -113,6 +115,7 @@ class ChunkKernel:
     def name(self) -> str:
         stored = f"_{SHORT_NAMES[self.cache_dtype]}" * self.widens
         source = "_paged" * ("page_table" in self.cache) + "_latent" * self.is_latent
+        source += "_invariant" * bool(self.segment)
         source += "_tma" * self.by_tma + f"_{self.scaling}" * bool(self.scaling)
         problem = f"{stored}_d{self.dim}_v{self.v_dim}{source}{self.features.name}"
         return f"{self.name_of('chunk')}{problem}_{self.tile.queries}x{self.tile.keys}"

@@ -7,6 +7,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, const_expr, cute
 
 from cute_kernels.attention.kernels.arguments import fake_aux, fake_window, seq_first
+from cute_kernels.attention.kernels.chunk.carry import CarriedResults
 from cute_kernels.attention.kernels.chunk.common import Params
 from cute_kernels.attention.kernels.chunk.config import ChunkKernel, Sizes
 from cute_kernels.attention.kernels.chunk.join import Join
@@ -104,6 +105,7 @@ class Launcher:
             Divisor.of(quotient(q.shape[2], kv_heads)),
             Divisor.of(kv_heads),
             (config.tile.queries, config.tile.keys),
+            config.segment,
         )
         schedule: Any = Listed(start, sizes.records)
         if not config.is_planned:
@@ -112,12 +114,12 @@ class Launcher:
                 batch, extents = batch * q.shape[1], (0, 1, 0, options.indices.shape[2])
             count = tiles.count(extents[1])
             splits = select(sizes.slots > 0, quotient(sizes.splits, count), 1)
-            schedule = Uniform(
-                start, batch, kv_heads, extents, Divisor.of(count), Divisor.of(splits)
-            )
+            each = Divisor.of(count), Divisor.of(splits), tiles.slots(extents[1])
+            schedule = Uniform(start, batch, kv_heads, extents, *each)
         partials = start + Int64(sizes.partials) * 4
         gain = dropout and dropout.gain
-        results = Results(tiles, out, lse, options.sinks, gain, partials, config.v_dim)
+        kind = CarriedResults if config.segment else Results
+        results = kind(tiles, out, lse, options.sinks, gain, partials, config.v_dim)
         if options.max_logits is not None:
             results = PeakResults(**vars(results), max_logits=options.max_logits)
         fields: tuple[Any, ...] = (

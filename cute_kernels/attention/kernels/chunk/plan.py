@@ -125,8 +125,22 @@ class Planner:
         is_usual = cute.math.absf(demand.cost * totals.tiles - totals.cost) < 0.05 * totals.cost
         among_equals = splits_among_equals(demand.cost, ctas, most)
         splits = select(demand.streams & (is_usual ^ True), bounded, among_equals)
+        if self.tiles.segment:
+            is_uneven = demand.streams & (is_usual ^ True)
+            splits = self._all_or_none(demand, totals, ctas, (is_uneven, bounded))
         rank = clamp(Int32(4.0 * ptx.log2(2.0 * Float32(splits) * inverse(ctas))), 0, RANKS - 1)
         return splits, rank + select(demand.streams, RANKS * (self.arch == 90), 0)
+
+    def _all_or_none(self, demand: Demand, totals: Totals, ctas: Float32, uneven: Any) -> Index:
+        """Of a sequence's segments. It has a share of the slots that follows its cost."""
+        tiles, (_, q_len, _, k_len) = self.tiles, demand.extents
+        count = tiles.segments(*tiles.band(q_len, k_len).blocks(0, (q_len, tiles.shape[1])))
+        each = tiles.segment // self.grain + 1.0 + SPLIT_COST
+        apart = cute.math.ceil(Float32(count) * inverse(ctas)) * each
+        pays = select(uneven[0], uneven[1] > 1, apart < cute.math.ceil(inverse(ctas)) * demand.cost)
+        needed = Float32(count) * Float32(tiles.slots(q_len)) * totals.cost
+        fits = needed <= 0.999 * Float32(self.sizes.slots) * demand.cost
+        return select(pays & fits & (count <= self.sizes.splits), count, 1)
 
     @cute.jit
     def totals(self, scratch: Int32) -> Totals:
@@ -146,9 +160,12 @@ class Planner:
         cost, streamed, tiles = [_sum(x, THREADS // 32) for x in parts[:3]]
         return Totals(maximum(cost, 1.0), streamed, tiles)
 
-    def entry(self, batch: Index, tiles: Index, splits: Index, first: Index, taken: Int32) -> Entry:
+    def entry(
+        self, batch: Index, demand: Demand, splits: Index, first: Index, taken: Int32
+    ) -> Entry:
         """`taken` counts slots and merges. Only offsets that overlap can ask for too many."""
-        slots = select(splits > 1, tiles * splits, 0)
+        tiles = demand.tiles
+        slots = select(splits > 1, tiles * splits * self.tiles.slots(demand.extents[1]), 0)
         slot = _add(taken, slots)
         is_merged = (splits > 1) & (slot + slots <= self.sizes.slots)
         merge = self.listed.room + _add(taken + 4, select(is_merged, tiles, 0))
@@ -172,7 +189,8 @@ class Planner:
     def _write(self, entry: Entry, extents: tuple[Index, ...], i: Index) -> None:
         """The costliest tile comes first."""
         rank, is_merged = quotient(i, entry.splits), entry.slot >= 0
-        split, slot = i - rank * entry.splits, select(is_merged, entry.slot + i, -1)
+        slot = select(is_merged, entry.slot + i * self.tiles.slots(extents[1]), -1)
+        split = i - rank * entry.splits
         record = Record(entry.batch, entry.tiles - 1 - rank, split, entry.splits, slot, extents)
         self.listed.write(entry.first + i, record, entry.first + i < self.listed.room)
         self.listed.write(entry.merge + rank, record, is_merged & (split == 0))
@@ -224,7 +242,7 @@ class Plan:
                 number = _add(ranks + 4 * rank, demand.tiles * splits)
                 if places == 1:
                     planner.write(
-                        planner.entry(batch, demand.tiles, splits, number, taken), demand.extents
+                        planner.entry(batch, demand, splits, number, taken), demand.extents
                     )
             cute.arch.sync_threads()
             if (places == 0) & (thread < RANKS):

@@ -24,6 +24,7 @@ class Uniform:
     extents: tuple[Index, ...]
     tiles: Divisor  # of a sequence
     splits: Divisor
+    slots: Index = 1  # of a partial
 
     def counts(self) -> tuple[Index, Index]:
         """Of the items, and of the records to `merge`."""
@@ -33,7 +34,7 @@ class Uniform:
     def record(self, number: Index) -> Record:
         rest, split = self.splits.divmod(number)
         (batch, rank), splits = self.tiles.divmod(rest), self.splits.value
-        slot = select(splits > 1, number, -1)
+        slot = select(splits > 1, number * self.slots, -1)
         return Record(batch, self.tiles.value - 1 - rank, split, splits, slot, self.extents)
 
     def merge(self, number: Index) -> Record:

@@ -17,11 +17,13 @@ from cute_kernels.attention.kernels.chunk.load import Factors, Gather, scale_key
 from cute_kernels.attention.kernels.chunk.tiles import Item
 from cute_kernels.attention.kernels.paged_kv import Token
 from cute_kernels.device import gmem, ptx
-from cute_kernels.device.integers import Index, maximum
+from cute_kernels.device.integers import Index, maximum, minimum
 from cute_kernels.device.launch import launch
 from cute_kernels.device.smem import SharedMemory, SmemTile
 from cute_kernels.gemm.blocks.mma import WarpMma
 from cute_kernels.gemm.blocks.sizes import round_up
+
+ROUNDS = 16  # of CTAs, where the host's bound on the items is far too high; each then takes several
 
 
 class Chunk(Launcher):
@@ -36,7 +38,7 @@ class Chunk(Launcher):
             self.kernel,
             (params, *sides),
             config.name,
-            ctas=most,
+            ctas=minimum(most, ROUNDS * sizes.ctas) if config.segment else most,
             threads=32 * self.tile.warps,
             stream=stream,
             smem=config.smem_bytes,
@@ -45,9 +47,15 @@ class Chunk(Launcher):
 
     @cute.kernel
     def kernel(self, params: Params, keys: Any, values: Gather) -> None:
-        if cute.arch.block_idx()[0] < params.count():
-            item = params.item(cute.arch.block_idx()[0])
-            self.compute(params, keys, values, Item(*map(cute.arch.make_warp_uniform, item)))
+        first = cute.arch.block_idx()[0]
+        if const_expr(self.config.segment):
+            for index in cutlass.range(first, params.count(), cute.arch.grid_dim()[0], unroll=1):
+                for i in cutlass.range(params.tiles.links(params.item(index)), unroll=1):
+                    item = params.tiles.link(params.item(ptx.here(index)), i)
+                    self.compute(params, keys, values, _uniform(item))
+                    cute.arch.sync_threads()
+        elif first < params.count():
+            self.compute(params, keys, values, _uniform(params.item(first)))
 
     @cute.jit
     def compute(self, params: Params, keys: Gather, values: Gather, item: Item) -> None:
@@ -88,6 +96,10 @@ class Chunk(Launcher):
         params.results.write(out, item, params.results.finish(softmax, out.warp_tile, item))
         cute.arch.cp_async_commit_group()
         cute.arch.cp_async_wait_group(0)
+
+
+def _uniform(item: Item) -> Item:
+    return Item(*map(cute.arch.make_warp_uniform, item))
 
 
 def _allocate(smem: SharedMemory, lines: int, width: int) -> SmemTile:

@@ -50,6 +50,13 @@ class Queue:
     slots: Slots
     pace: Pipeline
 
+    def post(self, item: Item, number: Index, paced: Index) -> tuple[Index, Index]:
+        """Returns once the next item is due. It counts the items, and those that are paced."""
+        self.slots.post(number, item)
+        paced += Int32(item.blocks > AHEAD)
+        self.pace.reserve(paced)
+        return number + 1, paced
+
     def take(self, number: Index) -> Item:
         item = Item(*self.slots.read(number, len(Item._fields)))
         self.slots.pipeline.release(number)
@@ -225,13 +232,13 @@ class Chunk(Launcher):
         index, state = params.schedule.next(Int32(0))
         while index >= 0:
             item = params.item(index)
-            if item.blocks > 0:
-                queue.slots.post(number, item)
-                number += 1
-            else:
+            if item.blocks == 0:
                 params.results.write_empty(item, params.scale.exponent)
-            paced += Int32(item.blocks > AHEAD)
-            queue.pace.reserve(paced)
+            elif const_expr(self.config.segment):
+                for i in cutlass.range(params.tiles.links(item), unroll=1):
+                    number, paced = queue.post(params.tiles.link(item, i), number, paced)
+            else:
+                number, paced = queue.post(item, number, paced)
             index, state = params.schedule.next(state)
         queue.slots.post(number, Item())
 

@@ -19,9 +19,11 @@ from cute_kernels.device.integers import (
     Flag,
     Index,
     ceil_div,
+    clamp,
     maximum,
     minimum,
     quotient,
+    remainder,
     select,
 )
 
@@ -51,6 +53,16 @@ class Item(NamedTuple):
     k_start: Index = 0
     k_len: Index = 0
 
+    @property
+    def follows(self) -> Flag:
+        """Whether its CTA carries sums from the segment before."""
+        return (self.slot < 0) & (~self.slot & 1 != 0)
+
+    @property
+    def goes_on(self) -> Flag:
+        """Whether it carries them on to the next."""
+        return self.slot < -2
+
 
 @dataclass(frozen=True)
 class Tiles:
@@ -60,6 +72,7 @@ class Tiles:
     group: Divisor  # query heads for each KV head
     kv_heads: Divisor
     shape: Constexpr[tuple[int, int]]  # rows, and the keys of a block
+    segment: Constexpr[int]  # as in `ChunkKernel`
 
     def count(self, q_len: Index) -> Index:
         return ceil_div(q_len * self.group.value, self.shape[0])
@@ -90,10 +103,42 @@ class Tiles:
     def item(self, record: Record, kv_head: Index) -> Item:
         first, count = self.blocks(record.tile, *record.extents[1::2])
         start, blocks = part_of(count, record.split, record.splits)
-        slot = select(record.slot < 0, -1, record.slot * self.kv_heads.value + kv_head)
+        if self.segment:
+            own = self._in_segment(first, count, record.split)
+            start, blocks = (
+                select(record.splits > 1, *x) for x in zip(own, (0, count), strict=True)
+            )
+        slot = record.slot * self.kv_heads.value + kv_head * self.slots(record.extents[1])
+        slot = select(record.slot < 0, -1, slot)
         # The tokens before the first offset are sequence -1, which no table has a row for.
         place = maximum(record.batch, 0), kv_head, record.tile * self.shape[0]
         return Item(*place, first + start + blocks - 1, blocks, slot, *record.extents)
+
+    def slots(self, q_len: Index) -> Index:
+        """That one partial of a sequence takes."""
+        return minimum(q_len * self.group.value, self.shape[0]) if self.segment else 1
+
+    def segments(self, first: Index, blocks: Index) -> Index:
+        """That some blocks meet. No block counts as one."""
+        last = first + maximum(blocks, 1) - 1
+        return quotient(last, self.segment) - quotient(first, self.segment) + 1
+
+    def links(self, item: Item) -> Index:
+        """The segments that the item's CTA takes in turn."""
+        return self.segments(item.last_block + 1 - item.blocks, item.blocks)
+
+    def link(self, item: Item, number: Index) -> Item:
+        """One of those, as an item of its own."""
+        first = item.last_block + 1 - item.blocks
+        start, blocks = self._in_segment(first, item.blocks, number)
+        slot = item.slot - select(number > 0, 1, 0) - select(start + blocks < item.blocks, 2, 0)
+        return item._replace(last_block=first + start + blocks - 1, blocks=blocks, slot=slot)
+
+    def _in_segment(self, first: Index, count: Index, number: Index) -> tuple[Index, Index]:
+        """As `part_of`, for the `number`-th segment that the blocks meet."""
+        edge = number * self.segment - remainder(first, self.segment)
+        start, end = clamp(edge, 0, count), clamp(edge + self.segment, 0, count)
+        return start, end - start
 
     def streams(self, q_len: Index) -> Flag:
         """Whether a sequence has one tile, so each key is read once and memory is the limit."""
