@@ -95,10 +95,10 @@ def test_bad_module():
 @on("native")
 def test_bad_call_on_a_gpu(device):
     a = t(8, 8, device=device)
-    with pytest.raises(TypeError, match=r"a is torch\.float32.*float16, torch\.bfloat16$"):
-        ck.matmul(a.float(), a.float())
-    with pytest.raises(TypeError, match=r"x is torch\.float32.*float16, torch\.bfloat16$"):
-        ck.linear(a.float(), a.float())
+    with pytest.raises(TypeError, match=r"a is torch\.float64.*bfloat16, torch\.float32$"):
+        ck.matmul(a.double(), a.double())
+    with pytest.raises(TypeError, match=r"x is torch\.float64.*bfloat16, torch\.float32$"):
+        ck.linear(a.double(), a.double())
     with pytest.raises(TypeError, match=r"c is torch\.float64.*bfloat16, torch\.float32$"):
         ck.matmul(a, a, c=a.double())
     with pytest.raises(ValueError, match="a is on cuda:0 but b is on cpu"):
