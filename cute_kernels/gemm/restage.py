@@ -5,6 +5,7 @@ so a product that memory bounds reads its large operand once.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
@@ -53,7 +54,8 @@ def choose(a: Side, b: Side, splits: bool, is_upright: bool) -> dict[str, Restag
 
 def prepare(gpu: Gpu, config: RestageKernel, name: str) -> Callable[[Tensor], Tensor]:
     """For the kernel's view of that operand, of any size. A broadcast matrix is copied once."""
-    kernel, (line, k) = compiler.load(config, gpu.target), (-2, -1) if name == "a" else (-1, -2)
+    kernel = compiler.load(replace(config, arch=gpu.arch), gpu.target)
+    line, k = (-2, -1) if name == "a" else (-1, -2)
 
     def restage(x: Tensor) -> Tensor:
         shape, strides, kind = x.shape, (0, 0, *x.stride())[-4:], x.dtype

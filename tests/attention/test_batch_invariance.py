@@ -108,7 +108,7 @@ def served(model, sequences, options, generator):
 @pytest.mark.parametrize("name", MODELS)
 def test_any_chunks_and_batches_give_the_bits_of_the_whole(device, name, monkeypatch):
     model, generator = MODELS[name], random.Random(0)
-    lengths = [3300, 1024, 1, *[generator.randint(2, 2600) for _ in range(3)]]
+    lengths = [4300, 2048, 1, *[generator.randint(2, 2600) for _ in range(3)]]
     sequences, options = [sequence(model, n, device) for n in lengths], options_of(model, device)
     exact = alone(model, [x.double() for x in sequences[0]], options, ck.reference)
     with ck.batch_invariant():
@@ -150,7 +150,7 @@ def test_a_long_decode_and_padded_keys(device):
 @on("native")
 def test_indices_and_an_8_bit_cache(device):
     q, k, v = (x[None] for x in sequence(MODELS["gqa"], 2500, device))
-    indices = torch.randint(-100, 2500, (1, 2500, 1200), dtype=torch.int32).to(device)
+    indices = torch.randint(-100, 2500, (1, 2500, 2200), dtype=torch.int32).to(device)
     k8, v8 = k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn)
     attend = partial(ck.flash_attention_kvcache, batch_invariant=True)
     sparse, narrow = attend(q, k, v, 2500, indices=indices), attend(q, k8, v8, 2500)

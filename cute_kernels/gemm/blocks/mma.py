@@ -6,6 +6,7 @@ warpgroup for `Wgmma`, a warp for `WarpMma`. Callers pass whole tiles, and each 
 own part.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, ClassVar
@@ -101,12 +102,19 @@ class Wgmma(Mma):
         self, acc: Accumulator, a: SmemTile | Fragment, b: SmemTile, add: Flag = False
     ) -> None:
         """Starts one group of instructions. With `add`, the product is added to `acc`."""
-        row, col = self.origin
-        b, cols = b.cols(col, self.cols), self.cols // self.instructions
+        self.issue_all(acc, [(a, b)], add)
+
+    def issue_all(self, acc: Accumulator, pairs: Sequence[tuple], add: Flag = True) -> None:
+        """Likewise, for the sum of several products."""
+        (row, col), cols = self.origin, self.cols // self.instructions
+        pairs = [(a, b.cols(col, self.cols)) for a, b in pairs]
         warpgroup.fence()
-        for strip, first in product(range(self.rows // 64), range(0, self.cols, cols)):
-            left = a.rows(row + 64 * strip, 64) if isinstance(a, SmemTile) else a
-            self._issue_strip(acc, (strip, first, cols), left, b.cols(first, cols), add)
+        for i, (a, b) in enumerate(pairs):
+            for strip, first in product(range(self.rows // 64), range(0, self.cols, cols)):
+                left = a.rows(row + 64 * strip, 64) if isinstance(a, SmemTile) else a
+                self._issue_strip(
+                    acc, (strip, first, cols), left, b.cols(first, cols), i > 0 or add
+                )
         warpgroup.commit_group()
 
     @staticmethod
@@ -191,8 +199,12 @@ class WarpMma(Mma):
             for col in range(0, self.cols, 16):
                 self._multiply_square(acc, left, self._right_square(b, k, col), col)
 
+    def issue_all(self, acc: Accumulator, pairs: Sequence[tuple]) -> None:
+        for a, b in pairs:
+            self.issue(acc, a, b, add=True)
+
     @staticmethod
-    def wait(*finished: Accumulator) -> None:
+    def wait(*finished: Accumulator, pending: int = 0) -> None:
         """Nothing is left to wait for."""
 
     def left_slice(self, a: SmemTile | Fragment, k: int) -> list[list[Int32]]:

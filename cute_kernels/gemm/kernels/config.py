@@ -434,6 +434,7 @@ class RestageKernel:
     dtype: str  # "uint8" or "float32"
     k_major: bool = False
     splits: bool = False
+    arch: int = 80
 
     program = "cute_kernels.gemm.kernels.restage:Restage"
 

@@ -5,18 +5,18 @@ right one is contiguous along K, and `restage` has split it ahead.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import product
+from dataclasses import dataclass
 from typing import Any
 
-from cutlass import BFloat16, Float32, Int32
+from cutlass import BFloat16, Float32, Int32, cute
 
 from cute_kernels.device import ptx
-from cute_kernels.device.integers import select
+from cute_kernels.device.integers import Flag, select
+from cute_kernels.device.local import Carry
 from cute_kernels.device.smem import SmemTile
 from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment
+from cute_kernels.gemm.kernels.config import PART_DEPTH
 
-PIECE = 64  # columns; a piece takes two more accumulators
 SMALL_TERMS = ((2, 0), (1, 1), (0, 2), (1, 0), (0, 1))  # the other three are below 2^-24
 
 
@@ -30,64 +30,90 @@ def parts_of(pair: Sequence[Float32]) -> list[Int32]:
 
 
 def _less(x: Float32, y: Float32) -> Float32:
-    """Keeps subnormals."""
+    """Keeps subnormals, as `_plus` does."""
     return ptx.asm("sub.rn.f32 $0, $1, $2;", [x, y], [Float32], pure=True)[0]
 
 
-def add_split(mma: Any, acc: Accumulator, a: SmemTile, b: SmemTile, swapped: bool) -> None:
-    """Six products. `b` has a stage's first parts, then its second, then its third.
+def _plus(x: Float32, y: Float32) -> Float32:
+    return ptx.asm("add.rn.f32 $0, $1, $2;", [x, y], [Float32], pure=True)[0]
 
-    Tensor cores cut their sums off, so each sum starts anew here and is added with rounding. That
-    of the first parts stays apart from the small terms, and is then nearly exact. It also has just
-    the infinities and NaN of the true product, where the small terms have `inf - inf`.
+
+@dataclass(frozen=True)
+class Split:
+    """Six products, in the steps that `mainloop` describes.
+
+    Tensor cores cut their sums off, which adds up. So the first parts' product is summed apart and
+    for one stage only, which is nearly exact, and is then added with rounding. It also has just the
+    infinities and NaN of the true product, where the small terms have `inf - inf`. Those stay in
+    the tensor cores for a run of stages. Runs are summed apart, so that a long K loses little more.
     """
-    depth, cols = a.shape[1], min(mma.cols, PIECE)
-    left = [mma.fragment(depth) for _ in range(3)]
-    _split(left, a)
-    piece = replace(mma, shape=(mma.rows, cols), grid=(1, 1))
-    for col in range(0, mma.cols, cols):
-        if col:
-            acc.pin()
-            ptx.end_block()  # or ptxas starts this piece early, in registers that it lacks
-        right = [b.cols(mma.origin[1] + col, cols).rows(i * depth, depth) for i in range(3)]
-        large, small = piece.accumulator(), piece.accumulator()
-        piece.issue(large, left[0], right[0])
-        for term, parts in enumerate(SMALL_TERMS):
-            i, j = parts[:: -1 if swapped else 1]  # the same sum, whichever operand is the larger
-            piece.issue(small, left[i], right[j], add=term > 0)
-        piece.wait(large, small)
-        total = acc.piece(0, mma.rows, col, cols)
-        for at in product(total.warp_tile.thread_rows, total.warp_tile.thread_cols):
-            total[at] = _add_finite(total[at], large[at], small[at])
+
+    mma: Any
+    acc: Accumulator
+    large: Accumulator
+    small: Accumulator
+    carry: Carry
+    swapped: bool
+
+    run = 32
+
+    @staticmethod
+    def of(mma: Any, acc: Accumulator, swapped: bool) -> "Split":
+        carry = Carry.of(len(acc.warp_tile.thread_rows) * len(acc.warp_tile.thread_cols))
+        return Split(mma, acc, mma.accumulator(), mma.accumulator(), carry, swapped)
+
+    def begin(self) -> None:
+        self.small.clear()
+
+    def take(self, stage: Any, half: int) -> None:
+        """`b` has a stage's first parts, then its second, then its third."""
+        left, k = self._split(stage.a, 16 * half), 16 * half
+        right = [stage.b.rows(i * PART_DEPTH + k, 16) for i in range(3)]
+        self.mma.issue(self.large, left[0], right[0], add=bool(half))
+        # The same sum, whichever of the caller's operands is the left.
+        terms = [(j, i) if self.swapped else (i, j) for i, j in SMALL_TERMS]
+        self.mma.issue_all(self.small, [(left[i], right[j]) for i, j in terms])
+        if half:
+            self.mma.wait(self.large, pending=1)
+            self.acc.update(lambda x, r, c: _plus(x, self.large[r, c]))
+        else:
+            self.mma.wait(pending=2)
+
+    @cute.jit
+    def end(self, follows: Flag, goes_on: Flag) -> None:
+        self.mma.wait(self.small)
+        _add_finite(self.acc, self.small)
+        if follows:
+            _add(self.acc, self.carry)
+        if goes_on:
+            self.carry.write(self.acc.all())
+            self.acc.clear()
+
+    def _split(self, a: SmemTile, k: int) -> list[Fragment]:
+        left, lane = [self.mma.fragment(16) for _ in range(3)], ptx.lane()
+        warp_tile, row, first = left[0].warp_tile, lane >> 2, 2 * (lane & 3)
+        tile = a.rows(warp_tile.first_row, warp_tile.height)
+
+        def read(down: int, k: int) -> list[Float32]:
+            if not tile.transposed:
+                return ptx.load(tile.address_of(row, first, (down, k)), Float32, 2)
+            places = [tile.address_of(first + i, row, (k, down)) for i in (0, 1)]
+            return [ptx.load(place, Float32)[0] for place in places]
+
+        for strip in range(warp_tile.strips):
+            pairs = [read(strip * warp_tile.pitch + i, k + j) for j in (0, 8) for i in (0, 8)]
+            for part, square in zip(left, zip(*map(parts_of, pairs), strict=True), strict=True):
+                part.set_square(strip, 0, list(square))
+        return left
 
 
-def _add_finite(total: Float32, large: Float32, small: Float32) -> Float32:
-    text = """{
-        .reg .pred finite;
-        .reg .f32 term;
-        abs.f32 term, $3;
-        setp.lt.f32 finite, term, 0f7F800000;
-        mov.f32 term, $2;
-        @finite add.rn.f32 term, term, $3;
-        add.rn.f32 $0, $1, term;
-        }"""
-    return ptx.asm(text, [total, large, small], [Float32], pure=True)[0]
+def _add_finite(acc: Accumulator, small: Accumulator) -> None:
+    terms = [select(cute.math.absf(x) < float("inf"), x, Float32(0.0)) for x in small.all()]
+    acc.set_all(list(map(_plus, acc.all(), terms)))
 
 
-def _split(left: list[Fragment], a: SmemTile) -> None:
-    warp_tile, lane = left[0].warp_tile, ptx.lane()
-    tile, row, first = a.rows(warp_tile.first_row, warp_tile.height), lane >> 2, 2 * (lane & 3)
-
-    def read(down: int, k: int) -> list[Float32]:
-        if not tile.transposed:
-            return ptx.load(tile.address_of(row, first, (down, k)), Float32, 2)
-        return [ptx.load(tile.address_of(first + i, row, (k, down)), Float32)[0] for i in (0, 1)]
-
-    for strip, k in warp_tile.squares():
-        corners = [(strip * warp_tile.pitch + i, k + j) for j in (0, 8) for i in (0, 8)]
-        words = zip(*[parts_of(read(*corner)) for corner in corners], strict=True)
-        for part, square in zip(left, words, strict=True):
-            part.set_square(strip, k, list(square))
+def _add(acc: Accumulator, carry: Carry) -> None:
+    acc.set_all(list(map(_plus, acc.all(), carry.read(len(acc.all())))))
 
 
 class Tf32Fragment(Fragment):

@@ -1,8 +1,11 @@
 """A GEMM's stages in shared memory, and how quantized and fp32 operands get from one to the sums.
 
-`Stages` holds both operands and the scale tensors that the K loop needs. `add_stage` takes the way
-that `GemmKernel.method` picks. The plain product, "direct", is in the kernels' own loops, because
-it alone can stay in flight from one stage to the next.
+`Stages` holds both operands and the scale tensors that the K loop needs. The plain product,
+"direct", is in the kernels' own loops, and `add_promoted` adds a stage at a time.
+
+Any other method brings the left operand through registers. It goes through K in runs: `begin`,
+`take` for each half of each stage, and `end`. One half is prepared while the other is multiplied,
+so `take` returns once the half before its own is done.
 """
 
 from dataclasses import dataclass, replace
@@ -13,13 +16,13 @@ from typing import Any
 from cutlass import Float32, Int32, cute
 
 from cute_kernels.device import gmem, narrow, ptx
-from cute_kernels.device.integers import Index, quotient
+from cute_kernels.device.integers import Flag, Index, quotient
 from cute_kernels.device.smem import Run, SharedMemory, SmemTile
 from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment, WarpTile
 from cute_kernels.gemm.blocks.sizes import BLOCK
 from cute_kernels.gemm.kernels.common import Params
 from cute_kernels.gemm.kernels.config import COARSE, GemmKernel, int4_strip_bytes
-from cute_kernels.gemm.kernels.floats import Tf32Fragment, add_split
+from cute_kernels.gemm.kernels.floats import Split, Tf32Fragment
 from cute_kernels.gemm.kernels.groups import GroupPart, clear_outside
 from cute_kernels.gemm.kernels.nibbles import Factors
 from cute_kernels.gemm.kernels.scales import Staged
@@ -98,22 +101,44 @@ def make_mma(kind: Any, config: GemmKernel, warp: Index) -> Any:
     return kind(a, (tile.m, tile.n), tile.grid, warp, b, config.fp8_cores)
 
 
-def add_stage(config: GemmKernel, mma: Any, acc: Accumulator, stage: Stage) -> None:
-    if config.method == "promoted":
-        return _add_promoted(mma, acc, stage)
-    if config.method == "split":
-        return add_split(mma, acc, stage.a, stage.b, config.swapped)
-    if config.method == "turned":
-        left: Fragment = Tf32Fragment.of_columns(mma, stage.a)
-    elif config.dtypes[0] == "int4":
-        _decode_int4(left := mma.fragment(config.tile.k), stage.a, config.quantization.group_size)
-    else:
-        _decode_bytes(left := mma.fragment(config.tile.k), stage, config)
-    mma.issue(acc, left, stage.b, add=True)
-    mma.wait(acc)
+def from_registers(config: GemmKernel, mma: Any, acc: Accumulator) -> Any:
+    return (
+        Split.of(mma, acc, config.swapped)
+        if config.method == "split"
+        else Decoded(config, mma, acc)
+    )
 
 
-def _add_promoted(mma: Any, acc: Accumulator, stage: Stage) -> None:
+@dataclass(frozen=True)
+class Decoded:
+    """Or "turned"."""
+
+    config: GemmKernel
+    mma: Any
+    acc: Accumulator
+
+    run = None  # all stages
+
+    def begin(self) -> None:
+        pass
+
+    def take(self, stage: Stage, half: int) -> None:
+        config, depth = self.config, self.config.tile.k // 2
+        left, first = self.mma.fragment(depth), half * depth
+        if config.method == "turned":
+            left = Tf32Fragment.of_columns(self.mma, stage.a.cols(first, depth))
+        elif config.dtypes[0] == "int4":
+            _decode_int4(left, stage.a, config.quantization.group_size, first)
+        else:
+            _decode_bytes(left, stage, config, first)
+        self.mma.issue(self.acc, left, stage.b.rows(first, depth), add=True)
+        self.mma.wait(pending=1)
+
+    def end(self, follows: Flag, goes_on: Flag) -> None:
+        self.mma.wait(self.acc)
+
+
+def add_promoted(mma: Any, acc: Accumulator, stage: Stage) -> None:
     """Sums one stage on the tensor cores, then adds that in fp32, times the stage's scales.
 
     The fp8 tensor cores keep only about 14 bits of a running sum. The second accumulator needs
@@ -153,13 +178,13 @@ def _scale_product(scales: dict[str, Staged], warp_tile: WarpTile) -> Any:
     return lambda r, c: rows[r] * cols[4 * c // COARSE]
 
 
-def _decode_bytes(left: Fragment, stage: Stage, config: GemmKernel) -> None:
+def _decode_bytes(left: Fragment, stage: Stage, config: GemmKernel, first: int) -> None:
     """`scale * (values - zero)`, with such of the two as are staged."""
     warp_tile, lane = left.warp_tile, ptx.lane()
     tile = stage.a.rows(warp_tile.first_row, warp_tile.height)
     zero, scale = (_by_element(stage.scales.get(name), warp_tile) for name in ("zero_a", "scale_a"))
-    for strip, k in warp_tile.squares():
-        words = []
+    for strip, col in warp_tile.squares():
+        words, k = [], first + col
         for half, r in product((0, 8), (2 * strip, 2 * strip + 1)):
             row = strip * warp_tile.pitch + r % 2 * 8
             pair = _read_pair(tile, lane >> 2, 2 * (lane & 3), (row, k + half))
@@ -169,7 +194,7 @@ def _decode_bytes(left: Fragment, stage: Stage, config: GemmKernel) -> None:
             if scale:
                 values = [x * s for x, s in zip(values, scale(r, k + half), strict=True)]
             words.append(ptx.pack(left.dtype, *values))
-        left.set_square(strip, k, words)
+        left.set_square(strip, col, words)
 
 
 def _read_pair(tile: SmemTile, row: Int32, k: Int32, step: tuple[int, int]) -> Int32:
@@ -191,14 +216,15 @@ def _by_element(staged: Staged | None, warp_tile: WarpTile) -> Any:
     return lambda r, k: rows[r]
 
 
-def _decode_int4(left: Fragment, run: Run, group_size: int) -> None:
+def _decode_int4(left: Fragment, run: Run, group_size: int, first: int) -> None:
+    """The half of a stage that starts at depth `first`."""
     warp_tile, lane = left.warp_tile, ptx.lane()
     for strip in range(warp_tile.strips):
         number = (warp_tile.first_row + strip * warp_tile.pitch) >> 4
         start = run.address + number * int4_strip_bytes(group_size)
-        codes = [x for half in (0, 512) for x in ptx.load(start + half + 16 * lane, Int32, 4)]
-        for group in range(BLOCK // group_size):
-            rows = ptx.load(start + 1024 + 64 * group + 8 * (lane >> 2), Int32, 2)
-            factors = Factors.of(left.dtype, rows)
-            for k in range(group * group_size, (group + 1) * group_size, 16):
-                left.set_square(strip, k, factors.widened(codes[k // 16]))
+        codes = ptx.load(start + 8 * first + 16 * lane, Int32, 4)
+        for k in range(0, BLOCK // 2, 16):
+            if k % group_size == 0:
+                place = start + 1024 + 64 * ((first + k) // group_size) + 8 * (lane >> 2)
+                factors = Factors.of(left.dtype, ptx.load(place, Int32, 2))
+            left.set_square(strip, k, factors.widened(codes[k // 16]))

@@ -7,11 +7,13 @@ writes 16 bytes at a time. Four neighbouring lanes write one line.
 from typing import Any
 
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, Int32, const_expr, cute
 
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Index, ceil_div
+from cute_kernels.device.launch import launch
 from cute_kernels.device.narrow import permute
+from cute_kernels.device.pipeline import follow_previous_kernel
 from cute_kernels.device.smem import SharedMemory, SmemTile
 from cute_kernels.gemm.blocks.operand import AsyncOperand, wait_for_copies
 from cute_kernels.gemm.blocks.quantize.thread_groups import ThreadGroups
@@ -34,13 +36,19 @@ class Restage:
     @cute.jit
     def __call__(self, x: cute.Tensor, out: cute.Tensor, stream: CUstream) -> None:
         groups = ThreadGroups.of(Int32(THREADS), self.grid(x))
-        groups.launch(self.kernel, (x, out, groups), self.config, stream, THREADS)
+        attributes = {"smem": self.config.smem_bytes, "use_pdl": self.config.arch == 90}
+        arguments = x, out, groups
+        launch(
+            self.kernel, arguments, self.config.name, groups.count, THREADS, stream, **attributes
+        )
 
     def grid(self, x: cute.Tensor) -> tuple[Index, ...]:
         return *x.shape[:2], *map(ceil_div, x.shape[2:], self.config.tile)
 
     @cute.kernel
     def kernel(self, x: cute.Tensor, out: cute.Tensor, groups: ThreadGroups) -> None:
+        if const_expr(self.config.arch == 90):
+            follow_previous_kernel()
         self.copy(x, out, groups.member(cute.arch.block_idx()[0], 0).cell)
 
     def copy(self, x: cute.Tensor, out: cute.Tensor, cell: Any) -> None:

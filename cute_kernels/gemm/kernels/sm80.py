@@ -14,7 +14,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int32, const_expr, cute
 
 from cute_kernels.device import ptx
-from cute_kernels.device.integers import Index, clamp, quotient, remainder, select
+from cute_kernels.device.integers import Index, clamp, minimum, quotient, remainder, select
 from cute_kernels.device.launch import launch
 from cute_kernels.device.smem import SharedMemory
 from cute_kernels.gemm.blocks.fragments import Accumulator
@@ -123,11 +123,33 @@ class Loop:
 
     @cute.jit
     def add_stages(self) -> None:
-        for step in cutlass.range(self.part.steps, unroll=1):
-            stage = self._wait(step)
-            self._load(step + self.config.tile.stages - 1, inside=False, part=EVERY)
-            cute.arch.cp_async_commit_group()
-            mainloop.add_stage(self.config, self.mma, self.acc, stage)
+        config, steps = self.config, self.part.steps
+        if const_expr(config.method == "promoted"):
+            for step in cutlass.range(steps, unroll=1):
+                mainloop.add_promoted(self.mma, self.acc, self._next(step))
+        else:
+            method = mainloop.from_registers(config, self.mma, self.acc)
+            if const_expr(method.run is None):
+                self._add_run(method, 0, steps)
+            else:
+                for start in cutlass.range(0, steps, method.run, unroll=1):
+                    self._add_run(method, start, minimum(start + method.run, steps))
+
+    @cute.jit
+    def _add_run(self, method: Any, start: Index, end: Index) -> None:
+        method.begin()
+        for step in cutlass.range(start, end, unroll=1):
+            stage = self._next(step)
+            method.take(stage, 0)
+            method.take(stage, 1)
+        method.end(start > 0, end < self.part.steps)
+
+    def _next(self, step: Index) -> mainloop.Stage:
+        """Waits for the step's stage, and starts to refill the one before."""
+        stage = self._wait(step)
+        self._load(step + self.config.tile.stages - 1, inside=False, part=EVERY)
+        cute.arch.cp_async_commit_group()
+        return stage
 
     def _steps_that_load_inside(self) -> Index:
         tile, params, part = self.config.tile, self.args.params, self.part

@@ -391,8 +391,10 @@ class Cta:
                 acc.clear()
             origin = (Int32(0),) * cute.rank(params.out.matrices)
             ping_pong.wait()
-            if const_expr(not direct):
-                self._add_stages(mma, acc, part, first)
+            if const_expr(config.method == "promoted"):
+                self._add_promoted(mma, acc, part, first)
+            elif const_expr(not direct):
+                self._add_runs(mainloop.from_registers(config, mma, acc), part, first)
             elif self._is_idle(part):
                 self._pass_over(part, first)
                 ping_pong.pass_on()
@@ -456,13 +458,35 @@ class Cta:
         return origin
 
     @cute.jit
-    def _add_stages(self, mma: Wgmma, acc: Accumulator, part: Part, first: Index) -> None:
-        """Of what these read with ordinary loads, TMA writes only `a`; see `_load`."""
+    def _add_promoted(self, mma: Wgmma, acc: Accumulator, part: Part, first: Index) -> None:
         cursor = self.pipeline.at(first)
         for i in cutlass.range(part.steps, unroll=1):
-            mainloop.add_stage(self.config, mma, acc, self._wait(cursor, part, i))
+            mainloop.add_promoted(mma, acc, self._wait(cursor, part, i))
             self.pipeline.release(cursor)
             cursor = self.pipeline.after(cursor)
+
+    @cute.jit
+    def _add_runs(self, method: Any, part: Part, first: Index) -> None:
+        if const_expr(method.run is None):
+            self._add_run(method, part, first, 0, part.steps)
+        else:
+            for start in cutlass.range(0, part.steps, method.run, unroll=1):
+                self._add_run(method, part, first, start, minimum(start + method.run, part.steps))
+
+    @cute.jit
+    def _add_run(self, method: Any, part: Part, first: Index, start: Index, end: Index) -> None:
+        """Of what this reads with ordinary loads, TMA writes only `a`; see `_load`."""
+        pipeline = self.pipeline
+        previous = cursor = pipeline.at(first + start)
+        method.begin()
+        for i in cutlass.range(start, end, unroll=1):
+            stage = self._wait(cursor, part, i)
+            method.take(stage, 0)
+            pipeline.release(previous, when=i > start)
+            method.take(stage, 1)
+            previous, cursor = cursor, pipeline.after(cursor)
+        method.end(start > 0, end < part.steps)
+        pipeline.release(previous, when=end > start)
 
     def _is_idle(self, part: Any) -> Flag:
         """Whether a tile has no steps, or its group ends above this CTA.

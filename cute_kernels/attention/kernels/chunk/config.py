@@ -12,7 +12,7 @@ ROUNDS = 3  # in which the CTAs get through the splits of equal tiles, at most
 SLOTS = {90: 4, 80: 3}  # for partials, for each CTA; an Ampere SM may hold two
 MIN_BLOCKS = 2  # of a split
 SPLIT_COST = 1.5  # in blocks: to write a partial and to merge it
-SEGMENT = 8  # blocks, or a wide tile's grains; see `carry`
+SEGMENT = 16  # blocks, or a wide tile's grains; see `carry`
 HEADER, RECORD = 8, 8  # words; see `plan`
 
 
