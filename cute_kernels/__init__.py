@@ -2,6 +2,7 @@
 
 from cute_kernels import moved, nn, reference
 from cute_kernels.attention import max_logits as _max_logits  # noqa: F401  # registers its op
+from cute_kernels.attention import turn as _turn  # noqa: F401  # likewise
 from cute_kernels.attention.api import flash_attention, flash_attention_varlen
 from cute_kernels.attention.block_mask.api import BlockMask, prepare_mask
 from cute_kernels.attention.flex import flex_attention
@@ -9,6 +10,7 @@ from cute_kernels.attention.kvcache import flash_attention_kvcache
 from cute_kernels.attention.merge import merge_attention
 from cute_kernels.attention.packing import pack, unpack
 from cute_kernels.attention.sdpa import scaled_dot_product_attention
+from cute_kernels.gemm import gate as _gate  # noqa: F401  # likewise
 from cute_kernels.gemm.grouped import grouped_matmul
 from cute_kernels.gemm.head.api import linear_cross_entropy
 from cute_kernels.gemm.int4.weight import Int4Weight, pack_int4

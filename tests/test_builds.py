@@ -458,7 +458,9 @@ def test_the_kernels_of_whole_layers_build(gpu):
 
 
 def test_tma_is_fenced_from_ordinary_reads_of_its_stage():
-    gpu, fence = TARGETS["sm_90"], "fence.proxy.async.shared::cluster"
+    gpu, fence = TARGETS["sm_90"], "fence.proxy.async.shared::cta"
     backward = next(x for x in backward_sample(gpu, 3) if x.holds_keys)
     int4 = next(x for x in gemm_sample(gpu, 3) if x.method == "decoded")
-    assert all(fence in build(config, gpu.target).ptx for config in (backward, int4))
+    for config in backward, int4:
+        ptx = build(config, gpu.target).ptx
+        assert fence in ptx and "fence.proxy.async.shared::cluster" not in ptx  # which is slow

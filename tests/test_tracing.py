@@ -79,7 +79,7 @@ MODELS = {
     "experts": ["grouped_matmul", "matmul_with_a_vector", "max_logits"],
     "quantized": ["scaled_matmul", "quantize", "int4_linear", "flash_attention_kvcache"],
     "attention": ["flash_attention", "scaled_dot_product_attention"],
-    "layers": ["moe", "int8_linear"],
+    "layers": ["moe", "int8_linear", "gate", "rotary"],
     "rounded": ["flash_attention_in_8_bits", "linear_in_fp8"],
     "options": ["flash_attention_with_options", "merge_attention"],
     "masks": ["prepare_mask", "flash_attention_varlen"],

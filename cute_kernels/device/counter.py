@@ -56,14 +56,14 @@ def all_run(counter: Int64, workers: Index) -> Boolean:
 
 
 @cute.jit
-def contend(flag: Int64, wanted: Flag, defers: Flag) -> Int64:
+def contend(flag: Int64, wanted: Flag, defers: Flag, patience: Index) -> Int64:
     """By each of two whole warps, of which the first wins. One `defers` to the other for a while.
 
     Both pass the answer on to `came_second`.
     """
     if wanted & defers:
         start = _clock()
-        while (_read(flag) != TAG) & (_clock() - start < PATIENCE):
+        while (_read(flag) != TAG) & (_clock() - start < patience):
             ptx.asm("nanosleep.u32 200;")
         cute.arch.sync_warp()
     text, leads = "atom.relaxed.gpu.global.exch.b64 $0, [$1], $2;", wanted & (ptx.lane() == 0)

@@ -124,9 +124,10 @@ def order_after_reads() -> None:
 
     Those use another proxy than TMA and `wgmma`, and a barrier alone orders only accesses of one.
     The fence may stand anywhere on the way from the read to the write, and here it holds up no
-    product.
+    product. It covers this CTA's memory alone, so the load must not be shared. One for the cluster
+    would wait for all of the GPU's memory, which takes longer than most stages do.
     """
-    ptx.asm("fence.proxy.async.shared::cluster;")
+    ptx.asm("fence.proxy.async.shared::cta;")
 
 
 def publish_barriers(cluster: bool = False) -> None:

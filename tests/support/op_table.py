@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import cute_kernels as ck
 from cute_kernels.attention.max_logits import sparse_with_max_logits
+from cute_kernels.attention.turn import turn
+from cute_kernels.gemm.gate import gated
 
 BF16, FP32, INT8 = torch.bfloat16, torch.float32, torch.int8
 B, S = "batch", "seq"  # the dynamic sizes
@@ -90,6 +92,16 @@ def linear_in_fp8(x, weight, bias):
 @row(leaf(B, S, 64), leaf(24, 64), scales(S))
 def linear_with_epilogue(x, weight, gains):
     return ck.linear(x, weight, epilogue=lambda value, i, j: value * gains[i] + 0.5 * j)
+
+
+@row(leaf(B, S, 64), leaf(B, S, 64))
+def gate(x, up):
+    return gated(x, up, "gelu_tanh")
+
+
+@row(leaf(B, S, 4, 32), leaf(B, S, 2, 32), fixed(1, S, 32), fixed(1, S, 32))
+def rotary(q, k, cos, sin):
+    return turn(q.transpose(1, 2), k.transpose(1, 2), cos, sin, False)
 
 
 @row(leaf(S, 64), leaf(3, 24, 64), ends(3), leaf(3, 24))

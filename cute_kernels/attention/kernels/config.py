@@ -321,3 +321,19 @@ class RotateKernel:
     @property
     def name(self) -> str:
         return f"kvcache_rotate_sm{self.arch}_{SHORT_NAMES[self.dtype]}{self.features.name}"
+
+
+@dataclass(frozen=True)
+class TurnKernel:
+    """Called as `kernel(q, k, q_out, k_out, (cos, sin))`; `attention.turn` has the shapes."""
+
+    dtype: str
+    piece: int  # 8 if the halves of all rows are aligned, and else 1
+    backward: bool
+
+    program = "cute_kernels.attention.kernels.turn:Turn"
+    smem_bytes = 0
+
+    @property
+    def name(self) -> str:
+        return f"turn_{'backward' if self.backward else 'forward'}_{self.dtype}_{self.piece}"

@@ -127,7 +127,8 @@ def _unsplit_ways(gpu: Gpu, family: GemmKernel) -> tuple[list[GemmKernel], Ways]
         for i, kernel in enumerate(kernels)
         for width in kernel.widths
         for down, across in CLUSTERS[gpu.arch]
-        if across == 1 or not (family.dtypes[0] == "int4" or family.gathers)  # neither is shared
+        if across == 1
+        or not (family.is_from_registers or family.gathers)  # such an `a` is not shared
     ]
     return kernels, Ways(*map(np.array, zip(*rows, strict=True)))
 

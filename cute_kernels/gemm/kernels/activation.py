@@ -140,6 +140,34 @@ class Backward(Program):
             _backward(self, x, dy, dx, index)
 
 
+class Apart(Program):
+    """The gate and what it multiplies are two tensors."""
+
+    def arguments(self) -> tuple[Any, ...]:
+        def some(count: int) -> tuple[Any, ...]:
+            align = self.width * self.itemsize
+            return tuple(gmem.fake_tensor(self.config.dtype, 2, align) for _ in range(count))
+
+        return *some(1), some(1 + self.config.backward), some(1 + self.config.backward)
+
+    @cute.jit
+    def __call__(self, gate: cute.Tensor, others: tuple, results: tuple, stream: CUstream) -> None:
+        self.launch(self.kernel, (others, gate, results), stream)
+
+    @cute.kernel
+    def kernel(self, others: tuple, gate: cute.Tensor, results: tuple) -> None:
+        index = self.index()
+        if index < _count(gate):
+            _apart(self, (gate, *others), results, index)
+
+
+def _apart(program: Program, inputs: Sequence[Any], results: Sequence[Any], index: Int64) -> None:
+    gate, up, *incoming = (program.load(x, index) for x in inputs)
+    program.store(results[-1], index, _times([*map(program.function, gate)], [up, *incoming][-1]))
+    if incoming:
+        program.store(results[0], index, [*map(program.backward, gate, _times(incoming[0], up))])
+
+
 def _forward(program: Program, x: cute.Tensor, y: cute.Tensor, index: Int64) -> None:
     inputs = [program.load(x, source) for source in program.sources(index, y)]
     values = [program.function(value) for value in inputs[0]]

@@ -222,6 +222,11 @@ class GemmKernel:
         return self.quantization.method(self.dtypes, self.fp8_cores)
 
     @property
+    def is_from_registers(self) -> bool:
+        """Whether the consumers read `a` with ordinary loads."""
+        return self.method not in ("direct", "promoted")
+
+    @property
     def depths(self) -> tuple[int, int]:
         """Of a stage of `a` and of `b`, in their tensors' elements."""
         return self.tile.k, self.tile.k * (3 if self.dtypes[1] == PARTS else 1)
@@ -351,6 +356,19 @@ class ActivationKernel:
         direction = "backward" if self.backward else "forward"
         access = "vectors" if self.vectors else "scalars"
         return f"{self.activation}_{direction}_{self.dtype}_{access}"
+
+
+class ApartKernel(ActivationKernel):
+    """Called as `kernel(gate, (up,), (y,))`, or `kernel(gate, (up, dy), (dgate, dup))`.
+
+    Its `activation` is the gate's function.
+    """
+
+    program = "cute_kernels.gemm.kernels.activation:Apart"
+
+    @property
+    def name(self) -> str:
+        return f"gate_{super().name}"
 
 
 @dataclass(frozen=True)

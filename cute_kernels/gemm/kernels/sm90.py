@@ -323,7 +323,7 @@ class Cta:
         k = (part.first_step + select(backwards, part.steps - 1, 0)) * depth
         for _ in cutlass.range(part.steps, unroll=1):
             pipeline.reserve(cursor)
-            if const_expr(side == 0 and self.config.method not in ("direct", "promoted")):
+            if const_expr(side == 0 and self.config.is_from_registers):
                 order_after_reads()
             full = pipeline.expect(cursor, aim.nbytes, elected=True)
             aim.load(buffers.stage(cursor.stage).address, k, full, ranks)

@@ -255,7 +255,7 @@ class Worker:
         """As `Splits.find`, but with no blocks if another worker has them."""
         if not self.params.config.spares:
             return self.params.splits.find(self.split)
-        answer = self.share.contend()
+        answer = self.share.contend(self.params.splits.batch)
         position, end, *rest = self.params.splits.find(self.split)
         return position, select(self.share.is_lost(answer), position, end), *rest
 

@@ -11,7 +11,9 @@ from cutlass import Int64, cute
 
 from cute_kernels.attention.kernels.decode.config import DecodeKernel
 from cute_kernels.device import counter, gmem, ptx
-from cute_kernels.device.integers import Flag, Index, select
+from cute_kernels.device.integers import Flag, Index, clamp, select
+
+CLOCKS_FOR_A_SEQUENCE, MOST_PATIENCE = 160, 40000
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,14 @@ class Share:
         if self.is_contested is not False:
             ptx.prefetch(self.flag, "L2", when=self.is_contested)
 
-    def contend(self) -> Int64:
-        """Nothing waits for the answer until `is_lost` needs it."""
-        return counter.contend(self.flag, self.is_contested, self.is_spare)
+    def contend(self, batch: Index) -> Int64:
+        """Nothing waits for the answer until `is_lost` needs it.
+
+        A large batch has a `Combine` that keeps some CTAs of the next call waiting. Their shares
+        must not go to spares, whose SMs would then end last.
+        """
+        patience = clamp(CLOCKS_FOR_A_SEQUENCE * batch, counter.PATIENCE, MOST_PATIENCE)
+        return counter.contend(self.flag, self.is_contested, self.is_spare, patience)
 
     def is_lost(self, answer: Int64) -> Flag:
         return counter.came_second(self.flag, answer)
