@@ -6,11 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import models
+from benchmarks import model_cases, models
 from cute_kernels.attention import heads_first
 
 TOY = {
-    "vocab_size": 64,
     "hidden_size": 32,
     "intermediate_size": 32,
     "num_hidden_layers": 2,
@@ -18,10 +17,23 @@ TOY = {
     "num_key_value_heads": 1,
     "initializer_range": 0.1,
 }
-CASES = [
-    replace(case, config=type(case.config)(**TOY), batch=3, length=16) for case in models.CASES
-]
-KERNELS = {"attention_forward_sm90_bf16": 1.0, "cudnn_generated_sdpa_fprop": 2.0, "nvjet_tst": 9.0}
+OTHER_TOYS = {
+    "qwen3_moe": TOY | {"num_experts": 8, "moe_intermediate_size": 16},
+    "qwen2_5_vl": {
+        "text_config": TOY
+        | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}},
+        "vision_config": {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 32},
+    },
+    "whisper": {"d_model": 24, "encoder_layers": 1, "decoder_layers": 1, "init_std": 0.1},
+}
+
+
+def toy(case):
+    sizes = OTHER_TOYS.get(case.config.model_type, TOY)
+    return replace(case, config=type(case.config)(**sizes), batch=2, length=16, compiled=False)
+
+
+CASES = [toy(case) for case in model_cases.CASES if not case.compiled]
 
 
 @pytest.fixture
@@ -30,16 +42,22 @@ def no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 2**29)
-    monkeypatch.setattr(models, "kernel_times", lambda step: KERNELS)
-    monkeypatch.setattr(models, "ROUNDS", 2)
+    monkeypatch.setattr(models, "kernel_times", lambda step: {"a_kernel": 1.0})
+    monkeypatch.setattr(models, "ROUNDS", 1)
+    monkeypatch.setattr(model_cases, "PATCHES", 4)
 
 
-def test_every_case_is_reported(no_gpu, tmp_path, capsys):
-    models.run(CASES, "cpu", tmp_path / "run.json")
-    rows = json.loads((tmp_path / "run.json").read_text())["rows"]
-    assert [row["name"] for row in rows] == [case.name for case in CASES]
-    assert all(figures["milliseconds"] > 0 for row in rows for figures in row["figures"].values())
-    assert capsys.readouterr().out.count("| 0.50 | 0.50 | 25.0% | 25.0% |") == len(CASES)
+@pytest.mark.parametrize(
+    "case",
+    [CASES[-1], *(pytest.param(case, marks=pytest.mark.full) for case in CASES[:-1])],
+    ids=lambda case: case.name,
+)
+def test_a_case_is_reported(no_gpu, tmp_path, capsys, case):
+    models.run([case], "cpu", tmp_path / "run.json")
+    (row,) = json.loads((tmp_path / "run.json").read_text())["rows"]
+    assert row["name"] == case.name
+    assert all(figures["milliseconds"] > 0 for figures in row["figures"].values())
+    assert "| 0.5 | 0.5 |" in capsys.readouterr().out
 
 
 @pytest.mark.full

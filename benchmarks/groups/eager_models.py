@@ -96,7 +96,7 @@ def generate_row(prompt: int, new: int, **sizes: int) -> Row:
     def make_inputs() -> Arguments:
         import transformers
 
-        from benchmarks.models import LLAMA, PEER
+        from benchmarks.model_cases import LLAMA
         from cute_kernels.integrations.transformers import NAME, register
 
         register()
@@ -104,7 +104,7 @@ def generate_row(prompt: int, new: int, **sizes: int) -> Row:
         config.update(sizes)
         with torch.device(benchmarks.row.DEVICE):
             peer = transformers.AutoModelForCausalLM.from_config(
-                config, dtype=torch.bfloat16, attn_implementation=PEER
+                config, dtype=torch.bfloat16, attn_implementation="sdpa"
             ).eval()
             tokens = torch.randint(3, config.vocab_size, (1, prompt + new))  # no special token
         ours = deepcopy(peer)  # Switching one model's attention would be timed.
