@@ -37,6 +37,7 @@ LABELS = {
     "flex": "FlexAttention",
     "ours": "default",
     "torch": "PyTorch",
+    "usual": "our default mode",
 }
 
 

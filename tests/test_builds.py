@@ -19,8 +19,9 @@ import torch
 
 import cute_kernels as ck
 from cute_kernels.attention.backward import kernels
+from cute_kernels.attention.chunk import SEGMENT
 from cute_kernels.attention.heuristics.backward import bias_gradient_kernel, tiny_backward
-from cute_kernels.attention.heuristics.chunk import all_chunk_tiles, chunk_dims
+from cute_kernels.attention.heuristics.chunk import all_chunk_tiles, chunk_dims, invariant_tiles
 from cute_kernels.attention.heuristics.common import TINY_TILES, with_bias_stages
 from cute_kernels.attention.heuristics.decode import with_spares
 from cute_kernels.attention.heuristics.forward import all_forward_tiles
@@ -30,6 +31,8 @@ from cute_kernels.attention.kernels.config import ForwardKernel, padded_dim
 from cute_kernels.attention.kernels.decode.config import DecodeKernel
 from cute_kernels.attention.kernels.params import PLAIN, Features
 from cute_kernels.attention.quantized import tiles as quantized
+from cute_kernels.attention.turn import turn as rotate
+from cute_kernels.gemm.gate import gated
 from cute_kernels.gemm.heuristics import tiles
 from cute_kernels.gemm.kernels.config import (
     FP32,
@@ -239,6 +242,15 @@ def chunk_sample(gpu, turn):
         yield from chunk_kernels(gpu, BF16, (dim, dim), True, names=masks)
 
 
+def invariant_sample(gpu, turn):
+    paged = "lengths", "page_table"
+    for dims in (64, 64), (128, 128), (256, 256), (576, 512):
+        kind = BF16, dims, True, paged, "cu_seqlens_q sinks", dims[0] > 256
+        usual = {config.tile: config for config in chunk_kernels(gpu, *kind)}
+        for tile in invariant_tiles(tuple(usual)) if usual else ():
+            yield replace(next(iter(usual.values())), tile=tile, segment=SEGMENT * tile.grain)
+
+
 def wide_sample(gpu, turn):
     paged, sparse = ("lengths", "page_table"), "cu_seqlens_q indices"
     options = "q_valid kv_valid segment_ids mask_bits mask_cells bias alibi_slopes seed dropout_p"
@@ -316,6 +328,8 @@ def layer_kernels(gpu):
         ck.moe(x, *experts, ids, weights).sum().backward()
         ck.linear(x, head, precision="fp8").sum().backward()
         ck.linear_cross_entropy(x, head, ids[:, 0]).backward()
+        gated(x, x, "silu").sum().backward()
+        rotate(*[x.view(1, 16, -1, 128)] * 2, *[x.detach()[None, :, :128]] * 2, False)
     return list(run.kernels)
 
 
@@ -323,7 +337,7 @@ def cases():
     for turn, gpu in enumerate(TARGETS.values()):
         samples = gemm_sample, attention_sample, backward_sample, option_sample, function_sample
         samples += decode_sample, chunk_sample, wide_sample, wide_backward_sample, quantized_sample
-        for sample in samples:
+        for sample in *samples, invariant_sample:
             for config in sample(gpu, turn):
                 yield gpu, config
     for turn, gpu in enumerate(NEWER_GPUS):
@@ -346,7 +360,7 @@ def variant(config):
     if re.search(r"\.(wide|tiny|quantized)", config.program):
         return config.program
     if isinstance(config, ChunkKernel):
-        return config.by_tma, config.arch if config.widens else None
+        return config.by_tma, config.arch if config.widens else None, bool(config.segment)
     gradients = getattr(config, "gradients", None)
     if config.features == PLAIN or gradients == "b":
         return config.program, gradients
@@ -412,7 +426,8 @@ def test_build(gpu, config, tmp_path):
     if family == 90:
         assert not wgmma_is_serialised(sass)
 
-    assert built.resources.spill_bytes == 0
+    carry = sum(map(int, re.findall(r"\.local .* carry\[(\d+)\]", built.ptx)))  # see `device.local`
+    assert built.resources.spill_bytes == carry
 
 
 @pytest.mark.parametrize("gpu", [*TARGETS.values(), *NEWER_GPUS], ids=lambda gpu: gpu.target)

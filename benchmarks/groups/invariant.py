@@ -26,7 +26,7 @@ def invariant_row(row: Row) -> Row:
         with ck.batch_invariant():
             return row.ours["ours"](*inputs)
 
-    return replace(row, ours={"ours": invariant}, peers={"default": row.ours["ours"]}, optional={})
+    return replace(row, ours={"ours": invariant}, peers={"usual": row.ours["ours"]}, optional={})
 
 
 ROWS = [invariant_row(row) for row in PROBLEMS]
