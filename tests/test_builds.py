@@ -5,11 +5,7 @@ full tier rules them out.
 """
 
 import itertools
-import os
 import re
-import shutil
-import subprocess
-import sysconfig
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -48,6 +44,7 @@ from cute_kernels.runtime.compiler import build
 from cute_kernels.runtime.gpu import TARGETS, named_gpu
 from cute_kernels.runtime.overrides import DryRun
 from tests.support import functions
+from tests.support.sass import disassemble, opcodes, races_with_wgmma, wgmma_is_serialised
 
 DTYPES = ["bfloat16", "float16"]
 DIMS = sorted({padded_dim(dim) for dim in range(8, 257, 8)})
@@ -385,29 +382,6 @@ def tiered_cases():
         yield pytest.param(gpu, config, id=f"{gpu.target}-{config.name}", marks=marks)
 
 
-def disassemble(cubin, folder):
-    search = [f"{sysconfig.get_path('purelib')}/nvidia/cu13/bin", *os.get_exec_path()]
-    nvdisasm = shutil.which("nvdisasm", path=os.pathsep.join(search))
-    assert nvdisasm, "nvdisasm is missing: install the project with its dev extra"
-    path = folder / "kernel.cubin"
-    path.write_bytes(cubin)
-    return subprocess.check_output([nvdisasm, "--print-code", path], text=True)
-
-
-def opcodes(sass):
-    """The products of all dtypes go by the names of the 16-bit ones."""
-    found = re.findall(r"/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?(\w+)", sass)
-    return {re.sub(r"^[QI](G?MMA)", r"H\1", name) for name in found}
-
-
-def wgmma_is_serialised(sass):
-    """ptxas does this to a whole kernel, without failing, if it cannot prove the registers safe.
-
-    Normally only the last wgmma of a batch signals the scoreboard (gsb0) that a wait looks at.
-    """
-    return all("gsb0" in line for line in sass.splitlines() if "GMMA" in line)
-
-
 @pytest.mark.parametrize(("gpu", "config"), list(tiered_cases()))
 def test_build(gpu, config, tmp_path):
     built = build(config, gpu.target)
@@ -425,9 +399,11 @@ def test_build(gpu, config, tmp_path):
     assert FORBIDDEN[family] & used == set()
     if family == 90:
         assert not wgmma_is_serialised(sass)
+        assert races_with_wgmma(sass) == []
 
     carry = sum(map(int, re.findall(r"\.local .* carry\[(\d+)\]", built.ptx)))  # see `device.local`
-    assert built.resources.spill_bytes == carry
+    # Three accumulators may push out a word, outside the K loop, and a frame grows by 16 bytes.
+    assert built.resources.spill_bytes - carry in (0, 16 * (PARTS in getattr(config, "dtypes", ())))
 
 
 @pytest.mark.parametrize("gpu", [*TARGETS.values(), *NEWER_GPUS], ids=lambda gpu: gpu.target)
@@ -479,3 +455,25 @@ def test_tma_is_fenced_from_ordinary_reads_of_its_stage():
     for config in backward, int4:
         ptx = build(config, gpu.target).ptx
         assert fence in ptx and "fence.proxy.async.shared::cluster" not in ptx  # which is slow
+
+
+def test_a_sum_that_is_read_before_its_wait_is_found():
+    read, wait = "F2FP.BF16.F32.PACK_AB R16, R25, R24", "WARPGROUP.DEPBAR.LE gsb0, {:#x}".format
+    loop = ["HGMMA.64x16x16.F32.BF16 R24, R48, gdesc[UR20], R24, gsb0", wait(1)]
+
+    def races(*lines):
+        return races_with_wgmma(".L_0:\n" + "".join(f"/*0000*/ {x} ;\n" for x in lines))
+
+    assert races(*loop, "@P0 BRA `(.L_0)", wait(0), read) == []
+    assert races(*loop, "@P0 BRA `(.L_0)", read, wait(0)) == [read]
+    assert races("MOV R49, R3", *loop, "@P0 BRA `(.L_0)", wait(0)) == ["MOV R49, R3"]
+
+
+@pytest.mark.full_except(warps=[8])
+@pytest.mark.parametrize("warps", [8, 16])
+def test_the_narrowest_decoding_tiles_wait_for_their_sums(warps, tmp_path):
+    """Their stores are the shortest, so ptxas moves them soonest."""
+    gpu = TARGETS["sm_90"]
+    listed = gemm_kernels(gpu, GEMM_PROBLEMS[2][0])
+    config = next(x for x in listed if (x.tile.n, x.tile.warps) == (16, warps))
+    assert races_with_wgmma(disassemble(build(config, gpu.target).cubin, tmp_path)) == []

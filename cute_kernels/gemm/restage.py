@@ -18,8 +18,6 @@ from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.layout import ALIGNMENT, Layout
 
-TURNED_AHEAD = 2**30  # for so many uses of each element, a copy costs less than the registers do
-
 
 class Side(NamedTuple):
     """An operand as (*batch, lines, K)."""
@@ -46,16 +44,13 @@ def choose(a: Side, b: Side, splits: bool, is_upright: bool) -> dict[str, Restag
     smaller = b if is_upright or b.size <= a.size else a
     if splits:
         return {smaller.name: RestageKernel("float32", smaller.is_k_major, splits=True)}
-    turned = [x for x, y in ((a, b), (b, a)) if y.view.shape[-2] >= TURNED_AHEAD]
-    if not (a.is_k_major or b.is_k_major):
-        turned.append(smaller)
-    return {x.name: RestageKernel("float32") for x in turned if not x.is_k_major}
+    return {} if a.is_k_major or b.is_k_major else {smaller.name: RestageKernel("float32")}
 
 
 def prepare(gpu: Gpu, config: RestageKernel, name: str) -> Callable[[Tensor], Tensor]:
     """For the kernel's view of that operand, of any size. A broadcast matrix is copied once."""
     kernel = compiler.load(replace(config, arch=gpu.arch), gpu.target)
-    line, k = (-2, -1) if name == "a" else (-1, -2)
+    line, k, order = (-2, -1, 1) if name == "a" else (-1, -2, -1)
 
     def restage(x: Tensor) -> Tensor:
         shape, strides, kind = x.shape, (0, 0, *x.stride())[-4:], x.dtype
@@ -76,4 +71,14 @@ def prepare(gpu: Gpu, config: RestageKernel, name: str) -> Callable[[Tensor], Te
         steps = [step * (size > 1) for size, step in zip(batch, copy.stride(), strict=False)]
         return copy.as_strided((*shape[:-2], *matrix[0]), (*steps, *matrix[1]))
 
-    return restage
+    def of_bytes(x: Tensor) -> Tensor:
+        """With less Python for one matrix, as each step of training in fp8 has many."""
+        if x.ndim > 2:
+            return restage(x)
+        (lines, depth), (across, along) = x.shape[::order], x.stride()[::order]
+        pitch = round_up(depth, ALIGNMENT)
+        copy = x.new_empty((1, 1, lines, pitch), dtype=torch.uint8)
+        kernel(x.view(torch.uint8).as_strided((1, 1, lines, depth), (0, 0, across, along)), copy)
+        return copy.view(x.dtype).as_strided(x.shape, (pitch, 1)[::order])
+
+    return of_bytes if config.dtype == "uint8" else restage

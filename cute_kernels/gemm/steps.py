@@ -20,6 +20,19 @@ def multiply(product: Product, out: Tensor, a: Tensor, b: Tensor, **others: Any)
     planned_once(key, partial(_alike, product, arguments))(*arguments.values())
 
 
+class Repeated:
+    """`multiply` for calls whose tensors are all laid out alike. It makes no key."""
+
+    def __init__(self, product: Product) -> None:
+        self.product = product
+        self.launch: Any = None
+
+    def __call__(self, out: Tensor, a: Tensor, b: Tensor, **others: Any) -> None:
+        if self.launch is None:
+            self.launch = _alike(self.product, {"out": out, "a": a, "b": b, **others})
+        self.launch(out, a, b, *others.values())
+
+
 def _alike(product: Product, arguments: dict[str, Any]) -> Any:
     out, a, b, *others = arguments.values()
     tensors = [x for x in others if isinstance(x, Tensor)]

@@ -4,6 +4,7 @@ from threading import Lock
 
 import torch
 
+from cute_kernels.runtime.torch_internals import break_graph
 from cute_kernels.runtime.variables import switch
 
 VARIABLE = "CUTE_KERNELS_BATCH_INVARIANT"
@@ -32,7 +33,7 @@ class batch_invariant:
 
     def __enter__(self) -> None:
         if torch.compiler.is_dynamo_compiling():  # the graph would run after the mode has ended
-            torch._dynamo.graph_break(msg="enter batch_invariant() around the compiled function")
+            break_graph("enter batch_invariant() around the compiled function")
         MODE.hold(1)
 
     def __exit__(self, *error: object) -> None:

@@ -67,6 +67,11 @@ def is_onnx_exporting() -> bool:
     return _flags._is_onnx_exporting
 
 
+def break_graph(reason: str) -> None:
+    """While Dynamo traces."""
+    torch._dynamo.graph_break(msg=reason)
+
+
 def is_dynamo_trying_a_node() -> bool:
     """Whether Dynamo is running a node on fake tensors, to learn what it returns."""
     from torch._dynamo.utils import get_current_node

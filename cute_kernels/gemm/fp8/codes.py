@@ -1,6 +1,7 @@
 """e4m3 codes of a matrix and of its transpose, from one kernel. Each is contiguous along a row."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +29,7 @@ class Codes(NamedTuple):
 
 def by_lines(gpu: Gpu, x: Tensor, factors: Sequence[Tensor | None]) -> list[Any]:
     """Of `x * factors[0]` and of `x.T * factors[1]`, with a scale for each row; or None."""
-    bounds = x.new_zeros(sum(x.shape), dtype=torch.float32).split(x.shape)
+    bounds = x.new_zeros(sum(x.shape), dtype=torch.float32).split_with_sizes(x.shape)
     sides = {side: (bounds[side], y.view(-1)) for side, y in enumerate(factors) if y is not None}
     return _quantize(gpu, x, "line", sides, None)
 
@@ -48,17 +49,24 @@ def transposed_squares(gpu: Gpu, x: Tensor, end: Tensor | None = None) -> Codes:
 def _quantize(gpu: Gpu, x: Tensor, span: str, sides: dict[int, Any], end: Any) -> list[Any]:
     if not has_aligned_rows(x):
         x = x.new_empty_strided(*padded(tuple(x.shape), x.itemsize)).copy_(x)
-    batch, found, arguments = x if x.ndim == 3 else x[None], list[Any]([None, None]), []
+    found, arguments, rank = list[Any]([None, None]), [], x.ndim
+    count, *sizes = (1, *x.shape)[-3:]
     for side, more in sides.items():
-        lines, length = x.shape[side - 2], x.shape[-1 - side]
-        values = x.new_empty((len(batch), lines, round_up(length, ALIGNMENT)), dtype=torch.uint8)
+        lines, length, pitch = sizes[side], sizes[1 - side], round_up(sizes[1 - side], ALIGNMENT)
         across = ceil_div(lines, BLOCK) if span == "square" else lines
         along = 1 if span == "line" else ceil_div(length, BLOCK)
-        scale = x.new_empty((len(batch), along, across), dtype=torch.float32).mT  # as a stage reads
-        arguments.append((values, scale, *more))
-        own = slice(None) if x.ndim == 3 else 0
-        found[side] = Codes(values.view(E4M3)[own, :, :length], scale[own])
+        values = x.new_empty((count, lines, pitch), dtype=E4M3)
+        layout = (count, across, along), (across * along, 1, across)  # as a stage reads them
+        scale = x.new_empty_strided(*layout, dtype=torch.float32)
+        arguments.append((values.view(torch.uint8), scale, *more))
+        used = values.as_strided((count, lines, length)[-rank:], (lines * pitch, pitch, 1)[-rank:])
+        found[side] = Codes(used, scale if rank == 3 else scale[0])
     if sides:
-        config = BothWaysKernel(dtype_name(x.dtype), tuple(sides), span, gpu.fp8_cores)
-        kernel(gpu, config)(batch.detach(), tuple(arguments), end)
+        config = _config(x.dtype, tuple(sides), span, gpu.fp8_cores)
+        kernel(gpu, config)((x if rank == 3 else x.unsqueeze(0)).detach(), tuple(arguments), end)
     return found
+
+
+@cache
+def _config(dtype: torch.dtype, *options: Any) -> BothWaysKernel:
+    return BothWaysKernel(dtype_name(dtype), *options)

@@ -10,18 +10,19 @@ from cute_kernels.gemm.activation import activate
 from cute_kernels.gemm.checks import linear_shape
 from cute_kernels.gemm.fp8.codes import E4M3, by_lines
 from cute_kernels.gemm.frozen import are_wanted, before
+from cute_kernels.gemm.gradients import as_rows
 from cute_kernels.gemm.kernels.config import GATES
 from cute_kernels.gemm.launch import Product
 from cute_kernels.gemm.matmul import op as matmul
 from cute_kernels.gemm.quantize import op as quantize
-from cute_kernels.gemm.steps import multiply
+from cute_kernels.gemm.steps import Repeated
 from cute_kernels.reference import fp8 as reference
 from cute_kernels.reference.gemm import linear as reference_linear
 from cute_kernels.runtime.autograd import no_second_derivative
 from cute_kernels.runtime.checks import check_operands
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.op import define_op
-from cute_kernels.runtime.plans import Result, outline, shared
+from cute_kernels.runtime.plans import Launch, Result
 
 _BY_ROW = E4M3, 1, None, True
 _ADVICE = "export the model without a precision"
@@ -31,19 +32,24 @@ def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) 
     """After `check_linear`. The codes of `x` are an op apart, so compiled layers share them."""
     check_operands(x=x)
     shape = linear_shape(x, weight.shape, bias, activation)
-    rows = x if x.ndim == 2 else x[None].flatten(0, -2)
-    values, scale = quantize(rows.detach().float() if x.itemsize > 4 else rows.detach(), *_BY_ROW)
+    rows = as_rows(x.detach())
+    values, scale = quantize(rows.float() if x.itemsize > 4 else rows, *_BY_ROW)
     is_apart = activation in GATES or are_wanted(x, weight, bias)
     matrix = weight if weight.ndim == 2 else weight[None]
-    y = forward(rows, matrix, bias, values.view(torch.uint8), scale, "" if is_apart else activation)
+    y = forward(x, matrix, bias, values.view(torch.uint8), scale, "" if is_apart else activation)
     y = activate(y, activation) if is_apart and activation else y
     return y if y.shape == shape else y.view(shape)
 
 
-def _run(gpu: Gpu, out: Tensor, _: Tensor, weight: Tensor, bias: Any, *rest: Any) -> None:
-    (values, scale, activation), (codes, factors) = rest, quantize.run(weight, *_BY_ROW)
-    others = {"scale_a": scale, "scale_b": factors.T, "bias": bias}
-    multiply(Product(gpu, activation), out, values.view(E4M3), codes.T, **others)
+def _prepare(gpu: Gpu, *like: Any) -> Launch:
+    multiply = Repeated(Product(gpu, like[-1]))
+
+    def launch(out: Tensor, x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> None:
+        (values, scale, _), (codes, factors) = rest, quantize.run(weight, *_BY_ROW)
+        others = {"scale_a": scale, "scale_b": factors.t(), "bias": bias}
+        multiply(as_rows(out), values.view(E4M3), codes.t(), **others)
+
+    return launch
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -62,21 +68,28 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 
 def _check_backward(dy: Tensor, weight: Tensor, values: Tensor, *rest: Any) -> list[Result]:
     """An unwanted gradient is empty."""
-    pairs = zip((values, weight), rest[1:], strict=True)
-    return [Result(tuple(x.shape) if is_needed else (0,), weight.dtype) for x, is_needed in pairs]
+    pairs = zip(((*dy.shape[:-1], weight.shape[1]), weight.shape), rest[1:], strict=True)
+    return [Result(tuple(shape) if needed else (0,), weight.dtype) for shape, needed in pairs]
 
 
-def _run_backward(gpu: Gpu, dx: Tensor, dweight: Tensor, dy: Tensor, *rest: Any) -> None:
-    weight, values, scale, needs_x, needs_weight = rest
-    codes, factors = quantize.run(weight, *_BY_ROW) if needs_x else (weight, None)
-    rows, columns = by_lines(gpu, dy, (factors, scale if needs_weight else None))
-    for out, left, right in (dx, rows, codes), (dweight, columns, values.view(E4M3)):
-        if left:
-            multiply(Product(gpu), out, left.values, right, scale_a=left.scale)
+def _prepare_backward(gpu: Gpu, *like: Any) -> Launch:
+    for_x, for_weight = Repeated(Product(gpu)), Repeated(Product(gpu))
+
+    def launch(dx: Tensor, dweight: Tensor, dy: Tensor, *rest: Any) -> None:
+        weight, values, scale, needs_x, needs_weight = rest
+        codes, factors = quantize.run(weight, *_BY_ROW) if needs_x else (weight, None)
+        rows, columns = by_lines(gpu, as_rows(dy), (factors, scale if needs_weight else None))
+        if needs_x:
+            for_x(as_rows(dx), rows.values, codes, scale_a=rows.scale)
+        if needs_weight:
+            for_weight(dweight, columns.values, values.view(E4M3), scale_a=columns.scale)
+
+    return launch
 
 
 def _reference_backward(dy: Tensor, weight: Tensor, values: Tensor, *rest: Any) -> list[Tensor]:
-    found = reference.gradients(dy, weight, values.view(E4M3), rest[0])
+    dx, dweight = reference.gradients(as_rows(dy), weight, values.view(E4M3), rest[0])
+    found = dx.view(*dy.shape[:-1], dx.shape[1]), dweight
     return [x if needed else x.new_empty(0) for x, needed in zip(found, rest[1:], strict=True)]
 
 
@@ -86,11 +99,10 @@ forward = define_op(
     "(Tensor x, Tensor weight, Tensor? bias, Tensor values, Tensor scale, str activation)"
     " -> Tensor",
     function="linear",
-    check=lambda x, weight, *_: [Result((x.shape[0], weight.shape[0]), weight.dtype)],
-    likeness=lambda x, weight, *_: (outline(x, 1), outline(weight, 1)),
-    prepare=lambda gpu, *like: shared(lambda *values: _run(gpu, *values)),
-    reference=lambda _, weight, bias, values, scale, activation: reference_linear(
-        values.view(E4M3).float() * scale,
+    check=lambda x, weight, *_: [Result((*x.shape[:-1], weight.shape[0]), weight.dtype)],
+    prepare=_prepare,
+    reference=lambda x, weight, bias, values, scale, activation: reference_linear(
+        (values.view(E4M3).float() * scale).view(x.shape),
         reference.rounded(weight).float(),
         bias,
         activation=activation,
@@ -105,8 +117,7 @@ backward = define_op(
     " -> (Tensor, Tensor)",
     check=_check_backward,
     constant=lambda dy, *_: None if dy.numel() else [0, 0],
-    likeness=lambda dy, weight, *rest: (outline(dy, 1), outline(weight, 1), rest[2:]),
-    prepare=lambda gpu, *like: shared(lambda *values: _run_backward(gpu, *values)),
+    prepare=_prepare_backward,
     reference=_reference_backward,
     backward=no_second_derivative("linear in fp8"),
 )

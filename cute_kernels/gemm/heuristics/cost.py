@@ -13,7 +13,7 @@ import numpy as np
 
 from cute_kernels.gemm.blocks.sizes import ceil_div
 from cute_kernels.gemm.heuristics.problem import GemmProblem
-from cute_kernels.gemm.kernels.config import BAND, BITS, PARTS, TF32, GemmKernel
+from cute_kernels.gemm.kernels.config import BAND, BITS, PARTS, GemmKernel
 from cute_kernels.runtime.gpu import Gpu
 
 # Per clock, for the whole GPU.
@@ -32,10 +32,10 @@ SHORTEST_STEP, LOAD_LATENCY, SPLIT_LATENCY = 176, 886, 2430
 EARLY_START = 2400  # what a CTA saves that is resident when the kernel before ends
 LATE_STORE = 0.45  # of a store's clocks
 
-# One stage of other operands: factors of the tensor cores' time, clocks for each row, and clocks.
-DECODED_ROW, DECODED_STEP = 4.0, 100.0
-TF32_RATE, TURNED_RATE, TURNED_ROW, TURNED_STEP = 1.0, 0.1, 0.3, 50.0
-SPLIT_RATE, SPLIT_ROW, SPLIT_STEP = 1.05, 1.0, 100.0
+# One stage of other operands, fitted on an H200: a factor of the tensor cores' time, clocks for each
+# row, and clocks. Turning an operand of TF32 costs nothing that the fit can see.
+DECODED_ROW, DECODED_STEP = 4.9, 360.0
+SPLIT_RATE, SPLIT_ROW, SPLIT_STEP = 0.68, 1.44, 240.0
 
 # L2's lines of 128 bytes per clock, the clocks that each costs by drawing power, and the slowdown
 # when one warpgroup multiplies at a time. L2 keeps its own clock when the SMs' drops.
@@ -192,9 +192,6 @@ def _multiply(gpu: Gpu, problem: GemmProblem, ways: Ways) -> Any:
     (left, right), size = problem.dtypes, ways.m * ways.n * ways.k / PRODUCTS[gpu.arch]
     if right == PARTS:
         return 6 * size * SPLIT_RATE + SPLIT_ROW * ways.m + SPLIT_STEP
-    if left == TF32:
-        turning = TURNED_RATE * size + TURNED_ROW * ways.m + TURNED_STEP
-        return 2 * size * TF32_RATE + (not problem.a_k_major) * turning
     decode = (BITS[left] != BITS[right]) * (DECODED_ROW * ways.m + DECODED_STEP)
     return size * max(BITS[left], BITS[right]) / 16 + decode
 

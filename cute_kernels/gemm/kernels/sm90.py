@@ -477,16 +477,18 @@ class Cta:
     def _add_run(self, method: Any, part: Part, first: Index, start: Index, end: Index) -> None:
         """Of what this reads with ordinary loads, TMA writes only `a`; see `_load`."""
         pipeline = self.pipeline
-        previous = cursor = pipeline.at(first + start)
-        method.begin()
-        for i in cutlass.range(start, end, unroll=1):
-            stage = self._wait(cursor, part, i)
-            method.take(stage, 0)
-            pipeline.release(previous, when=i > start)
-            method.take(stage, 1)
-            previous, cursor = cursor, pipeline.after(cursor)
-        method.end(start > 0, end < part.steps)
-        pipeline.release(previous, when=end > start)
+        # If a path could pass the loop by and reach the wait, ptxas would read the sums before that.
+        if start < end:
+            previous = cursor = pipeline.at(first + start)
+            method.begin()
+            for i in cutlass.range(start, end, unroll=1):
+                stage = self._wait(cursor, part, i)
+                method.take(stage, 0)
+                pipeline.release(previous, when=i > start)
+                method.take(stage, 1)
+                previous, cursor = cursor, pipeline.after(cursor)
+            method.end(start > 0, end < part.steps)
+            pipeline.release(previous)
 
     def _is_idle(self, part: Any) -> Flag:
         """Whether a tile has no steps, or its group ends above this CTA.
