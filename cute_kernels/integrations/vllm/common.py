@@ -13,6 +13,7 @@ from vllm.v1.attention.backend import (
     MultipleOf,
 )
 
+from cute_kernels.gemm.blocks.sizes import ceil_div
 from cute_kernels.integrations.vllm import startup
 from cute_kernels.integrations.vllm.layer import Cache
 from cute_kernels.integrations.vllm.plugin import log
@@ -69,11 +70,10 @@ class PagedBuilder(AttentionMetadataBuilder):
         layers = vllm_config.compilation_config.static_forward_context
         for name in layer_names:
             _check_layer(name, layers[name], kv_cache_spec.dtype)
-        if device.type == "cuda":
-            longest, scheduler = vllm_config.model_config.max_model_len, vllm_config.scheduler_config
-            pages = block_table_width or -(-longest // kv_cache_spec.block_size)
-            limits = Limits(scheduler.max_num_batched_tokens, scheduler.max_num_seqs, pages)
-            WARMUP.register_warmup([layers[name] for name in layer_names], limits)
+        scheduler, model = vllm_config.scheduler_config, vllm_config.model_config
+        pages = block_table_width or ceil_div(model.max_model_len, kv_cache_spec.block_size)
+        limits = Limits(scheduler.max_num_batched_tokens, scheduler.max_num_seqs, pages)
+        WARMUP.register_warmup([layers[name] for name in layer_names], limits)
 
     def update_draft_decode_metadata(self, metadata: Any) -> None:
         """Nothing in it is derived from the buffers, so nothing goes stale."""

@@ -94,7 +94,10 @@ class Impl(MLAAttentionImpl):
         common.check_arguments(Backend, attn_type, kv_cache_dtype, unknown)
         if kv_lora_rank > MAX_DIM:
             raise common.refusal(f"a kv_lora_rank of {kv_lora_rank}, which is over {MAX_DIM}")
-        if kv_cache_dtype == RECORDS and (kv_lora_rank, head_size) != (RECORD_CODES, MAX_LATENT_DIM):
+        if kv_cache_dtype == RECORDS and (kv_lora_rank, head_size) != (
+            RECORD_CODES,
+            MAX_LATENT_DIM,
+        ):
             raise common.refusal(f"{RECORDS} for other keys than those of 512 + 64 columns")
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
         self.head_size, self.scale, self.kv_cache_dtype = head_size, float(scale), kv_cache_dtype
