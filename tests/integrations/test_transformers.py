@@ -565,11 +565,13 @@ def test_a_mask_moves_to_another_device(device):
 # Errors.
 
 
-def test_a_model_with_its_own_attention_raises():
-    config = hf.BloomConfig(vocab_size=VOCAB, hidden_size=16, n_layer=1, n_head=1)
-    model = hf.AutoModel.from_config(config, attn_implementation=NAME)
+def test_a_mask_that_is_taken_for_a_tensor_says_so():
+    mask = Mask((1, 1, 4, 5))
     with pytest.raises(TypeError, match="computes on its attention mask"):
-        model(tokens("cpu"))
+        torch.zeros(1) + mask
+    with pytest.raises(AttributeError, match="computes on its attention mask"):
+        mask.size()
+    assert not hasattr(mask, "dtype")
 
 
 def test_a_mask_gives_no_slice_but_its_last_queries():

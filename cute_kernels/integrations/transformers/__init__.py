@@ -8,6 +8,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.moe import ExpertsInterface
 
 from cute_kernels.attention.quantized.worth import check_precision
+from cute_kernels.integrations.transformers import refusals
 from cute_kernels.integrations.transformers.accelerating import Report, switch_all
 from cute_kernels.integrations.transformers.attention import attend
 from cute_kernels.integrations.transformers.batching import NAME, install
@@ -32,6 +33,7 @@ def register(*, precision: Precision | None = None) -> None:
     AttentionMaskInterface.register(NAME, make_mask)
     ExpertsInterface.register(NAME, run_experts)
     install()
+    refusals.install()
 
 
 def accelerate(

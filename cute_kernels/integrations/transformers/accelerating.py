@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from cute_kernels.gemm.checks import check_precision
-from cute_kernels.integrations.transformers import layers, loss, rebinding
+from cute_kernels.integrations.transformers import layers, loss, rebinding, refusals
 from cute_kernels.integrations.transformers.batching import NAME
 from cute_kernels.integrations.transformers.experts import activation_of
 from cute_kernels.integrations.transformers.switching import Left
@@ -56,9 +56,11 @@ def switch_all(model: nn.Module, precision: str | None, skip: Collection[str]) -
         raise TypeError(f"model is a {type(model).__name__}; it must be or hold a PreTrainedModel")
     outer = {x: models[x] for x in models if not any(_is_within(x, y) for y in models)}
     report = Report()
-    for name, own in outer.items():  # first, since it may refuse the model
-        if "attention" not in skip:
-            report.note("attention", name, _switch_attention, own)
+    if "attention" not in skip:
+        with refusals.unchanged_on_error(model):  # first, since it may refuse the model
+            for name, own in outer.items():
+                report.note("attention", name, _switch_attention, own)
+    for own in outer.values():
         if "experts" not in skip and any(map(_are_experts, own.modules())):
             own.set_experts_implementation(NAME)
     adapters = [
@@ -96,7 +98,10 @@ def _of(name: str, precision: str | None) -> str | None:
 
 
 def _switch_attention(model: Any) -> bool:
-    model.set_attn_implementation(NAME)
+    try:
+        model.set_attn_implementation(NAME)
+    except ValueError as error:
+        raise ValueError(f'{error}. With skip=["attention"], accelerate does the rest') from None
     if model.config._attn_implementation != NAME:
         raise Left("transformers cannot switch this model's")
     return True

@@ -1,5 +1,6 @@
 """The mask interface: runs once in a forward pass, and gives what its layers hand the kernel."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -17,6 +18,7 @@ _NOT_A_TENSOR = (
     'use attn_implementation="sdpa" or "eager" for it'
 )
 _NEVER_SKIPPED = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+_INDEXED = "deepseek_sparse_attention", "qwen_sparse_attention"
 _COMPRESSED = "compressed_sparse_attention", "heavily_compressed_attention"  # DeepSeek-V4's layers
 
 
@@ -85,7 +87,11 @@ class Mask:
     def _refuse(self, other: Any) -> NoReturn:
         raise TypeError(_NOT_A_TENSOR)
 
+    def _lack(self) -> NoReturn:
+        raise AttributeError(_NOT_A_TENSOR)  # so that `hasattr` still answers
+
     __add__ = __radd__ = __and__ = __rand__ = _refuse
+    dtype = device = size = dim = masked_fill = logical_not = unsqueeze = property(_lack)
 
 
 def make_mask(*, mask_function: MaskFunction, **call: Any) -> Mask | Tensor | None:
@@ -95,11 +101,8 @@ def make_mask(*, mask_function: MaskFunction, **call: Any) -> Mask | Tensor | No
         return _within_requests(padding, recognise(mask_function, call))
     if isinstance(padding, Mask):  # `generate`, or an outer model, has made it already
         return padding
-    layer_types = getattr(call.get("config"), "layer_types", None) or ()
-    if "deepseek_sparse_attention" in layer_types:  # its indexer ranks the keys under the mask
-        return masking_utils.sdpa_mask(mask_function=mask_function, **call | _NEVER_SKIPPED)
-    if any(name in layer_types for name in _COMPRESSED):  # they append columns of 0 and -inf
-        return masking_utils.eager_mask(mask_function=mask_function, **call | _NEVER_SKIPPED)
+    if (as_tensor := _tensor_maker(call.get("config"), mask_function)) is not None:
+        return as_tensor(mask_function=mask_function, **call | _NEVER_SKIPPED)
     rule, shape = recognise(mask_function, call), (call["batch_size"], 1, q_len, k_len)
     if rule is None or (padding is not None and padding.ndim != 2):
         return _evaluated(shape, mask_function, call)
@@ -109,6 +112,22 @@ def make_mask(*, mask_function: MaskFunction, **call: Any) -> Mask | Tensor | No
         # These may be the keys of another sequence, so they say nothing about the queries.
         return Mask(shape, kv_valid=_valid(padding, call["kv_offset"], k_len))
     return _along_diagonal(shape, rule, call) or _evaluated(shape, mask_function, call)
+
+
+def _tensor_maker(config: Any, function: MaskFunction) -> Callable[..., Tensor] | None:
+    """For the models that compute on a mask before their layers hand it to `attend`."""
+    kind, layers = getattr(config, "model_type", None), getattr(config, "layer_types", None) or ()
+    if any(name in layers for name in _INDEXED):  # their indexer ranks the keys under the mask
+        return masking_utils.sdpa_mask
+    if any(name in layers for name in _COMPRESSED):  # they append columns of 0 and -inf
+        return masking_utils.eager_mask
+    if kind == "t5gemma2_decoder":  # it joins the masks of self- and cross-attention
+        return masking_utils.sdpa_mask
+    if kind == "falcon" and config.alibi:  # it writes the slopes into the mask
+        return masking_utils.sdpa_mask
+    if kind == "bigbird_pegasus" and function is masking_utils.bidirectional_mask_function:
+        return masking_utils.eager_mask  # its encoder adds the mask in attention of its own
+    return None
 
 
 def _within_requests(mask: Mask, rule: Rule | None) -> Mask:
