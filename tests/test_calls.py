@@ -118,7 +118,8 @@ def test_autocast(device, fn):
         check_equal(fn(first.half(), *(torch.nn.Parameter(t.float()) for t in rest)), expected)
 
 
-AUTOCAST = [name for name in TABLE if TABLE[name][1][0].trains and name != "merge_attention"]
+KEEP_DTYPES = "merge_attention", "gate", "rotary"
+AUTOCAST = [name for name in TABLE if TABLE[name][1][0].trains and name not in KEEP_DTYPES]
 
 
 @pytest.mark.parametrize(

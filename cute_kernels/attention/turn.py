@@ -8,6 +8,7 @@ from torch import Tensor
 from cute_kernels.attention.kernels.config import TurnKernel
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.autograd import is_zero
+from cute_kernels.runtime.checks import check_operands
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.layout import strides_like
 from cute_kernels.runtime.op import define_op
@@ -27,7 +28,11 @@ def fits(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
     return is_whole and is_alike and dim % 2 == 0 and not (cos.requires_grad or sin.requires_grad)
 
 
-def _check(q: Tensor, k: Tensor, *_: Any) -> list[Result]:
+def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> list[Result]:
+    check_operands(q=q, k=k, cos=cos, sin=sin)
+    if not fits(q, k, cos, sin):
+        shapes = [tuple(x.shape) for x in (q, k, cos, sin)]
+        raise ValueError(f"q, k, cos and sin have shapes {shapes}, which do not fit each other")
     return [Result(tuple(x.shape), x.dtype, strides_like(x.shape, x.stride())) for x in (q, k)]
 
 

@@ -9,6 +9,7 @@ from cute_kernels.gemm.kernels.config import ApartKernel
 from cute_kernels.reference.gemm import ACTIVATIONS
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.autograd import gradients_of, is_zero, no_second_derivative
+from cute_kernels.runtime.checks import WITH_FP32, check_operands
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.layout import ALIGNMENT
 from cute_kernels.runtime.op import define_op
@@ -18,6 +19,14 @@ from cute_kernels.runtime.staging import has_usable_pointer
 
 def fits(gate: Tensor, up: Tensor) -> bool:
     return gate.shape == up.shape and gate.dtype == up.dtype != torch.float64 and gate.ndim > 0
+
+
+def _check(gate: Tensor, *others: Any) -> list[Result]:
+    for x in others[:-1]:
+        check_operands(WITH_FP32, gate=gate, up=x)
+        if not fits(gate, x):
+            raise ValueError(f"gate has shape {tuple(gate.shape)} but up {tuple(x.shape)}")
+    return [Result(tuple(gate.shape), gate.dtype)] * (len(others) - 1)
 
 
 def _likeness(*arguments: Any) -> tuple[Any, ...]:
@@ -61,7 +70,7 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 gated = define_op(
     "gate",
     "(Tensor gate, Tensor up, str activation) -> Tensor",
-    check=lambda x, *_: [Result(tuple(x.shape), x.dtype)],
+    check=_check,
     likeness=_likeness,
     prepare=lambda *like: _prepare(1, *like),
     reference=_reference,
@@ -71,7 +80,7 @@ gated = define_op(
 backward = define_op(
     "gate_backward",
     "(Tensor gate, Tensor up, Tensor dy, str activation) -> (Tensor, Tensor)",
-    check=lambda x, *_: [Result(tuple(x.shape), x.dtype)] * 2,
+    check=_check,
     likeness=_likeness,
     prepare=lambda *like: _prepare(2, *like),
     reference=_reference_backward,

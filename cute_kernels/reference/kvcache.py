@@ -54,6 +54,7 @@ def flash_attention_kvcache(
     rotary_cos: Tensor | None = None,
     rotary_sin: Tensor | None = None,
     rotary_interleaved: bool = False,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     return_lse: bool = False,
     score_mod: ScoreMod | None = None,

@@ -67,6 +67,16 @@ def is_onnx_exporting() -> bool:
     return _flags._is_onnx_exporting
 
 
+def stand_in(module: torch.nn.Module, **members: Any) -> Any:
+    """A copy to try things on, with some other parameters or children."""
+    found = object.__new__(type(module))
+    vars(found).update(vars(module))
+    for table in "_parameters", "_modules":
+        own = vars(module)[table]
+        vars(found)[table] = {name: members.get(name, x) for name, x in own.items()}
+    return found
+
+
 def break_graph(reason: str) -> None:
     """While Dynamo traces."""
     torch._dynamo.graph_break(msg=reason)

@@ -45,13 +45,15 @@ def test_each_function_takes_what_its_kernels_support():
         *FUNCTIONS,
         "indices",
         "precision",
+        "batch_invariant",
         "attn_mask",
         "bias",
     }
 
 
 def test_the_reference_has_every_option():
-    assert GIVEN - {field.name for field in fields(Rule)} == {"cu_seqlens_q", "cu_seqlens_k"}
+    others = {"cu_seqlens_q", "cu_seqlens_k", "batch_invariant"}  # no rule for a score
+    assert GIVEN - {field.name for field in fields(Rule)} == others
 
 
 @pytest.mark.parametrize("name", sorted(GIVEN & arguments(ck.flash_attention)))

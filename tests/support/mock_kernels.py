@@ -14,21 +14,33 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cute_kernels.attention import backward, forward, kvcache_launch, packing
 from cute_kernels.attention.block_mask.api import pack_mask, transpose_mask
-from cute_kernels.attention.kernels.config import AppendKernel, MergeKernel, RotateKernel
+from cute_kernels.attention.kernels.config import (
+    AppendKernel,
+    MergeKernel,
+    RotateKernel,
+    TurnKernel,
+)
 from cute_kernels.attention.kernels.params import COMMON, Options, Window
 from cute_kernels.attention.quantized import op as quantized
+from cute_kernels.attention.turn import turn
 from cute_kernels.gemm import launch as gemm_launch
 from cute_kernels.gemm import operands, quantize
 from cute_kernels.gemm.blocks.quantize.config import BothWaysKernel
 from cute_kernels.gemm.heuristics import search
 from cute_kernels.gemm.heuristics.problem import GemmProblem
-from cute_kernels.gemm.kernels.config import PARTS, TF32, ActivationKernel, RestageKernel
+from cute_kernels.gemm.kernels.config import (
+    PARTS,
+    TF32,
+    ActivationKernel,
+    ApartKernel,
+    RestageKernel,
+)
 from cute_kernels.reference.gemm import ACTIVATIONS
 from cute_kernels.runtime import compiler, plans
 from cute_kernels.runtime.autograd import gradients_of
 from cute_kernels.runtime.gpu import TARGETS
 from cute_kernels.runtime.layout import rounded
-from cute_kernels.runtime.staging import layout_of
+from cute_kernels.runtime.staging import has_aligned_rows, layout_of
 from tests.support import harness, mock_attention, mock_copies, mock_gemm, mock_kvcache
 
 # These run their reference. Their own tests check their launches.
@@ -227,6 +239,31 @@ def _activation(config, x, y, dx=None):
         y.copy_(function(x.float()))
 
 
+def _gate(config, gate, inputs, outputs):
+    assert len(inputs) == len(outputs) == 1 + config.backward
+    for x in gate, *inputs, *outputs:
+        assert x.dtype == getattr(torch, config.dtype) and x.shape == gate.shape and not x.is_neg()
+        assert x.ndim == 2 and x.numel() and x.is_contiguous()
+        assert not config.vectors or x.data_ptr() % 16 == x.shape[1] * x.itemsize % 16 == 0
+    gate, up, *dy = (x.float() for x in (gate, *inputs))
+
+    def function(gate, up):
+        return [ACTIVATIONS[config.activation](gate) * up]
+
+    found = gradients_of(function, [gate, up], dy) if dy else function(gate, up)
+    for out, values in zip(outputs, found, strict=True):
+        out.copy_(values)
+
+
+def _turn(config, q, k, q_out, k_out, tables):
+    for x in q, k, q_out, k_out, *tables:
+        assert x.dtype == getattr(torch, config.dtype) and not x.is_neg()
+        assert config.piece == 1 or (has_aligned_rows(x) and x.shape[-1] % 16 == 0)
+    turned = turn.reference(q, k, *tables, config.backward)
+    for out, values in zip((q_out, k_out), turned, strict=True):
+        out.copy_(values)
+
+
 def _kinds(options):
     """All that `prepare_kernels` may read of the table's options."""
     kinds = mock_kvcache.kinds(options[len(COMMON) :])
@@ -320,6 +357,8 @@ def _merge(config, outs, lses, out, lse, douts=(), dlses=()):
 _KERNELS = {
     GemmProblem: _gemm,
     ActivationKernel: _activation,
+    ApartKernel: _gate,
+    TurnKernel: _turn,
     RestageKernel: mock_copies.restage,
     BothWaysKernel: mock_copies.both_ways,
     Forward: _attention,

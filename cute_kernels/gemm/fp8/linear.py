@@ -20,9 +20,11 @@ from cute_kernels.reference import fp8 as reference
 from cute_kernels.reference.gemm import linear as reference_linear
 from cute_kernels.runtime.autograd import no_second_derivative
 from cute_kernels.runtime.checks import check_operands
+from cute_kernels.runtime.dispatch import is_observed
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.op import define_op
 from cute_kernels.runtime.plans import Launch, Result
+from cute_kernels.runtime.torch_internals import is_forward_ad_active
 
 _BY_ROW = E4M3, 1, None, True
 _ADVICE = "export the model without a precision"
@@ -32,13 +34,19 @@ def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) 
     """After `check_linear`. The codes of `x` are an op apart, so compiled layers share them."""
     check_operands(x=x)
     shape = linear_shape(x, weight.shape, bias, activation)
-    rows = as_rows(x.detach())
-    values, scale = quantize(rows.float() if x.itemsize > 4 else rows, *_BY_ROW)
-    is_apart = activation in GATES or are_wanted(x, weight, bias)
-    matrix = weight if weight.ndim == 2 else weight[None]
-    y = forward(x, matrix, bias, values.view(torch.uint8), scale, "" if is_apart else activation)
+    trains, rows = are_wanted(x, weight, bias), as_rows(x.detach())
+    is_apart, matrix = trains or activation in GATES, weight if weight.ndim == 2 else weight[None]
+    is_plain = trains and not _is_seen(x, weight, weight if bias is None else bias)
+    encode, multiply = (quantize.run, forward.eager.apply) if is_plain else (quantize, forward)
+    values, scale = encode(rows.float() if x.itemsize > 4 else rows, *_BY_ROW)
+    y = multiply(x, matrix, bias, values.view(torch.uint8), scale, "" if is_apart else activation)
     y = activate(y, activation) if is_apart and activation else y
     return y if y.shape == shape else y.view(shape)
+
+
+def _is_seen(*tensors: Tensor) -> bool:
+    """If not, a training step spares the host the ops' own routing."""
+    return is_observed(tensors) or is_forward_ad_active()
 
 
 def _prepare(gpu: Gpu, *like: Any) -> Launch:
@@ -61,7 +69,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     (weight, bias, *codes), needs = ctx.saved_tensors, ctx.needs_input_grad
     dy = before(dy, ctx.activation, lambda: forward(dy, weight, bias, *codes, ""))
-    dx, dweight = backward(dy, weight, *codes, needs[0], needs[1])
+    run = backward if torch.is_grad_enabled() or _is_seen(dy, weight, *codes) else backward.run
+    dx, dweight = run(dy, weight, *codes, needs[0], needs[1])
     dbias = gradients.of_addend(matmul, dy, dy, gradients.Input.of(bias), 1.0) if needs[2] else None
     return dx if needs[0] else None, dweight if needs[1] else None, dbias, None, None, None
 

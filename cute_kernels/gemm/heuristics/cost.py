@@ -32,8 +32,8 @@ SHORTEST_STEP, LOAD_LATENCY, SPLIT_LATENCY = 176, 886, 2430
 EARLY_START = 2400  # what a CTA saves that is resident when the kernel before ends
 LATE_STORE = 0.45  # of a store's clocks
 
-# One stage of other operands, fitted on an H200: a factor of the tensor cores' time, clocks for each
-# row, and clocks. Turning an operand of TF32 costs nothing that the fit can see.
+# One stage of other operands, fitted on an H200: a factor of the tensor cores' time, clocks for
+# each row, and clocks. Turning an operand of TF32 costs nothing that the fit can see.
 DECODED_ROW, DECODED_STEP = 4.9, 360.0
 SPLIT_RATE, SPLIT_ROW, SPLIT_STEP = 0.68, 1.44, 240.0
 

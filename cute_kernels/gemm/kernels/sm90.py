@@ -477,7 +477,7 @@ class Cta:
     def _add_run(self, method: Any, part: Part, first: Index, start: Index, end: Index) -> None:
         """Of what this reads with ordinary loads, TMA writes only `a`; see `_load`."""
         pipeline = self.pipeline
-        # If a path could pass the loop by and reach the wait, ptxas would read the sums before that.
+        # If a path could reach the wait without the loop, ptxas would read the sums before it.
         if start < end:
             previous = cursor = pipeline.at(first + start)
             method.begin()

@@ -16,9 +16,10 @@ from cute_kernels.gemm import gate
 from cute_kernels.gemm.kernels.moe.config import GATE_FUNCTIONS
 from cute_kernels.gemm.linear import linear
 from cute_kernels.integrations.transformers.experts import ACTIVATIONS
-from cute_kernels.integrations.transformers.switching import Left, precision_of, stand_in, switch
+from cute_kernels.integrations.transformers.switching import Left, precision_of, switch
 from cute_kernels.reference.gemm import ACTIVATIONS as FUNCTIONS
 from cute_kernels.runtime.dispatch import PLAIN_TYPES
+from cute_kernels.runtime.torch_internals import stand_in
 
 
 def switch_linear(module: Any, precision: str | None) -> bool:

@@ -15,7 +15,8 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from cute_kernels.gemm.head.api import linear_cross_entropy
 from cute_kernels.integrations.transformers.layers import switch_linear
-from cute_kernels.integrations.transformers.switching import Left, stand_in, switch
+from cute_kernels.integrations.transformers.switching import Left, switch
+from cute_kernels.runtime.torch_internals import stand_in
 
 _IGNORED = -100
 _TINY, _HUGE = 2.0**-20, 2.0**20  # sums that any cap leaves as they are, and that it cuts off
@@ -63,7 +64,7 @@ class Request:
 
 
 def switch_loss(model: Any) -> bool:
-    if "lm_head" not in model._modules or not hasattr(type(model), "loss_function"):
+    if "lm_head" not in dict(model.named_children()) or not hasattr(type(model), "loss_function"):
         return False
     if "logits_rule" not in vars(model):
         usual = LOSS_MAPPING.get(model.loss_type, ForCausalLMLoss)

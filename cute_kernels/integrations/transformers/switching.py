@@ -44,16 +44,6 @@ def switch(module: Any, forward: Callable[..., Any], **attributes: Any) -> None:
     vars(module).update(attributes)
 
 
-def stand_in(module: nn.Module, **members: Any) -> Any:
-    """A copy to try things on, with some other parameters or children."""
-    found = object.__new__(type(module))
-    vars(found).update(vars(module))
-    for table in "_parameters", "_modules":
-        own = vars(module)[table]
-        vars(found)[table] = {name: members.get(name, x) for name, x in own.items()}
-    return found
-
-
 def precision_of(module: Any) -> Any:
     """Decoding in fp8 would quantize every weight for each token, so that is for training."""
     return module.precision if module.training or torch.is_grad_enabled() else None
