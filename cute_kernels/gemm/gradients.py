@@ -52,7 +52,7 @@ def compute(
     da = db = dc = dbias = None
     narrow = dy if dy.dtype == like_a.dtype else dy.to(like_a.dtype)
     if sum(needs[:4]) > 1:
-        narrow = _with_aligned_rows(narrow)
+        narrow = with_aligned_rows(narrow)
     if needs[2]:
         dc = of_addend(matmul, dy, narrow, like_c, beta)
     if needs[3]:
@@ -78,7 +78,7 @@ def of_linear(
     """For a contiguous `x` and `weight` and a whole bias, with fewer steps than `compute` takes."""
     dx = dweight = dbias = None
     if needs[0] + needs[1] + needs[2] > 1:
-        dy = _with_aligned_rows(dy)
+        dy = with_aligned_rows(dy)
     rows = as_rows(dy) if needs[1] or needs[2] else dy
     if needs[2]:
         dbias = _sum_of_rows(matmul, rows, bias_dtype, 1.0).to(bias_dtype)
@@ -99,7 +99,7 @@ def _sum_of_rows(matmul: Matmul, rows: Tensor, wanted: torch.dtype, scale: float
     return matmul(rows.new_ones(rows.shape[0]), rows, None, None, "", scale, 1.0, dtype, None)
 
 
-def _with_aligned_rows(dy: Tensor) -> Tensor:
+def with_aligned_rows(dy: Tensor) -> Tensor:
     """Pads odd rows once, where each product would. A symbolic width is not asked, nor guarded."""
     width = dy.shape[-1] if dy.ndim > 1 else 0
     if isinstance(width, int) and width * dy.itemsize % ALIGNMENT and dy.is_contiguous():

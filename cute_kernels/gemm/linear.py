@@ -23,6 +23,7 @@ from cute_kernels.gemm.checks import (
 from cute_kernels.gemm.fp8.linear import fp8_linear
 from cute_kernels.gemm.int4.linear import int4_linear
 from cute_kernels.gemm.int4.weight import Int4Weight
+from cute_kernels.gemm.linear_backward import linear_gradients
 from cute_kernels.gemm.matmul import FROM_OUTPUT, fused, op
 from cute_kernels.reference.pointwise import Epilogue
 from cute_kernels.runtime.autograd import is_zero
@@ -148,6 +149,9 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         dy = activate_backward(output, dy, "relu")
     tensors = dy, dy if x is None else x, dy if weight is None else weight
     is_seen = torch.is_grad_enabled() or is_observed(tensors) or is_forward_ad_active()
+    if needs[0] and needs[1] and not is_seen and dy.numel() and x.numel():
+        if not needs[2] or ctx.bias_dtype is dy.dtype:
+            return *linear_gradients.run(dy, x, weight, needs[2]), None
     return *gradients.of_linear(
         op if is_seen else op.run, dy, x, weight, needs, ctx.bias_dtype
     ), None

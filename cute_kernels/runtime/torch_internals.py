@@ -51,6 +51,11 @@ def is_zero_tensor(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
+def version_of(tensor: Tensor) -> int:
+    """It grows with each change in place."""
+    return tensor._version
+
+
 def is_fake(tensor: Tensor) -> bool:
     """Whether it is a tracer's stand-in."""
     return isinstance(tensor, torch._subclasses.FakeTensor)

@@ -9,6 +9,7 @@ from torch.nn.functional import linear
 
 import cute_kernels as ck
 from cute_kernels.gemm.fp8 import codes
+from cute_kernels.gemm.fp8.linear import sharing_codes
 from cute_kernels.reference import fp8
 from cute_kernels.runtime import plans
 from examples import train_in_fp8
@@ -150,6 +151,14 @@ def test_it_saves_the_codes_of_x_alone():
     x, weight, *_ = layer(30, 20, 40, "cpu")
     saved = in_fp8(x, weight.requires_grad_()).grad_fn.saved_tensors
     assert sum(y.nbytes for y in saved if y is not None) == weight.nbytes + 30 * 40 + 30 * 4
+
+
+def test_shared_codes_follow_a_change_in_place():
+    x, weight = torch.randn(4, 32), torch.randn(8, 32, requires_grad=True)
+    first, second = sharing_codes(
+        lambda: [ck.linear(x.mul_(2), weight, precision="fp8") for _ in range(2)]
+    )
+    check_equal(second, 2 * first)
 
 
 def test_the_module_under_autocast():

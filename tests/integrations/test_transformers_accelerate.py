@@ -131,6 +131,15 @@ def test_fp8_is_for_the_blocks_of_a_model_that_trains():
         check_close(ours.eval()(IDS).logits, theirs.eval()(IDS).logits)
 
 
+def test_layers_with_one_input_save_its_codes_once():
+    ours, saved = pair(precision="fp8")[0], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        shared = step(ours)
+    assert len({x.data_ptr() for x in saved if x.dtype == torch.uint8}) == 2 * 4
+    with Ops():  # under which each layer is on its own
+        check_equal(step(ours), shared)
+
+
 @pytest.mark.parametrize("is_first", [True, False], ids=["before", "after"])
 def test_lora(is_first):
     ours, theirs = pair() if is_first else (build(), build())

@@ -1,5 +1,7 @@
 """`linear` with its three products in fp8. `reference.fp8` has the recipe."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -24,9 +26,10 @@ from cute_kernels.runtime.dispatch import is_observed
 from cute_kernels.runtime.gpu import Gpu
 from cute_kernels.runtime.op import define_op
 from cute_kernels.runtime.plans import Launch, Result
-from cute_kernels.runtime.torch_internals import is_forward_ad_active
+from cute_kernels.runtime.torch_internals import is_forward_ad_active, version_of
 
 _BY_ROW = E4M3, 1, None, True
+_LAST: ContextVar[list[Any] | None] = ContextVar("last", default=None)  # x, its version, its codes
 _ADVICE = "export the model without a precision"
 
 
@@ -34,14 +37,37 @@ def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) 
     """After `check_linear`. The codes of `x` are an op apart, so compiled layers share them."""
     check_operands(x=x)
     shape = linear_shape(x, weight.shape, bias, activation)
-    trains, rows = are_wanted(x, weight, bias), as_rows(x.detach())
+    trains = are_wanted(x, weight, bias)
     is_apart, matrix = trains or activation in GATES, weight if weight.ndim == 2 else weight[None]
-    is_plain = trains and not _is_seen(x, weight, weight if bias is None else bias)
-    encode, multiply = (quantize.run, forward.eager.apply) if is_plain else (quantize, forward)
-    values, scale = encode(rows.float() if x.itemsize > 4 else rows, *_BY_ROW)
-    y = multiply(x, matrix, bias, values.view(torch.uint8), scale, "" if is_apart else activation)
+    if trains and not _is_seen(x, weight, weight if bias is None else bias):
+        y = forward.eager.apply(x, matrix, bias, *_shared_codes(x), "")
+    else:
+        y = forward(x, matrix, bias, *_codes(quantize, x), "" if is_apart else activation)
     y = activate(y, activation) if is_apart and activation else y
     return y if y.shape == shape else y.view(shape)
+
+
+def sharing_codes(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """Calls it. Layers in a row that take one tensor there quantize and save it once."""
+    token = _LAST.set([None, None, None])
+    try:
+        return function(*arguments, **keywords)
+    finally:
+        _LAST.reset(token)
+
+
+def _shared_codes(x: Tensor) -> Any:
+    if (last := _LAST.get()) is None or x.is_inference():
+        return _codes(quantize.run, x)
+    if last[0] is not x or last[1] != version_of(x):
+        last[:] = x, version_of(x), _codes(quantize.run, x)
+    return last[2]
+
+
+def _codes(encode: Callable[..., Any], x: Tensor) -> tuple[Tensor, Tensor]:
+    rows = as_rows(x.detach())
+    values, scale = encode(rows.float() if x.itemsize > 4 else rows, *_BY_ROW)
+    return values.view(torch.uint8), scale
 
 
 def _is_seen(*tensors: Tensor) -> bool:

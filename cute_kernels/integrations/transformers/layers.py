@@ -13,6 +13,7 @@ from torch.nn.functional import rms_norm
 from transformers.pytorch_utils import Conv1D
 
 from cute_kernels.gemm import gate
+from cute_kernels.gemm.fp8.linear import sharing_codes
 from cute_kernels.gemm.kernels.moe.config import GATE_FUNCTIONS
 from cute_kernels.gemm.linear import linear
 from cute_kernels.integrations.transformers.experts import ACTIVATIONS
@@ -82,7 +83,7 @@ def run_mlp(module: Any, usual: Any, *arguments: Any, **keywords: Any) -> Any:
     if torch.compiler.is_compiling():  # which fuses the gate by itself
         return usual(module, *arguments, **keywords)
     (x,) = *arguments, *keywords.values()
-    halves = module.gate_proj(x), module.up_proj(x)
+    halves = sharing_codes(lambda: (module.gate_proj(x), module.up_proj(x)))
     if type(halves[0]) is type(halves[1]) is Tensor and gate.fits(*halves):
         return module.down_proj(gate.gated(*halves, module.gate_activation))
     return module.down_proj(FUNCTIONS[module.gate_activation](halves[0]) * halves[1])

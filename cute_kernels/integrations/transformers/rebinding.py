@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.attention import turn
+from cute_kernels.gemm.fp8.linear import sharing_codes
 from cute_kernels.integrations.transformers.batching import NAME
 from cute_kernels.integrations.transformers.switching import Left, switch
 
@@ -52,8 +53,9 @@ def _switch(module: Any, name: str) -> bool:
 
 def run(module: Any, usual: Any, *arguments: Any, **keywords: Any) -> Any:
     # Dynamo looks a function's globals up by its file, and fuses the rotation by itself.
-    forward = usual if torch.compiler.is_compiling() else _rebound(usual, module.rebound)
-    return forward(module, *arguments, **keywords)
+    if torch.compiler.is_compiling():
+        return usual(module, *arguments, **keywords)
+    return sharing_codes(_rebound(usual, module.rebound), module, *arguments, **keywords)
 
 
 @cache
