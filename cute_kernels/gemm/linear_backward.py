@@ -29,10 +29,10 @@ def _prepare(gpu: Gpu, *like: Any) -> Launch:
 
     def launch(dx: Tensor, dweight: Tensor, dbias: Any, dy: Tensor, x: Tensor, *rest: Any) -> None:
         rows = as_rows(with_aligned_rows(dy) if is_odd else dy)
-        for_x(dx.view(count, inputs), rows, rest[0])
-        for_weight(dweight.t(), x.as_strided((inputs, count), (1, inputs)), rows)
         if dbias is not None:
             for_bias(dbias, dy.new_ones(count), rows)
+        for_x(dx.view(count, inputs), rows, rest[0])
+        for_weight(dweight.t(), x.as_strided((inputs, count), (1, inputs)), rows)
 
     return launch
 
