@@ -85,9 +85,7 @@ def prepare_kernels(
         added: int = 0,
     ) -> None:
         given = cache and (tuple([x for x in cache if x is not None]) or None)
-        workspace = lse.new_empty(size)
-        kernel(
-            q, k, v, out, lse, workspace, scale, added, planned, given, options and pick(options)
-        )
+        results, numbers = (out, lse, lse.new_empty(size)), (scale, added, planned)
+        kernel((q, k, v), results, numbers, given, options and pick(options))
 
     return launch

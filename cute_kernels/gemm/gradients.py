@@ -72,24 +72,6 @@ def compute(
     return da, db, dc, dbias
 
 
-def of_linear(
-    matmul: Matmul, dy: Tensor, x: Any, weight: Any, needs: Sequence[bool], bias_dtype: Any
-) -> tuple[Tensor | None, ...]:
-    """For a contiguous `x` and `weight` and a whole bias, with fewer steps than `compute` takes."""
-    dx = dweight = dbias = None
-    if needs[0] + needs[1] + needs[2] > 1:
-        dy = with_aligned_rows(dy)
-    rows = as_rows(dy) if needs[1] or needs[2] else dy
-    if needs[2]:
-        dbias = _sum_of_rows(matmul, rows, bias_dtype, 1.0).to(bias_dtype)
-    if needs[0]:
-        dx = matmul(dy, weight, None, None, "", 1.0, 1.0, dy.dtype, None)
-    if needs[1]:  # as the transpose, which takes the kernels that `compute` does
-        strides = 1, max(x.shape[-1], 1)
-        dweight = matmul(as_rows(x).t(), rows, None, None, "", 1.0, 1.0, dy.dtype, strides).t()
-    return dx, dweight, dbias
-
-
 def as_rows(x: Tensor) -> Tensor:
     return x.flatten(0, -2) if x.ndim > 1 else x.unsqueeze(0)
 

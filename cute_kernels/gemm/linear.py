@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.gemm import epilogue as functions
-from cute_kernels.gemm import gradients, launch
+from cute_kernels.gemm import launch, linear_backward
 from cute_kernels.gemm.activation import activate, activate_backward
 from cute_kernels.gemm.checks import (
     LINEAR_ACTIVATIONS,
@@ -23,7 +23,6 @@ from cute_kernels.gemm.checks import (
 from cute_kernels.gemm.fp8.linear import fp8_linear
 from cute_kernels.gemm.int4.linear import int4_linear
 from cute_kernels.gemm.int4.weight import Int4Weight
-from cute_kernels.gemm.linear_backward import linear_gradients
 from cute_kernels.gemm.matmul import FROM_OUTPUT, fused, op
 from cute_kernels.reference.pointwise import Epilogue
 from cute_kernels.runtime.autograd import is_zero
@@ -138,23 +137,21 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(
         x if needs[1] else None, weight if needs[0] else None, output if activation else None
     )
-    ctx.bias_dtype = bias is not None and bias.dtype
+    ctx.bias_dtype = bias.dtype if needs[2] else None
 
 
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    (x, weight, output), needs = ctx.saved_tensors, ctx.needs_input_grad
+    (x, weight, output), bias_dtype = ctx.saved_tensors, ctx.bias_dtype
     if is_zero(dy):
         dy = torch.zeros(dy.shape, dtype=dy.dtype, device=dy.device)
     if output is not None:
         dy = activate_backward(output, dy, "relu")
     tensors = dy, dy if x is None else x, dy if weight is None else weight
     is_seen = torch.is_grad_enabled() or is_observed(tensors) or is_forward_ad_active()
-    if needs[0] and needs[1] and not is_seen and dy.numel() and x.numel():
-        if not needs[2] or ctx.bias_dtype is dy.dtype:
-            return *linear_gradients.run(dy, x, weight, needs[2]), None
-    return *gradients.of_linear(
-        op if is_seen else op.run, dy, x, weight, needs, ctx.bias_dtype
-    ), None
+    is_usual = weight is not None and dy.numel() and weight.numel()
+    if is_usual and not is_seen and (bias_dtype is None or bias_dtype is dy.dtype):
+        return *linear_backward.planned.run(dy, x, weight, bias_dtype), None
+    return *linear_backward.by_matmul(dy, x, weight, bias_dtype), None
 
 
 _planned = Planned(

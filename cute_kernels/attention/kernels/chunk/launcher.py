@@ -41,30 +41,25 @@ class Launcher:
     def arguments(self) -> tuple[Any, ...]:
         config = self.config
         stored = "uint8" if config.scaling == "records" else config.cache_dtype
-        dtypes = config.dtype, stored, stored, config.dtype
-        tensors = [gmem.fake_tensor(dtype, 4) for dtype in dtypes]
-        tensors += [gmem.fake_tensor("float32", 3, 4), gmem.fake_tensor("float32", 1)]
+        inputs = tuple(gmem.fake_tensor(dtype, 4) for dtype in (config.dtype, stored, stored))
+        out, lse = gmem.fake_tensor(config.dtype, 4), gmem.fake_tensor("float32", 3, 4)
+        results = out, lse, gmem.fake_tensor("float32", 1)
         numbers = Float32(0.0), Int32(0), (*fake_window(), *(Int32(0) for _ in Sizes._fields))
-        return *tensors, *numbers, fake_cache(config.cache), fake_aux(config.features)
+        return inputs, results, numbers, fake_cache(config.cache), fake_aux(config.features)
 
     @cute.jit
     def __call__(
         self,
-        q: cute.Tensor,
-        k: cute.Tensor,
-        v: cute.Tensor,
-        out: cute.Tensor,
-        lse: cute.Tensor,
-        workspace: cute.Tensor,
-        scale: Float32,
-        added: Int32,
-        planned: tuple,
+        inputs: tuple,
+        results: tuple,
+        numbers: tuple,
         given: Any,
         aux: Any,
         stream: CUstream,
     ) -> None:
+        (out, lse, workspace), (scale, added, planned) = results, numbers
         config, window, sizes = self.config, Window(*planned[:3]), Sizes(*planned[3:])
-        q, k, v, out = seq_first((q, k, v, out), sizes.heads_first)
+        q, k, v, out = seq_first((*inputs, out), sizes.heads_first)
         cache, numbers = Cache.restore(config.cache, given), (scale, added, window, sizes)
         params = self._params((q, k, out, lse, workspace), numbers, cache, aux)
         if const_expr(config.is_planned):

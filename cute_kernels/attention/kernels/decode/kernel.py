@@ -72,8 +72,8 @@ def fake_arguments(config: DecodeKernel) -> tuple[Any, ...]:
     q, k, v = (gmem.fake_tensor(dtype, 4) for dtype in dtypes)
     out, lse = gmem.fake_tensor(config.dtype, 4, 2), gmem.fake_tensor("float32", 3, 4)
     numbers = Float32(0.0), Int32(0), (*fake_window(), *(Int32(0) for _ in Sizes._fields))
-    tensors = q, k, v, out, lse, gmem.fake_tensor("float32", 1)
-    return *tensors, *numbers, fake_cache(config.cache), fake_aux(config.features)
+    results = out, lse, gmem.fake_tensor("float32", 1)
+    return (q, k, v), results, numbers, fake_cache(config.cache), fake_aux(config.features)
 
 
 @dataclass(frozen=True)
@@ -135,21 +135,16 @@ class Decode:
     @cute.jit
     def __call__(
         self,
-        q: cute.Tensor,
-        k: cute.Tensor,
-        v: cute.Tensor,
-        out: cute.Tensor,
-        lse: cute.Tensor,
-        workspace: cute.Tensor,
-        scale: Float32,
-        added: Int32,
-        planned: tuple,
+        inputs: tuple,
+        results: tuple,
+        numbers: tuple,
         given: Any,
         aux: Any,
         stream: CUstream,
     ) -> None:
+        (out, lse, workspace), (scale, added, planned) = results, numbers
         config, window, sizes = self.config, Window(*planned[:3]), Sizes(*planned[3:])
-        q, k, v, out = seq_first((q, k, v, out), sizes.heads_first)
+        q, k, v, out = seq_first((*inputs, out), sizes.heads_first)
         cache = Cache.restore(config.cache, given)
         options, numbers = config.features.restore(aux), (scale, added, window, sizes)
         params = Params.of(config, (q, k, v), workspace, numbers, cache, options)
