@@ -57,6 +57,9 @@ PLOTTED = [
 LINES = [
     *PLOTTED,
     Line("large GEMM, against cuBLAS alone", "gemm_large", "cublas"),
+    Line("tiny GEMMs in great numbers", "gemm_tiny"),
+    Line("attention with repeatable gradients", "attention_repeatable"),
+    Line("attention off the usual grid", "attention_everyday"),
     Line("score and mask functions", "attention_flex"),
     Line("attention with a bias or dropout", "attention_biased"),
     Line("attention in 8 bits, against 16", "attention_8bit"),

@@ -173,6 +173,13 @@ def option_sample(gpu, turn):
         tile = all_forward_tiles(gpu, 128, 128, features)[0]
         yield with_bias_stages(gpu, ForwardKernel(BF16, 128, 128, tile, features))
         yield from kernels(gpu, BF16, 128, 128, False, with_floors(features), long_work=True)
+        if gpu.arch == 90 and not features.has_any(
+            "block_lists", "cu_seqlens_q", "bias", "score_mod"
+        ):
+            yield from kernels(gpu, BF16, 128, 128, False, with_floors(features), True, None, True)
+        if gpu.arch == 90:  # the tallest tile that it may take
+            tile = max(all_forward_tiles(gpu, 64, 64, features), key=lambda tile: tile.warps)
+            yield with_bias_stages(gpu, ForwardKernel(BF16, 64, 64, tile, features))
         if names == "bias":
             for dim, sharers in itertools.product((32, 128), (1, 16)):
                 yield bias_gradient_kernel(gpu, BF16, dim, with_floors(features), sharers)
@@ -186,9 +193,10 @@ def backward_sample(gpu, turn):
     """Each pass's tiles at the largest dims that take them, where registers are scarcest."""
     found = {}
     for dims in [(dim, dim) for dim in DIMS] + UNEQUAL_DIMS:
-        for separate_dq, long_work in itertools.product((False, True), repeat=2):
-            for config in kernels(gpu, DTYPES[turn % 2], *dims, separate_dq, long_work=long_work):
-                found[config.gradients, config.tile, dims[0] == dims[1]] = config
+        for separate_dq, long_work, ordered in itertools.product((False, True), repeat=3):
+            choices = {"long_work": long_work, "ordered": ordered and gpu.arch == 90}
+            for config in kernels(gpu, DTYPES[turn % 2], *dims, separate_dq, **choices):
+                found[config.gradients, config.tile, config.ordered, dims[0] == dims[1]] = config
     biased = Features(("bias", "floors"), BF16)
     for dim, side, features in itertools.product((32, 64, 128), TINY_TILES, (PLAIN, biased)):
         config = tiny_backward(BF16, (dim, dim), side, features, "bias" in features)

@@ -74,6 +74,16 @@ def test_one_slow_round_does_not_move_the_result(monkeypatch):
     assert timing.replay_times({"a": recording}) == pytest.approx({"a": 12})
 
 
+def test_a_change_of_clock_within_a_round_favours_nobody(monkeypatch):
+    gpu = SimulatedGpu(monkeypatch)
+    recordings = {name: timing.record(lambda x: None, ONE_SET) for name in "ab"}
+    costs = iter([10] * 7 + [12] * 7)
+    for recording in recordings.values():
+        recording.graph.replay = lambda: gpu.launch(next(costs))
+    times = timing.replay_times(recordings)
+    assert times["a"] == pytest.approx(times["b"])
+
+
 def test_host_time_is_per_call(monkeypatch):
     gpu = SimulatedGpu(monkeypatch)
     monkeypatch.setattr(time, "perf_counter", lambda: gpu.now / 1e6)

@@ -1,7 +1,8 @@
 """The op `flash_attention_backward`: its kernels, in order, and the memory that they pass on."""
 
+import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -18,12 +19,13 @@ from cute_kernels.attention.heuristics.backward import (
     backward_tile,
     bias_gradient_kernel,
     group_parts,
-    rows_are_short,
+    separates_dq,
     tiny_backward,
     work_is_long,
 )
 from cute_kernels.attention.heuristics.common import needs_counter, tiny_side, with_bias_stages
 from cute_kernels.attention.kernels.backward.config import (
+    BYTES_PER_TURN,
     STATISTICS_OVERRUN,
     BackwardKernel,
     PrePostKernel,
@@ -31,7 +33,7 @@ from cute_kernels.attention.kernels.backward.config import (
     TinyBackwardKernel,
 )
 from cute_kernels.attention.kernels.config import CELL, WIDE
-from cute_kernels.attention.kernels.params import BLOCK_SPARSE, PLAIN, Features, Options
+from cute_kernels.attention.kernels.params import BLOCK_SPARSE, PLAIN, Features, Options, Window
 from cute_kernels.attention.options import SCHEMA, default_scale, key_of, likeness_of
 from cute_kernels.attention.repack import dense_result, for_kernels, roughly, staged, stand_ins
 from cute_kernels.device.program import Scattered
@@ -123,6 +125,7 @@ def kernels(
     features: Features = PLAIN,
     long_work: bool = False,
     scattered: Scattered | None = None,
+    ordered: bool = False,
 ) -> tuple[BackwardKernel, ...]:
     step = 128 if max(dim, v_dim) > WIDE else 16 if gpu.arch == 90 else 64
     dim, v_dim = round_up(dim, step), round_up(v_dim, step)
@@ -130,7 +133,8 @@ def kernels(
     names = ["b"] if scattered else backward_passes(gpu, dim, v_dim, separate_dq)
     tile = partial(backward_tile, gpu, dim, v_dim, features, long_work)
     configs = (BackwardKernel(dtype, dim, v_dim, x, tile(x), features, scattered) for x in names)
-    return tuple(with_bias_stages(gpu, config) for config in configs)
+    ordered = ordered and names == ["qkv"]
+    return tuple(replace(with_bias_stages(gpu, x), ordered=ordered) for x in configs)
 
 
 class Pass(NamedTuple):
@@ -149,6 +153,7 @@ class Kernels:
     sum_groups: Callable[..., None] | None
     parts: int  # of each group of query heads
     claims: bool
+    turns: int  # the counts that order the additions to the sums
     aligns_bias: bool
     statistics_shape: tuple[int, ...]
     sums: tuple[int, ...] | Tensor  # their shape, or an empty tensor
@@ -176,9 +181,11 @@ class Kernels:
         parts = [self._in_parts(x) for x in (dk, dv)] if self.sum_groups else (dk, dv)
         results = sums if self.postprocess else dq, *parts, None, dbias
         counter = lse.new_empty(2) if self.claims else None  # each pass leaves it as it was
+        if self.turns:  # their counts follow it
+            counter = lse.new_zeros(2 + self.turns)
         numbers = scale, 0 if counter is None else counter.data_ptr(), *self.planned
 
-        others = dout, lse, dlse, statistics, sums, sinks, sink_terms
+        others = dout, lse, dlse, statistics, self._to_clear(sums, q, k), sinks, sink_terms
         self.preprocess(out, others, offsets, heads_first)
         if self.count_ties:
             self.count_ties(statistics, lengths, numbers, options)
@@ -194,6 +201,12 @@ class Kernels:
             self.bias_gradient((q, k, v, dout), statistics, dbias, numbers, options)
         if sink_terms is not None:
             torch.sum(sink_terms, (0, 2), out=dsinks)
+
+    def _to_clear(self, sums: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        """In turns, the first tile stores its part. Only queries that meet none need zeros."""
+        window, _, heads_first = self.planned
+        lengths = q.shape[1 + heads_first], k.shape[1 + heads_first]
+        return sums[:, :, :0] if self.turns and Window(*window).leaves_all_a_key(*lengths) else sums
 
     def _in_parts(self, gradient: Tensor) -> Tensor:
         shape = list(gradient.shape)
@@ -227,7 +240,7 @@ def prepare_kernels(
         return lambda inputs, gradients, scale, options: inner(
             inputs, gradients, scale, bits.apply(options, inputs[0], inputs[1], heads_first)
         )
-    window, deterministic = options.window, options.deterministic
+    window = options.window
     (batch, q_len, heads, dim), (_, k_len, kv_heads, v_dim) = q.shape, v.shape
     shape = _, _, q_len, k_len = batch, heads, rounded(q_len), rounded(k_len)
     dtype, features = dtype_name(q.dtype), lists.features_of(options, k_len)
@@ -243,9 +256,9 @@ def prepare_kernels(
     if side and not scattered:
         configs = (tiny_backward(dtype, (dim, v_dim), side, features, wants_dbias),)
     else:
-        separate_dq = deterministic or rows_are_short(gpu, dim, *lengths, window)
-        long_work = work_is_long(*lengths, window)
-        configs = kernels(gpu, dtype, dim, v_dim, separate_dq, features, long_work, scattered)
+        separate_dq = separates_dq(gpu, dim, (batch * heads, *lengths), options, features)
+        choices = features, work_is_long(*lengths, window), scattered, options.deterministic
+        configs = kernels(gpu, dtype, dim, v_dim, separate_dq, *choices)
     sums_bias = isinstance(configs[0], TinyBackwardKernel) and configs[0].sums_bias
     dbias_apart = wants_dbias and not sums_bias
     key_tiles = batch * kv_heads * ceil_div(k_len, configs[0].tile.held)
@@ -300,6 +313,7 @@ def prepare_kernels(
         parts=parts,
         claims=configs[0].tile.arch == 90
         and needs_counter(gpu, max(key_tiles * parts, query_tiles), features),
+        turns=4 * math.prod(sums) // BYTES_PER_TURN * configs[0].ordered,
         aligns_bias=is_staged or dbias_apart or lists.reads_bias(features, k_len),
         statistics_shape=(batch, heads, rows, 2),
         sums=sums if fused else q.new_empty(sums, dtype=torch.float32),

@@ -139,6 +139,6 @@ def prepare_kernels(
             k_len = (capacity, given[0], added) if cached else k.shape[1 + heads_first]
             options = with_aligned_bias(options) if lists_bias else options
             aux = pick(options, q, q.shape[1 + heads_first], k_len)
-        kernel((q, k, v), (out, lse, lse.new_empty(size)), (scale, added, planned), given, aux)
+        kernel((q, k, v), out, lse, lse.new_empty(size), (scale, added, planned), given, aux)
 
     return launch

@@ -85,7 +85,7 @@ def prepare_kernels(
         added: int = 0,
     ) -> None:
         given = cache and (tuple([x for x in cache if x is not None]) or None)
-        results, numbers = (out, lse, lse.new_empty(size)), (scale, added, planned)
-        kernel((q, k, v), results, numbers, given, options and pick(options))
+        aux = options and pick(options)
+        kernel((q, k, v), out, lse, lse.new_empty(size), (scale, added, planned), given, aux)
 
     return launch

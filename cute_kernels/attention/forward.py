@@ -186,13 +186,14 @@ def prepare_kernels(
     if max(dim, v_dim) <= WIDE and decodes(q_len, k_len, heads // k.shape[2], options.names):
         q, k, v = map(with_rounded_length, (q, k, v))
         return decode.prepare_kernels(gpu, q, k, v, Cache(), options, heads_first)
-    dim, v_dim, features = padded_dim(dim), padded_dim(v_dim), lists.features_of(options, k_len)
+    features = lists.features_of(options, k_len)
     if options.cu_seqlens_q is not None:
         batch = len(options.cu_seqlens_q) - 1
         q_len, k_len = ceil_div(q_len, batch), ceil_div(k_len, batch)
     window = options.window
-    shape, dims = (batch, heads, q_len, k_len), (dim, v_dim)
-    tile = choose_tile(gpu, dims, shape, heads // k.shape[2], window, features)
+    shape = batch, heads, q_len, k_len
+    tile = choose_tile(gpu, (dim, v_dim), shape, heads // k.shape[2], window, features)
+    dims = dim, v_dim = padded_dim(dim), padded_dim(v_dim)
     tiles = all_forward_tiles(gpu, *dims, features)
     tile = overrides.pick(tile, (*tiles, *all_chunk_tiles(gpu, *dims, features)))
     if isinstance(tile, ChunkTile):

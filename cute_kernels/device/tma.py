@@ -150,7 +150,12 @@ def load_bytes_to_l2(source: Int64, size: Index, when: Flag = True) -> None:
     ptx.asm("cp.async.bulk.prefetch.L2.global [$0], $1;", [source, size], when=when)
 
 
-def add_bytes(destination: Int64, address: Int32, size: Index) -> None:
+def store_bytes(destination: Int64, address: Int32, size: Index, when: Flag = True) -> None:
+    text = "cp.async.bulk.global.shared::cta.bulk_group [$0], [$1], $2;"
+    ptx.asm(text, [destination, address, size], when=when)
+
+
+def add_bytes(destination: Int64, address: Int32, size: Index, when: Flag = True) -> None:
     """Starts adding a plain run of floats to global memory, atomically."""
     text = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$0], [$1], $2;"
-    ptx.asm(text, [destination, address, size])
+    ptx.asm(text, [destination, address, size], when=when)

@@ -96,7 +96,7 @@ def prepare(product: Product, arguments: Arguments) -> Launch:
 
 
 def likeness(a: Tensor, b: Tensor, *others: Tensor | None) -> Hashable:
-    """Of a product's tensors. A matrix's lines count by their `rounded` number."""
+    """Of a product's tensors. A matrix's lines count by their `rounded` number, and so does K."""
     found, folds = [], b.ndim <= 2
     for x in others:
         found.append(x is not None and _matrix_likeness(x))
@@ -133,7 +133,7 @@ def _matrix_likeness(x: Tensor) -> Hashable:
     if len(found[0]) == 2:
         (rows, cols), (row_step, col_step) = found[:2]
         if col_step == 1 or cols == 1:
-            return rounded(rows), cols, found[1:]
+            return rounded(rows), rounded(cols), found[1:]
         if row_step == 1:
             return rows, rounded(cols), found[1:]
     return found

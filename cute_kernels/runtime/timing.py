@@ -9,7 +9,8 @@ Contenders therefore take turns, and only times from the same call can be compar
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from statistics import median
+from operator import truediv
+from statistics import geometric_mean, median
 from typing import Any
 
 import torch
@@ -70,7 +71,9 @@ def replay_times(recordings: Mapping[str, Recording]) -> dict[str, float]:
         end.synchronize()  # Not the device: another stream may be busy until this returns.
         calls = recordings[name].calls * recordings[name].repeats
         samples[name].append(1000 * start.elapsed_time(end) / calls)
-    return {name: median(times) for name, times in samples.items()}
+    # The clock may change between two rounds, so each time counts against the others of its own.
+    paces = [geometric_mean(times) for times in zip(*samples.values(), strict=True)]
+    return {x: median(map(truediv, times, paces)) * median(paces) for x, times in samples.items()}
 
 
 def turns(names: list[str]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Schedules and block ranges, on Python integers against brute force."""
 
+from collections import Counter
 from heapq import heappop, heappush
 from itertools import accumulate, chain, pairwise, product
 
@@ -7,10 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cute_kernels.attention.kernels.backward.turns import rank_of
 from cute_kernels.attention.kernels.block_info import band_of
 from cute_kernels.attention.kernels.mask import Band, thread_cols_before
 from cute_kernels.attention.kernels.params import OPEN, Window
-from cute_kernels.attention.kernels.scheduler import TileScheduler
+from cute_kernels.attention.kernels.scheduler import ChainScheduler, TileScheduler
 from cute_kernels.attention.kernels.seqlen import first_slot
 
 problems = given(
@@ -108,6 +110,30 @@ def test_a_tile_visits_just_the_blocks_it_sees(shape, limits, tile, transposed):
             assert not band.covers(row, tile[0], col, tile[1]) or set(cells) <= visible
 
 
+@given(sizes=st.tuples(*[st.integers(1, 9)] * 3), section=st.integers(1, 30))
+def test_a_chain_hands_out_each_heads_tiles_in_order(sizes, section):
+    scheduler = ChainScheduler.of_sections(*sizes, 7, section)
+    taken = [scheduler.in_unit(unit, False) for unit in range(scheduler.units)]
+    for head in product(*map(range, sizes[:2])):
+        assert [x.tile for x in taken if (x.batch, x.head) == head] == [*range(sizes[2])][::-1]
+    assert len(taken) == scheduler.count
+
+
+@given(
+    shape=st.tuples(st.integers(1, 40), st.integers(1, 40)),
+    limits=st.tuples(st.integers(-40, 40), st.integers(-40, 40)).map(sorted),
+    tile=st.tuples(st.integers(1, 16), st.integers(1, 16)),
+)
+def test_a_tiles_rank_counts_those_that_met_the_block_before(shape, limits, tile):
+    """One too high would wait forever."""
+    band, met = Band(*shape, *limits), Counter()
+    for row in range(0, band.rows, tile[0]):
+        first, blocks = band.blocks(row, tile)
+        for block in range(first, first + blocks):
+            assert rank_of(band, row, block * tile[1], tile[0]) == met[block]
+            met[block] += 1
+
+
 def test_thread_columns_before_a_limit():
     for end, lane in product(range(-20, 130), range(4)):
         mine = [col for col in range(end) if col % 8 // 2 == lane]
@@ -139,3 +165,5 @@ def test_a_window_is_the_same_by_queries_and_by_keys(lengths, window):
     for i, j in product(range(q_len), range(k_len)):
         visible = -window.left <= j - (i + shift) <= window.right
         assert by_queries.covers(i, 1, j, 1) == transposed.covers(j, 1, i, 1) == visible
+    sees = [by_queries.start(i) < by_queries.end(i) for i in range(q_len)]
+    assert window.leaves_all_a_key(q_len, k_len) == all(sees)

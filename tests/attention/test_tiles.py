@@ -5,10 +5,10 @@ from itertools import product
 import pytest
 
 from cute_kernels.attention.backward import kernels
-from cute_kernels.attention.heuristics.backward import group_parts, rows_are_short, work_is_long
+from cute_kernels.attention.heuristics.backward import group_parts, separates_dq, work_is_long
 from cute_kernels.attention.heuristics.common import tiny_side
 from cute_kernels.attention.heuristics.forward import choose_forward_tile
-from cute_kernels.attention.kernels.params import OPEN, Features, Window
+from cute_kernels.attention.kernels.params import OPEN, Features, Options, Window
 from cute_kernels.runtime.gpu import TARGETS
 
 HOPPER = TARGETS["sm_90"]
@@ -28,13 +28,35 @@ def test_every_head_dim_has_tiles_that_fit_with_options(gpu, names):
         assert sorted(computed) == sorted("qkv")
 
 
+def is_apart(dim, q_len, k_len, heads=16, names=(), gpu=HOPPER, **options):
+    return separates_dq(gpu, dim, (heads, q_len, k_len), Options(**options), Features.of(names))
+
+
 def test_only_short_rows_take_a_pass_of_their_own_for_dq():
-    assert rows_are_short(HOPPER, 128, 1024, 1024, CAUSAL)
-    assert rows_are_short(HOPPER, 128, 65536, 65536, Window(255, 0))
-    assert rows_are_short(HOPPER, 64, 4096, 77, Window())
-    assert not rows_are_short(HOPPER, 128, 1024, 1024, Window())
-    assert not rows_are_short(HOPPER, 128, 128, 8192, CAUSAL)
-    assert not rows_are_short(TARGETS["sm_80"], 128, 64, 64, CAUSAL)
+    assert is_apart(128, 1024, 1024, causal="bottom_right")
+    assert is_apart(128, 65536, 65536, left=255, right=0)
+    assert is_apart(64, 4096, 77)
+    assert is_apart(64, 512, 512, names=["kv_valid"])
+    assert not is_apart(128, 1024, 1024)
+    assert not is_apart(128, 128, 8192, causal="bottom_right")
+    assert not is_apart(128, 64, 64, gpu=TARGETS["sm_80"], causal="bottom_right")
+
+
+def test_repeatable_sums_take_turns_where_tiles_have_a_rank_and_enough_to_do():
+    assert not is_apart(128, 8192, 8192, deterministic=True)
+    assert is_apart(128, 8192, 8192, gpu=TARGETS["sm_80"], deterministic=True)
+    assert is_apart(128, 128, 8192, deterministic=True)
+    for names in ["kv_valid"], ["cu_seqlens_q", "cu_seqlens_k"]:
+        assert is_apart(128, 8192, 8192, names=names, deterministic=True)
+
+
+def test_a_third_warpgroup_takes_only_long_rows_at_head_dim_128():
+    def rows(length, window, names=()):
+        sizes = 128, 128, length, length, 2**18 // length
+        return choose_forward_tile(HOPPER, *sizes, window, Features.of(names)).queries
+
+    assert rows(16384, Window()) == rows(16384, CAUSAL) == rows(4096, Window()) == 192
+    assert rows(1024, Window()) == rows(4096, CAUSAL) == rows(16384, CAUSAL, ["kv_valid"]) == 128
 
 
 def test_only_long_jobs_of_a_known_length_take_wide_steps():

@@ -12,7 +12,7 @@ import torch
 import cute_kernels as ck
 from cute_kernels.gemm.heuristics import search, tiles
 from cute_kernels.gemm.kernels.config import WIDTH_RANGE, WIDTH_STEP
-from cute_kernels.runtime import plans
+from cute_kernels.runtime import compiler, plans
 from tests.support.harness import (
     MatmulCase,
     blank,
@@ -24,6 +24,7 @@ from tests.support.harness import (
     integers,
     matmul,
     normal,
+    on,
     param,
     place,
 )
@@ -52,6 +53,7 @@ def force(monkeypatch, device, tile):
 
     for table in "SIXTEEN_BITS", "EIGHT_BITS", "DECODED", "ROUNDED", "SPLIT":
         monkeypatch.setattr(tiles, table, (tile,))
+    monkeypatch.setattr(tiles, "TINY", ())
     monkeypatch.setattr(search, "_unsplit_ways", search._unsplit_ways.__wrapped__)
     monkeypatch.setattr(search, "_best", search._best.__wrapped__)
 
@@ -108,6 +110,18 @@ def test_tile(device, tile, variant, force):
     for i, (width, cluster) in enumerate(cuts(tile)):
         force(way(width, cluster))
         check(2 * m + 13 * i + 1, 2 * width + 9 * i + 8, 2 * k + 8)
+
+
+@on("native", "sm_86")
+@pytest.mark.memcheck
+@pytest.mark.parametrize("variant", [VARIANTS[1], VARIANTS[3]], ids=["nn", "tt"])
+def test_tiny_products_in_great_numbers_take_a_warp_each(device, variant, monkeypatch):
+    names, load = set(), compiler.load
+    monkeypatch.setattr(compiler, "load", lambda *x: names.add(x[0].tile) or load(*x))
+    plans.PLANS.clear()
+    for m, n, k in (16, 16, 16), (3, 5, 7), (9, 16, 70), (32, 32, 32), (17, 40, 33), (2, 120, 9):
+        check_matmul(matmul, replace(variant, m=m, n=n, k=k, batch=(300, 3)), device)
+    assert names == set(tiles.TINY)
 
 
 @each(tiles.SIXTEEN_BITS, ["rows", "columns"])
@@ -280,7 +294,7 @@ def test_eight_bit_tile(device, tile, variant, force, dtypes):
             device,
             dtypes,
             *size,
-            in_blocks=dtypes[0] != INT8 and tile.warps < 12,
+            in_blocks=dtypes[0] != INT8,
             zeros=dtypes[0] == INT8,
         )
 

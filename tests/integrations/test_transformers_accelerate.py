@@ -13,9 +13,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+import cute_kernels as ck
 from cute_kernels.attention.turn import turn
 from cute_kernels.gemm.gate import gated
-from cute_kernels.integrations.transformers import accelerate
+from cute_kernels.integrations.transformers import accelerate, layers
 from tests.support.harness import ACTIVATIONS, VIEWS, check_equal, check_error, normal, on
 from tests.support.harness_8bit import relative_error
 
@@ -234,12 +235,26 @@ def test_bad_arguments_change_nothing():
 @on("native")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2"])
-def test_the_kernels_in_a_model(device, name):
+def test_the_kernels_in_a_model(device, name, monkeypatch):
+    monkeypatch.setattr(layers, "SMALL_LAYER", 0)
     ours, theirs = (x.to(device, torch.bfloat16) for x in pair(name))
     exact = step(copy.deepcopy(theirs).double())[1]
     assert relative_error(step(ours)[1], exact) < 2 * relative_error(step(theirs)[1], exact)
     with torch.autocast("cuda", torch.bfloat16):
         assert relative_error(step(ours.float())[1], exact) < 0.05
+
+
+@on("native")
+def test_a_small_layer_trains_on_pytorchs_product(device, monkeypatch):
+    layer = pair()[0].to(device, torch.bfloat16).model.layers[0].mlp.up_proj
+    monkeypatch.setattr(layers, "linear", lambda *arguments, **keywords: "ours")
+    monkeypatch.setattr(layers, "SMALL_LAYER", 80 * layer.weight.numel())
+    x = normal(80, 64, device=device)
+    assert layer(x) == "ours"
+    check_equal(layer(x[1:]), torch.nn.functional.linear(x[1:], layer.weight))
+    for context in torch.no_grad, ck.batch_invariant:
+        with context():
+            assert layer(x[1:]) == "ours"
 
 
 def check_against(ours, theirs, inputs, trained):

@@ -21,27 +21,43 @@ from cute_kernels.attention.kernels.chunk.config import (
     ROUNDS,
 )
 from cute_kernels.attention.kernels.config import WIDE
-from cute_kernels.attention.kernels.params import Features, Window
+from cute_kernels.attention.kernels.params import Features, Options, Window
 from cute_kernels.gemm.blocks.sizes import ceil_div, round_up
 from cute_kernels.runtime.gpu import Gpu
 
 # Wider products read less of shared memory, but these leave no room for the next work tile's keys.
 WIDE_STEPS_SM90 = BackwardTile(90, 128, 80, 8, 2, held_stages=1, store_slots=2)
 SHORT_ROW = 6  # keys, for each element of the head dim
+TURN_QUERIES = 240  # that see a key, in all heads, for each SM
 LONG_WORK = 5000  # queries that see a key
 PART_COST = 4  # in visits: to write a part of a bias's gradient, and to add it to the others
 MANY_VISITS = 4  # to a tile of a bias's gradient, which outweigh a Hopper CTA's start and end
 
 
-def rows_are_short(gpu: Gpu, dim: int, q_len: int, k_len: int, window: Window) -> bool:
-    """Whether clearing and rounding the sums of dQ would cost more than two more products."""
-    return gpu.arch == 90 and mean_keys(q_len, k_len, window) < SHORT_ROW * dim
+def separates_dq(
+    gpu: Gpu, dim: int, shape: tuple[int, int, int], options: Options, features: Features
+) -> bool:
+    """Whether dQ takes a pass of its own. `shape` is the heads of all batches, and the lengths."""
+    (heads, q_len, k_len), is_listed = shape, "block_lists" in features
+    if gpu.arch == 80:
+        return options.deterministic
+    # Clearing and rounding the sums would cost more than two more products. A mask hides half.
+    if mean_keys(q_len, k_len, options.window) < SHORT_ROW * dim * (1 + is_listed):
+        return True
+    # Turns need each tile's rank, which masks and packing hide, and registers that a bias or a
+    # function takes. And on few queries, the tiles of keys would spend their time waiting.
+    is_irregular = features.has_any("block_lists", "cu_seqlens_q", "bias", "score_mod")
+    seen_by = mean_keys(k_len, q_len, _mirrored(options.window))
+    return options.deterministic and (is_irregular or heads * seen_by < TURN_QUERIES * gpu.sm_count)
+
+
+def _mirrored(window: Window) -> Window:
+    return window._replace(left=window.right, right=window.left)
 
 
 def work_is_long(q_len: int, k_len: int, window: Window) -> bool:
     """Whether a tile of keys takes so many steps that their speed outweighs a pause after it."""
-    mirrored = window._replace(left=window.right, right=window.left)
-    return mean_keys(k_len, q_len, mirrored) >= LONG_WORK
+    return mean_keys(k_len, q_len, _mirrored(window)) >= LONG_WORK
 
 
 def backward_passes(gpu: Gpu, dim: int, v_dim: int, separate_dq: bool) -> list[str]:

@@ -26,6 +26,7 @@ from cute_kernels.gemm.blocks.sizes import ceil_div, round_up
 from cute_kernels.runtime.gpu import Gpu
 
 MIN_SAVING = 128 * 128  # in scores; less is not worth the compile of one more kernel
+FEW_ROWS = 32  # of Ampere's tile for batch-invariant decoding, which has no kernel of its own
 PLAN_COST = 3  # in blocks: the launches before and after a chunk kernel that the device plans
 
 
@@ -50,6 +51,8 @@ def invariant_tiles(tiles: tuple[ChunkTile, ...]) -> tuple[ChunkTile, ...]:
     first = tiles[0]
     if isinstance(first, WideTile) and first.arch == 80:
         return (replace(first, keys=16),)
+    if first.arch == 80:
+        return first, replace(first, queries=FEW_ROWS, warps=FEW_ROWS // 16)
     return tuple(tile for tile in tiles if tile.keys == first.keys)
 
 
@@ -105,13 +108,15 @@ def choose_chunk_tile(
 
 
 def _speed(gpu: Gpu, dim: int, v_dim: int, tile: ForwardTile) -> float:
+    if tile.queries == FEW_ROWS and not isinstance(tile, WideTile):
+        return 0.4
     return {x.queries: s for x, s in narrow_tiles(gpu, dim, v_dim).items()}.get(tile.queries, 1.0)
 
 
 def chunk_ctas(gpu: Gpu, dim: int, v_dim: int, tile: ForwardTile) -> int:
     """That run at once."""
-    fit_twice = tile.warps == 4 and 2 * tile.smem_bytes(dim, v_dim) < gpu.smem_limit
-    return gpu.sm_count * (1 + fit_twice)
+    fitting = (gpu.smem_limit - 1) // tile.smem_bytes(dim, v_dim)
+    return gpu.sm_count * max(min(8 // tile.warps, fitting), 1)
 
 
 def chunk_splits(tiles: int, blocks: int, ctas: int) -> tuple[int, float]:
@@ -139,10 +144,11 @@ def choose_tile(
     Packed sequences give their mean lengths.
     """
     (batch, heads, q_len, k_len), is_packed = shape, "cu_seqlens_q" in features
+    own, dims = dims, (padded_dim(dims[0]), padded_dim(dims[1]))
     tiles = all_chunk_tiles(gpu, *dims, features)
     if max(dims) > WIDE:
         return tiles[0]
-    usual = choose_forward_tile(gpu, *dims, q_len, k_len, batch * heads, window, features)
+    usual = choose_forward_tile(gpu, *own, q_len, k_len, batch * heads, window, features)
     if not tiles:
         return usual
     shared = choose_chunk_tile(gpu, *dims, tiles, q_len * group)

@@ -9,10 +9,12 @@ from cute_kernels.attention.heuristics.common import (
     fitting_tiles,
     tiny_side,
 )
-from cute_kernels.attention.kernels.config import WIDE, ForwardKernel, ForwardTile
+from cute_kernels.attention.kernels.config import WIDE, ForwardKernel, ForwardTile, padded_dim
 from cute_kernels.attention.kernels.params import OPEN, PLAIN, Features, Window
 from cute_kernels.gemm.blocks.sizes import ceil_div
 from cute_kernels.runtime.gpu import Gpu
+
+Table = dict[int, dict[ForwardTile, float]]
 
 # In narrow heads the exponentials take about as long as the products, and more warpgroups hide them
 # better. By the widest head dim, the tiles with their speed on long rows, which a taller one may
@@ -28,6 +30,19 @@ NARROW_SM90 = {
         ForwardTile(90, 128, 128, 8, 2, q_stages=2, store_slots=2): 0.9,
     },
 }
+# Likewise, for calls without options, which leave more registers. At head dim 128 a third warpgroup
+# gains 10% within a tile, and loses most of that between tiles.
+PLAIN_SM90 = {
+    48: NARROW_SM90[64] | {ForwardTile(90, 256, 80, 16, 4, q_stages=2, store_slots=1): 0.94},
+    **NARROW_SM90,
+    128: {
+        ForwardTile(90, 192, 80, 12, 2, q_stages=2, store_slots=1): 1.0,
+        ForwardTile(90, 128, 128, 8, 2, q_stages=2, store_slots=2): 0.966,
+    },
+}
+LIGHT_MASKS = Features.of(["kv_valid"]), Features.of(["mask_bits", "mask_cells"])
+TALLER = 0.3  # the power of a tile's height that its speed follows, where L2 is the limit
+LEAN_TINY = ForwardTile(80, 64, 64, 2, 1)  # in narrow heads without options
 
 
 def all_forward_tiles(
@@ -35,15 +50,17 @@ def all_forward_tiles(
 ) -> tuple[ForwardTile, ...]:
     if max(dim, v_dim) > WIDE:
         return ()
-    tiny = TINY_TILES.values() if tiny_side(gpu, max(dim, v_dim), 1, 1, OPEN, features) else ()
+    sides = TINY_TILES if tiny_side(gpu, max(dim, v_dim), 1, 1, OPEN, features) else ()
+    tiny = [_tiny_tile(side, max(dim, v_dim), features) for side in sides]
     return tuple(dict.fromkeys((*_usual_tiles(gpu, dim, v_dim, features), *tiny)))
 
 
 @cache
 def _usual_tiles(gpu: Gpu, dim: int, v_dim: int, features: Features) -> list[ForwardTile]:
     hungry = features.has_any("seed", "alibi_slopes", "segment_ids")
-    warps = 8 if hungry else 12 if features.has_any("block_lists", "bias") else 16  # for registers
-    narrow = [tile for tile in narrow_tiles(gpu, dim, v_dim, features) if tile.warps <= warps]
+    is_heavy = features.has_any("block_lists", "bias") and features not in LIGHT_MASKS
+    warps = 8 if hungry else 12 if is_heavy else 16  # for registers
+    narrow = [tile for tile in _speeds(gpu, dim, v_dim, features) if tile.warps <= warps]
     others = (_forward_sm90 if gpu.arch == 90 else _forward_sm80)(dim, v_dim, features)
     tiles = fitting_tiles(
         gpu, [ForwardKernel("", dim, v_dim, x, features) for x in (*narrow, *others)]
@@ -52,12 +69,21 @@ def _usual_tiles(gpu: Gpu, dim: int, v_dim: int, features: Features) -> list[For
 
 
 def narrow_tiles(
-    gpu: Gpu, dim: int, v_dim: int, features: Features = PLAIN
+    gpu: Gpu, dim: int, v_dim: int, features: Features = PLAIN, table: Table = NARROW_SM90
 ) -> dict[ForwardTile, float]:
     """A function takes as many registers as a wider head."""
     width = max(dim, v_dim, 96 * features.has_any("score_mod", "mask_mod"))
-    fitting = (tiles for widest, tiles in NARROW_SM90.items() if width <= widest)
+    fitting = (tiles for widest, tiles in table.items() if width <= widest)
     return next(fitting, {}) if gpu.arch == 90 else {}
+
+
+def _speeds(gpu: Gpu, dim: int, v_dim: int, features: Features) -> dict[ForwardTile, float]:
+    return narrow_tiles(gpu, dim, v_dim, features, NARROW_SM90 if features.names else PLAIN_SM90)
+
+
+def _tiny_tile(side: int, width: int, features: Features) -> ForwardTile:
+    is_lean = side == LEAN_TINY.queries and width <= 64 and not features.names
+    return LEAN_TINY if is_lean else TINY_TILES[side]
 
 
 def choose_forward_tile(
@@ -71,15 +97,18 @@ def choose_forward_tile(
     features: Features = PLAIN,
 ) -> ForwardTile:
     """`heads` counts those of all batches. Packed sequences give their mean lengths."""
-    speeds = narrow_tiles(gpu, dim, v_dim, features)
+    # Rows that end within a sector and take two loads make L2 the limit, and favour tall tiles.
+    odd = TALLER * (dim > 64 and dim % 16 > 0)
+    dim, v_dim = padded_dim(dim), padded_dim(v_dim)
+    speeds = {x: s * x.queries**odd for x, s in _speeds(gpu, dim, v_dim, features).items()}
     if window.left < OPEN:
         k_len = min(k_len, window.left + window.right + 1)
     causal = window.right == 0 and window.left >= k_len
 
     def cost(tile: ForwardTile) -> float:
-        uncertain = features.has_any("cu_seqlens_q", "block_lists")  # these lose half a tile
-        count = q_len / tile.queries + 0.5 if uncertain else ceil_div(q_len, tile.queries)
-        keys = float(ceil_div(k_len, tile.keys) * tile.keys)
+        is_packed, is_listed = "cu_seqlens_q" in features, "block_lists" in features
+        count = q_len / tile.queries + 0.5 if is_packed else ceil_div(q_len, tile.queries)
+        keys = ceil_div(k_len, tile.keys) * tile.keys + is_listed * tile.queries / 2  # a diagonal
         rounds: float = math.ceil(count * heads / gpu.sm_count)
         if causal and rounds > 1:  # tiles of unequal cost fill the last round
             keys -= (min(count * tile.queries, keys) - tile.queries) / 2
@@ -87,7 +116,7 @@ def choose_forward_tile(
         return rounds * tile.queries * (keys + tile.keys) / speeds.get(tile, 1.0)
 
     if side := tiny_side(gpu, max(dim, v_dim), q_len, k_len, heads, features):
-        return TINY_TILES[side]
+        return _tiny_tile(side, max(dim, v_dim), features)
     return min(_usual_tiles(gpu, dim, v_dim, features), key=cost)
 
 

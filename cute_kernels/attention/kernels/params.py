@@ -24,6 +24,11 @@ class Window(NamedTuple):
     right: Any = OPEN
     bottom_right: Any = 1
 
+    def leaves_all_a_key(self, q_len: int, k_len: int) -> bool:
+        """Whether every query sees one."""
+        shift = self.bottom_right * (k_len - q_len)
+        return bool(shift + self.right >= 0 and q_len + shift - self.left <= k_len)
+
 
 class Numbers(NamedTuple):
     """What the forward and backward kernels take after their tensors, as a plain tuple."""

@@ -2,7 +2,16 @@
 
 from dataclasses import dataclass, replace
 
-from cute_kernels.device.integers import Divisor, Flag, Index, maximum, minimum, quotient, select
+from cute_kernels.device.integers import (
+    Divisor,
+    Flag,
+    Index,
+    maximum,
+    minimum,
+    quotient,
+    remainder,
+    select,
+)
 
 # In the blocks of a causal call that fall to each CTA.
 SHORT = 64  # below this, claims come too close together to balance the CTAs as a fixed deal does
@@ -104,3 +113,37 @@ class TileScheduler:
         head = select(late, self.first_last_head + late_head, head)
         tile = select(late, self.tiles.value - 1 - late_rank, tile)
         return TileIndex(*self.heads.divmod(head), tile)
+
+
+@dataclass(frozen=True)
+class ChainScheduler(TileScheduler):
+    """For tiles that each wait for the one before them in their head; see `backward.turns`.
+
+    A unit is one tile, and comes after that one. The heads of a *section* alternate, so that by the
+    time a tile is claimed, the one before is some steps ahead. The last section takes the rest.
+    """
+
+    section: Divisor  # its heads
+    per_section: Divisor
+    last_section: Divisor
+    sections: Index  # before the last
+
+    @staticmethod
+    def of_sections(
+        batch: Index, heads: Index, tiles: Index, sm_count: Index, section: Index
+    ) -> "ChainScheduler":
+        section = minimum(section, batch * heads)
+        return ChainScheduler(
+            **vars(TileScheduler.of(batch, heads, tiles, sm_count, False)),
+            section=Divisor.of(section),
+            per_section=Divisor.of(section * tiles),
+            last_section=Divisor.of(section + remainder(batch * heads, section)),
+            sections=quotient(batch * heads, section) - 1,
+        )
+
+    def in_unit(self, unit: Index, second: Flag) -> TileIndex:
+        number = minimum(self.per_section.divmod(unit)[0], self.sections)
+        size = self.last_section.where(number == self.sections, self.section)
+        rank, head = size.divmod(unit - number * self.per_section.value)
+        batch, head = self.heads.divmod(number * self.section.value + head)
+        return TileIndex(batch, head, self.tiles.value - 1 - rank, turned=True)

@@ -5,11 +5,12 @@ So when another kernel holds some SMs, the CTAs that do run share out the work o
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from cutlass import Boolean, Int32, const_expr, cute
 
 from cute_kernels.attention.kernels.block_info import BlockInfo, WorkTile
-from cute_kernels.attention.kernels.scheduler import LONG, SHORT
+from cute_kernels.attention.kernels.scheduler import LONG, SHORT, ChainScheduler
 from cute_kernels.device import counter, ptx
 from cute_kernels.device.integers import Flag, Index, maximum, select
 from cute_kernels.device.pipeline import Pipeline
@@ -82,8 +83,11 @@ class WorkQueue:
             self.pipeline.release(0, when=i == maximum(loads - AHEAD, 0))
 
     @cute.jit
-    def produce(self, write_empty: Callable[[WorkTile], None]) -> None:
-        """The claiming warp's whole life. It keeps the tiles that see nothing to itself."""
+    def produce(self, write_empty: Callable[[WorkTile], None], begin: Any = None) -> None:
+        """The claiming warp's whole life. It keeps the tiles that see nothing to itself.
+
+        For each of the others it calls `begin(number, work)`, if there is one.
+        """
         scheduler, unit = self.block_info.scheduler, cute.arch.block_idx()[0]
         number, second, is_first = Int32(0), Boolean(False), Boolean(True)
         if self._dealt == 0:
@@ -96,6 +100,8 @@ class WorkQueue:
                 work = self.block_info.work_tile(scheduler.nth(unit))
             if work.blocks > 0:
                 self._post(number, work)
+                if const_expr(begin is not None):
+                    begin(number, work)
                 number += 1
             else:
                 write_empty(work)
@@ -113,9 +119,18 @@ class WorkQueue:
         return self.block_info.is_regular and self.block_info.scheduler.uneven
 
     @property
+    def _is_chained(self) -> bool:
+        return isinstance(self.block_info.scheduler, ChainScheduler)
+
+    @property
     def _dealt(self) -> Index:
-        """The first units, which need no claim. A causal call's would keep a late CTA too long."""
+        """The first units, which need no claim. A causal call's would keep a late CTA too long.
+
+        In a chain, the others would wait for that CTA, and it for their SMs.
+        """
         scheduler = self.block_info.scheduler
+        if self._is_chained:
+            return Int32(0)
         claims_all = self._is_causal & scheduler.has_blocks(LONG) & (self.block_info.counter != 0)
         return select(claims_all, 0, scheduler.ctas)
 
@@ -123,7 +138,8 @@ class WorkQueue:
     def _after(self, unit: Index, work: WorkTile, number: Index, is_first: Flag) -> Index:
         """An early claim hides its own time, and that to pass over empty tiles.
 
-        Near the end it would unbalance the CTAs, so there each waits until it has room.
+        Near the end it would unbalance the CTAs, and in a chain hold up the tiles after it. There
+        each waits until it has room.
         """
         block_info, scheduler = self.block_info, self.block_info.scheduler
         is_short = self._is_causal & (scheduler.has_blocks(SHORT) ^ True)
@@ -133,7 +149,7 @@ class WorkQueue:
                 following = scheduler.dealt_after(unit)
         else:
             may_wait = (not block_info.is_regular) | (self._is_causal & (work.blocks >= AHEAD))
-            if may_wait & (unit + LAST_ROUNDS * scheduler.ctas >= self._units):
+            if may_wait & (unit + LAST_ROUNDS * scheduler.ctas >= self._units) | self._is_chained:
                 self.pipeline.reserve(number)
             following = self._claim(is_first)
         return following

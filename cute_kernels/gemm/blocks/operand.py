@@ -45,6 +45,12 @@ class TmaOperand:
                 corner = (line, offset + panel * tile.panel_width, *batch)
                 tma.load(tile.address + panel * tile.panel_bytes, self.map.address, corner, barrier)
 
+    def load_to_l2(self, origin: Sequence[Index]) -> None:
+        line, offset, *batch = origin
+        with cute.arch.elect_one():
+            for start in range(0, self.width, 128 // self.itemsize):
+                tma.load_to_l2(self.map.address, (line, offset + start, *batch))
+
 
 @dataclass(frozen=True)
 class ZeroFill:

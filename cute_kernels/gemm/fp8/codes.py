@@ -56,7 +56,8 @@ def _quantize(gpu: Gpu, x: Tensor, span: str, sides: dict[int, Any], end: Any) -
         across = ceil_div(lines, BLOCK) if span == "square" else lines
         along = 1 if span == "line" else ceil_div(length, BLOCK)
         values = x.new_empty((count, lines, pitch), dtype=E4M3)
-        layout = (count, across, along), (across * along, 1, across)  # as a stage reads them
+        # As a stage reads them. A stride that does not matter would keep near lengths' plans apart.
+        layout = (count, across, along), (across * along, 1, 1 if span == "line" else across)
         scale = x.new_empty_strided(*layout, dtype=torch.float32)
         arguments.append((values.view(torch.uint8), scale, *more))
         used = values.as_strided((count, lines, length)[-rank:], (lines * pitch, pitch, 1)[-rank:])

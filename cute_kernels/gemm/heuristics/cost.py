@@ -30,6 +30,7 @@ STORE = {"aligned": 0.067, "rows": 0.12, "columns": 0.118, "strided": 0.25}  # f
 EXPONENTIAL = 0.1  # likewise
 SHORTEST_STEP, LOAD_LATENCY, SPLIT_LATENCY = 176, 886, 2430
 EARLY_START = 2400  # what a CTA saves that is resident when the kernel before ends
+SHARED_LINE = 0.15  # for each request, where all clusters ask for pieces of the same few lines
 LATE_STORE = 0.45  # of a store's clocks
 
 # One stage of other operands, fitted on an H200: a factor of the tensor cores' time, clocks for
@@ -79,6 +80,8 @@ def way_of(number: int, kernel: GemmKernel, width: int, down: int, across: int) 
         slowdown = 1.08  # it takes three warpgroups for one to multiply at all times
     elif kernel.groups and tile.ping_pong and tile.n == 128:
         slowdown = 1.1  # finding a tile's group takes longer than so short a tile can hide
+    elif kernel.groups == "rows" and tile.n == 256:
+        slowdown = 1.02  # its store cannot wait for the next tile
     hides_stores = tile.ping_pong if tile.arch == 90 else tile.warps == 4
     sizes = tile.m, width, tile.k, tile.n, tile.stages, tile.warps, tile.store_slots
     store_wait = LATE_STORE if kernel.stores_late and width == tile.n else 1.0
@@ -141,8 +144,24 @@ def clocks(gpu: Gpu, problem: GemmProblem, ways: Ways) -> Any:
     cold_start = 312 * (np.minimum(*grid(problem, ways)) > 1)  # no operand is streamed ahead
     early = ways.starts_early & (ctas == 1) & ~splits & arrives_ahead(problem)
     cold_start = cold_start - EARLY_START * (early & (waves == 1) & (2 * ways.whole > gpu.sm_count))
-    busy = _soft_maximum(8.4, work, _memory(gpu, problem, ways, steps))
-    return cold_start + busy * ways.slowdown + end
+    # A last wave of few tiles cannot keep memory busy.
+    straggling = ~splits * (waves > 1) * (waves - ways.whole / places(gpu, ways)) * loop
+    busy = _soft_maximum(8.4, work, _memory(gpu, problem, ways, steps) + straggling / 2)
+    usual = cold_start + busy * ways.slowdown + end
+    return np.where(ways.warps == 1, _by_lone_warps(gpu, problem, ways), usual)
+
+
+def _by_lone_warps(gpu: Gpu, problem: GemmProblem, ways: Ways) -> Any:
+    """A CTA of one warp costs a fifth of another's tile, but has few loads in flight.
+
+    So it wins outright where a product takes very few tiles and steps, and there are many products.
+    Otherwise it is out of the question.
+    """
+    (rows, cols), steps = grid(problem, ways), ceil_div(problem.k, ways.k)
+    count, is_thin = rows * cols, min(problem.m, problem.n) <= 16
+    are_many = problem.batches * count >= 2 * gpu.sm_count * minimum(steps, 8)
+    rank = count * (ways.m + 16) + (problem.out_layout != "aligned")
+    return np.where(are_many & (count <= 3 + is_thin) & (count * steps <= 20), rank, np.inf)
 
 
 def _tapered_waves(gpu: Gpu, problem: GemmProblem, ways: Ways, waves: Any) -> Any:
@@ -205,6 +224,7 @@ def _step_sm80(gpu: Gpu, problem: GemmProblem, ways: Ways) -> Step:
 def _step_sm90(gpu: Gpu, problem: GemmProblem, ways: Ways) -> Step:
     (m, n, k), (rows, cols) = extents(problem), grid(problem, ways)
     requests = own = 0.0  # to L2: the mean of a cluster, and the most of a CTA
+    crowding = 0.0
     for extent, size, count, sharers, k_major, dtype in (
         (m, ways.m, rows, ways.across, problem.a_k_major, problem.dtypes[0]),
         (n, ways.n, cols, ways.down, problem.b_k_major, problem.dtypes[1]),
@@ -214,6 +234,8 @@ def _step_sm90(gpu: Gpu, problem: GemmProblem, ways: Ways) -> Step:
         straddling = 1 - np.gcd((k if k_major else np.gcd(extent, size)) * BITS[dtype], 1024) / 1024
         requests += lines * extent / count * (1 + 1.6 * straddling)
         own += 1.92 * lines * np.minimum(extent, size) * (1 + straddling / 4) / sharers**0.3
+        if not (k_major or problem.batched) and extent * BITS[dtype] <= 512:
+            crowding += ways.k * SHARED_LINE * min(256 / (extent * BITS[dtype]), 1)
     latency = LOAD_LATENCY * np.where(np.minimum(rows, cols) <= 2, 1.82, 1) / (ways.stages - 1)
     issue = ways.m / 64 * (129 + 0.55 * ways.n)
     alone = _soft_maximum(9.6, _multiply(gpu, problem, ways), issue, SHORTEST_STEP, own, latency)
@@ -222,7 +244,8 @@ def _step_sm90(gpu: Gpu, problem: GemmProblem, ways: Ways) -> Step:
 
     def step(clusters: Any) -> Any:
         lines = clusters * requests
-        return _soft_maximum(9.6, alone, lines / l2_lines) * gaps + power * lines / gpu.sm_count
+        busiest = _soft_maximum(9.6, alone, lines / l2_lines, clusters * crowding)
+        return busiest * gaps + power * lines / gpu.sm_count
 
     return step
 

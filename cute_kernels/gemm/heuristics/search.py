@@ -126,7 +126,7 @@ def _unsplit_ways(gpu: Gpu, family: GemmKernel) -> tuple[list[GemmKernel], Ways]
         cost.way_of(i, kernel, width, down, across)
         for i, kernel in enumerate(kernels)
         for width in kernel.widths
-        for down, across in CLUSTERS[gpu.arch]
+        for down, across in CLUSTERS[kernel.tile.arch]
         if across == 1
         or not (family.is_from_registers or family.gathers)  # such an `a` is not shared
     ]
@@ -152,7 +152,7 @@ def _split(gpu: Gpu, problem: GemmProblem, ways: Ways) -> Ways:
     parts = ceil_div(steps, ceil_div(steps, maximum(most // ways.share, 1)))  # none is empty
     ping_pong = ways.hides_stores & (gpu.arch == 90)
     may_split = not (problem.groups or gpu.is_invariant)
-    splits: Any = (parts > 1) & (tails > 0) & (ping_pong ^ True) & may_split
+    splits: Any = (parts > 1) & (tails > 0) & (ping_pong ^ True) & (ways.warps > 1) & may_split
     tails = tails * splits
     return ways._replace(parts=maximum(parts * splits, 1), whole=count - tails, tails=tails)
 
@@ -165,7 +165,7 @@ def _candidate(gpu: Gpu, problem: GemmProblem, kernel: GemmKernel, way: Ways) ->
     a_ahead, b_ahead = (max(int(steps // readers), 1) for readers in (cols, rows))
     log_rounds = _log_rounds(problem, way)
     has_more = way.whole + way.tails * way.parts > clusters << log_rounds
-    claims = gpu.arch == 90 and (has_more or problem.cuts_output)
+    claims = kernel.tile.arch == 90 and (has_more or problem.cuts_output)
     claims = claims and (kernel.claims or not way.tails)  # small tiles are split only when few
     kernel = replace(kernel, split=bool(way.tails), claims=kernel.claims or claims)
     wide, trim = _tapered(problem, way, clusters) if kernel.tapers else (0, 0)

@@ -32,6 +32,8 @@ SIXTEEN_BITS = (
     GemmTile(80, 64, 64, 64, 4, (2, 2)),
     GemmTile(80, 64, 16, 64, 6, (4, 1)),
 )
+# One warp to a CTA, on every GPU: for a great number of tiny products.
+TINY = GemmTile(80, 16, 16, 32, 2, (1, 1)), GemmTile(80, 32, 32, 32, 2, (1, 1))
 EIGHT_BITS = (
     GemmTile(90, 128, 256, 128, 4, (2, 1), store_slots=2),
     GemmTile(90, 128, 192, 128, 5, (1, 1), ping_pong=True, store_slots=1),
@@ -90,6 +92,9 @@ def kernels(gpu: Gpu, family: GemmKernel) -> Iterator[GemmKernel]:
             sized = [replace(tile, stages=count) for count in stages]
             options = [replace(family, tile=x, claims=claims) for x in sized]
             yield from [kernel for kernel in options if kernel.smem_bytes <= gpu.smem_limit][:1]
+    is_plain = not (family.groups or family.in_order or family.epilogue.is_upright)
+    if table is SIXTEEN_BITS and family.batched and is_plain:
+        yield from (replace(family, tile=tile) for tile in TINY)
 
 
 def _suits(family: GemmKernel, tile: GemmTile) -> bool:
@@ -108,7 +113,7 @@ def _suits(family: GemmKernel, tile: GemmTile) -> bool:
         return False  # bytes take more registers to decode
     if tile.store_slots % 1 and family.out_layout not in ("columns", "strided"):
         return False  # only that store can do with half a buffer
-    if tile.warps == 12 and replace(family, tile=tile).staged:
+    if tile.warps == 12 and family.method == "decoded" and replace(family, tile=tile).staged:
         return False  # and so do the addresses of scales
     if tile.ping_pong and (family.gathers or (family.groups and family.epilogue.gated)):
         return False  # a narrower tile gathers the rows more often, and the gate's stores spill

@@ -299,7 +299,7 @@ class GemmKernel:
     def stage_bytes(self) -> int:
         tile, (a_bits, b_bits) = self.tile, (BITS[dtype] for dtype in self.dtypes)
         panel = 8 if self.b_k_major else 32 if tile.arch == 80 else 64 if tile.n > 32 else 16
-        a = tile.m * tile.k * a_bits // 8
+        a = (tile.m if self.a_k_major else round_up(tile.m, 32)) * tile.k * a_bits // 8
         if a_bits == 4:
             a = tile.m // 16 * int4_strip_bytes(self.quantization.group_size)
         return a + round_up(tile.n, panel) * tile.k * b_bits // 8 + 4 * sum(self.staged.values())

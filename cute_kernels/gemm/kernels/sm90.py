@@ -119,6 +119,9 @@ class Gemm:
         readers = (scheduler.tile_cols, scheduler.tile_rows)[side]
         # All tiles that need some of it run at the same time. A batch may be a broadcast one.
         one_pass = (params.most <= launch_shape.clusters) | ((readers == 1) & (not config.batched))
+        if config.groups == "rows" and side:  # few groups then have a second tile
+            rows, _, groups, _ = params.out.matrices.shape
+            one_pass |= quotient(rows, groups) <= self.tile.m // 4
         kind = gmem.DTYPES[TF32] if config.dtypes[side] == TF32 else None
         return Loader.of(*operand(config, side, tensor), k_major, used, sharers, one_pass, kind)
 

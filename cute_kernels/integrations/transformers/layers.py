@@ -20,7 +20,10 @@ from cute_kernels.integrations.transformers.experts import ACTIVATIONS
 from cute_kernels.integrations.transformers.switching import Left, precision_of, switch
 from cute_kernels.reference.gemm import ACTIVATIONS as FUNCTIONS
 from cute_kernels.runtime.dispatch import PLAIN_TYPES
+from cute_kernels.runtime.invariance import MODE
 from cute_kernels.runtime.torch_internals import stand_in
+
+SMALL_LAYER = 2**33  # multiplications: Hopper's time for three such is the host's for their calls
 
 
 def switch_linear(module: Any, precision: str | None) -> bool:
@@ -41,8 +44,19 @@ def run_linear(module: Any, usual: Any, input: Tensor) -> Any:
         return usual(module, input)
     if module.request is not None:  # see `loss`
         return module.request.serve(input, weight, module.bias)
+    precision = precision_of(module)
+    if precision is None and _waits_for_host(input, weight):
+        return usual(module, input)
     matrix = weight if usual is nn.Linear.forward else weight.t()
-    return linear(input, matrix, module.bias, precision=precision_of(module))
+    return linear(input, matrix, module.bias, precision=precision)
+
+
+def _waits_for_host(x: Tensor, weight: Tensor) -> bool:
+    """Whether the layer trains, and is so small that PyTorch's backward in C++ is the faster."""
+    if torch.compiler.is_compiling() or MODE.is_on or not (x.is_cuda and torch.is_grad_enabled()):
+        return False
+    is_small = x.ndim > 0 and x.numel() * weight.numel() < SMALL_LAYER * x.shape[-1]
+    return is_small and (x.requires_grad or weight.requires_grad)
 
 
 class _Children(fx.Tracer):

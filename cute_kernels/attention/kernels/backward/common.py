@@ -11,7 +11,8 @@ registers while the other side *passes* in blocks. Of each side's two tensors, `
 and `y` enters dP.
 
 A pass that holds keys can also add each block's dQ to sums in global memory. That takes five
-products where two passes take seven, but the order of the additions changes from run to run.
+products where two passes take seven. The order of the additions changes from run to run, unless
+the tiles take `turns`.
 """
 
 import math
@@ -25,6 +26,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, cute
 from cute_kernels.attention.kernels.arguments import fake_aux, fake_numbers, per_head
 from cute_kernels.attention.kernels.backward.config import STATISTICS_OVERRUN, BackwardKernel
 from cute_kernels.attention.kernels.backward.dq import Sums
+from cute_kernels.attention.kernels.backward.turns import chained, rank_of
 from cute_kernels.attention.kernels.bias.floors import Floors
 from cute_kernels.attention.kernels.block_info import Block, BlockInfo, WorkTile
 from cute_kernels.attention.kernels.coords import BlockStart, Coords
@@ -143,10 +145,11 @@ class Params:
             function, factor = last.for_backward()
             score_mods, exponent = (*score_mods[:-1], function), exponent * factor
         shape = q.shape[0], heads, q.shape[1], k.shape[1]
+        block_info = BlockInfo.of(shape, numbers, options, tile, keys, sums_rows=config.sums_rows)
+        if config.ordered:
+            block_info = chained(block_info, shape[:2], quotient(q.shape[2], heads))
         return Params(
-            block_info=BlockInfo.of(
-                shape, numbers, options, tile, keys, sums_rows=config.sums_rows
-            ),
+            block_info=block_info,
             scale=scale,
             exponent=exponent,
             split_scale=split_scale,
@@ -213,6 +216,13 @@ class Params:
         queries, first = self.block_info.sequences(visit.work)[1], visit.block.first_col
         at = queries.in_workspace(first, self._query_head(visit), gap=0)
         return Sums(self.dq_sums, at, queries.length - first)
+
+    def rank(self, visit: Visit) -> Index:
+        """Of its tile, among those that add to its block's sums."""
+        work, block_info = visit.work, self.block_info
+        return rank_of(
+            block_info.band(work), work.first_row, visit.block.first_col, block_info.tile[0]
+        )
 
     def derive(
         self,

@@ -8,6 +8,8 @@ from cute_kernels.device.program import Scattered
 from cute_kernels.gemm.blocks.sizes import BARRIER_BYTES, SHORT_NAMES, STORE_SLOT_BYTES, round_up
 
 STATISTICS_OVERRUN = 128  # the most queries whose statistics a tile reads, from any that exists
+KEEPER_BYTES = 128
+BYTES_PER_TURN = 1024  # of dQ's sums, for each count in `turns`: no two runs start so close
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class BackwardKernel:
     features: Features = PLAIN
     scattered: Scattered | None = None
     bias_stages: int = 0  # as in `ForwardKernel`
+    ordered: bool = False  # SM90: the tiles add to the sums in `turns`
 
     @property
     def writes(self) -> tuple[bool, ...]:
@@ -95,13 +98,14 @@ class BackwardKernel:
     def smem_bytes(self) -> int:
         sides = self.tile.held, self.tile.passing
         bias = bias_bytes(*(sides[::-1] if self.holds_keys else sides), self.features)
-        return self.tile.smem_bytes(self.dim, self.v_dim, self.gradients) + self.bias_stages * bias
+        others = self.bias_stages * bias + KEEPER_BYTES * self.ordered
+        return self.tile.smem_bytes(self.dim, self.v_dim, self.gradients) + others
 
     @property
     def name(self) -> str:
         tile = self.tile
         problem = f"{SHORT_NAMES[self.dtype]}_d{self.dim}_v{self.v_dim}{self.features.name}"
-        problem += self.scattered.name if self.scattered else ""
+        problem += self.scattered.name if self.scattered else "_ordered" * self.ordered
         return f"attention_d{self.gradients}_sm{tile.arch}_{problem}_{tile.held}x{tile.passing}"
 
 

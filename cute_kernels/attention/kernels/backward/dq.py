@@ -11,6 +11,7 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64, cute
 
+from cute_kernels.attention.kernels.backward.turns import Turns
 from cute_kernels.device import gmem, ptx, tma
 from cute_kernels.device.integers import Flag, Index, minimum, select
 from cute_kernels.device.pipeline import PingPong
@@ -92,14 +93,21 @@ class LateDq:
     buffer: Int32  # this warp's, from which TMA adds to the sums
     address: cute.Tensor  # in registers: where the dQ that is still due goes, and its bytes
     size: cute.Tensor
+    turns: Turns | None
 
     @staticmethod
-    def of(mma: Wgmma, dscores: SmemTile, buffer: Int32) -> "LateDq":
+    def of(mma: Wgmma, dscores: SmemTile, buffer: Int32, turns: Turns | None) -> "LateDq":
         """A product with nothing due reads junk, and none of it is added."""
         address, size = (cute.make_rmem_tensor(1, kind) for kind in (Int64, Int32))
         address.fill(0)
         size.fill(0)
-        return LateDq(mma, dscores, buffer, address, size)
+        return LateDq(mma, dscores, buffer, address, size, turns)
+
+    def prepare(self) -> None:
+        """Before each of this warpgroup's turns on the tensor cores."""
+        if self.turns:
+            self.turns.hand_on()
+            self.turns.look(self.address[0], self.size[0] > 0)
 
     def start(self, step: Index, keys: SmemTile) -> Accumulator:
         """For the block before `step`, whose `keys` these are."""
@@ -121,16 +129,27 @@ class LateDq:
         cute.arch.fence_view_async_shared()
         cute.arch.sync_warp()
         if self.size[0] > 0:
-            with cute.arch.elect_one():
-                tma.add_bytes(self.address[0], self.buffer, self.size[0])
+            self._write(self.address[0], self.size[0])
         cute.arch.cp_async_bulk_commit_group()
 
-    def aim(self, sums: Sums) -> None:
+    def _write(self, address: Int64, size: Int32) -> None:
+        if self.turns:
+            self.turns.take(address)
+        is_first = self.turns is not None and self.turns.is_first
+        with cute.arch.elect_one():
+            if self.turns:
+                tma.store_bytes(address, self.buffer, size, when=is_first)
+            tma.add_bytes(address, self.buffer, size, when=is_first ^ True)
+
+    def aim(self, sums: Sums, rank: Index) -> None:
         """At this step's block, once the last one's dQ is sent."""
+        if self.turns:
+            self.turns.aim(rank)
         self.address[0], self.size[0] = sums.run_of(self.mma.warp_tile)
 
     def settle(self, step: Index, keys: TmaPipeline, number: Index, ping_pong: PingPong) -> None:
         """Ends what is due in a turn of its own, and releases the `number`-th work tile's keys."""
+        self.prepare()
         ping_pong.wait()
         dq = self.start(step, keys[number])
         ping_pong.pass_on()

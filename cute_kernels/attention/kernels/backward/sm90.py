@@ -7,20 +7,23 @@ Warps
                 and dS are already the register operands of dV and dK. `LateDq` has dQ.
     producers   Three warps of the last warpgroup load the held pair, the passing `x` with the
                 statistics, and the passing `y` with any bias. The fourth fills the work queue.
+                With `turns` it also loads the held pair, and the first is the keeper.
 
 Barriers
     queue       One step for each work tile.
     held        Likewise.
     passing     One step for each block, counted across tiles.
-    ping_pong   With dQ, one warpgroup at a time starts dQ and dV and stores dS, while the other
-                works on its scores. That also orders their use of the two buffers for dS.
+    ping_pong   With dQ, one warpgroup at a time starts dQ and a gradient and stores dS, while the
+                other works on its scores. That also orders their use of the two buffers for dS.
 
 Products of 64 columns with both operands in shared memory take all of its bandwidth, and loads and
-stores wait for their end. So dS and dQ are stored during products that take half: dV and, if it
-starts within the turn, dK.
+stores wait for their end. So dS and dQ are stored during products that take half: one of dV and dK,
+or both.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import cutlass
@@ -40,6 +43,7 @@ from cute_kernels.attention.kernels.backward.common import (
 )
 from cute_kernels.attention.kernels.backward.config import BackwardKernel
 from cute_kernels.attention.kernels.backward.dq import LateDq
+from cute_kernels.attention.kernels.backward.turns import Keeper, Turns
 from cute_kernels.attention.kernels.bias.tiles import BiasOperand, BiasPipeline, read_by
 from cute_kernels.attention.kernels.block_info import WorkTile
 from cute_kernels.attention.kernels.params import Numbers
@@ -81,9 +85,10 @@ class Buffers:
     results: SmemTile | None
     dscores: SmemTile | None
     bias: Any = None  # a `BiasPipeline`
+    keeper: Any = None
 
     def pipes(self) -> list[Any]:
-        return [pipe for pipe in (*self.held, *self.passing, self.bias) if pipe is not None]
+        return [x for x in (*self.held, *self.passing, self.bias, self.keeper) if x is not None]
 
     def statistics_at(self, step: Index) -> Int32:
         x = self.passing.x
@@ -166,13 +171,18 @@ class Backward:
 
     @cute.jit
     def produce(self, params: Params, buffers: Buffers, warp: Int32) -> None:
-        warps = self.tile.warps
+        warps, ordered = self.tile.warps, self.config.ordered
         if warp == warps:
-            self.produce_held(params, buffers)
+            if const_expr(ordered):
+                buffers.keeper.keep()
+            else:
+                self.produce_held(params, buffers)
         elif warp == warps + 1:
             self.produce_passing(params, buffers, buffers.passing.x, True)
         elif warp == warps + 2:
             self.produce_passing(params, buffers, buffers.passing.y, False)
+        elif const_expr(ordered):
+            buffers.queue.produce(params.write_empty, partial(self.load_held, params, buffers))
         else:
             buffers.queue.produce(params.write_empty)
 
@@ -186,13 +196,14 @@ class Backward:
 
         held_y = None if config.gradients == "v" else pipe(args.held.y, 1, 0)
         return Buffers(
-            queue=WorkQueue.allocate(smem, block_info, readers=tile.warps + 3),
+            queue=WorkQueue.allocate(smem, block_info, readers=tile.warps + 3 - config.ordered),
             held=Pair(pipe(args.held.x, tile.held_stages, 0), held_y),
             passing=Pair(*(pipe(operand, tile.stages, 1) for operand in args.passing)),
             statistics=smem.take(tile.stages * tile.passing * STATISTICS_BYTES),
             results=self.output_buffers(smem, warp) if store and tile.store_slots else None,
             dscores=smem.tile(tile.passing, tile.held, 2).T if config.gradients == "qkv" else None,
             bias=BiasPipeline.allocate(smem, args.bias, config.bias_stages, 2),
+            keeper=Keeper.allocate(smem, block_info) if config.ordered else None,
         )
 
     def output_buffers(self, smem: SharedMemory, warp: Int32) -> SmemTile:
@@ -208,17 +219,16 @@ class Backward:
 
     @cute.jit
     def produce_held(self, params: Params, buffers: Buffers) -> None:
-        x, y = buffers.held
-        order = (y, x) if const_expr(x.pipeline.stages == 1) else (x, y)  # as they come free
         number, work = Int32(0), buffers.queue.take(0)
         while work.blocks > 0:
-            for i in cutlass.range_constexpr(2):
-                if const_expr(order[i] is not None):
-                    order[i].load(
-                        number, params.held_origin(work), params.block_info.zero_fill(work)
-                    )
+            self.load_held(params, buffers, number, work)
             number += 1
             work = buffers.queue.take(number)
+
+    def load_held(self, params: Params, buffers: Buffers, number: Index, work: WorkTile) -> None:
+        x, y = buffers.held
+        for pipe in filter(None, (y, x) if x.pipeline.stages == 1 else (x, y)):  # as they come free
+            pipe.load(number, params.held_origin(work), params.block_info.zero_fill(work))
 
     @cute.jit
     def produce_passing(
@@ -290,7 +300,8 @@ class Consumer:
         dx, dy = stores.x and mmas.dx.accumulator(), stores.y and mmas.dy.accumulator()
         dq = None
         if buffers.dscores and buffers.results:
-            dq = LateDq.of(mmas.dq, buffers.dscores, buffers.results.address)
+            turns = buffers.keeper and Turns.of(buffers.keeper, args.params.dq_sums, warp)
+            dq = LateDq.of(mmas.dq, buffers.dscores, buffers.results.address, turns)
         ping_pong = PingPong(warp >> 2, 2 if dq else 1)
         params = read_by(args.params, buffers.bias, warp >> 2)
         return Consumer(params, stores, buffers, ping_pong, mmas, dx, dy, dq)
@@ -322,9 +333,7 @@ class Consumer:
         else:
             self._start_dy(weights, step)
             self._start_dx(dscores, step)
-        Wgmma.wait(*self.gradients)
-        for pipe in self.buffers.passing:
-            pipe.release(step)
+            self._end_step(step, self.buffers.passing)
 
     def _add_with_dq(
         self,
@@ -335,16 +344,28 @@ class Consumer:
         scores: tuple[Fragment, Fragment],
         first: Flag,
     ) -> None:
-        """Starts this block's dV and dK, and ends the dQ of the block before."""
+        """This block's dV and dK, and the dQ of the block before.
+
+        Each order here is the fastest for its tiles, by up to 5%.
+        """
         keys, cols, (weights, dscores) = self.buffers.held.x, self.products.scores.cols, scores
         number = held.number + Int32(first)  # the tile before had the other stage, if any
-        if cols > 64 or self.params.block_info.masks or self.params.score_mods:
+        has_options = bool(self.params.block_info.masks or self.params.score_mods)
+        # The next step needs Q before dO. Other tiles have no registers for this order.
+        frees_queries = cols > 64 and not (has_options or late.turns)
+        # A warp that waits for its turn at the sums then holds up no load.
+        sends_last = late.turns is not None and self.products.dx.cols > 64
+        starts = partial(self._start_dy, weights, step), partial(self._start_dx, dscores, step)
+        start_one, start_other = starts[::-1] if frees_queries else starts
+
+        late.prepare()
+        if cols > 64 or has_options:
             ptx.end_block()  # or ptxas moves so much across the turn that registers spill
         self.ping_pong.wait()
         dq = late.start(step, keys[number])
-        self._start_dy(weights, step)
-        if cols % 64:  # each of these orders is the fastest for its tiles, by up to 5%
-            self._start_dx(dscores, step)
+        start_one()
+        if cols % 64:
+            start_other()
             late.keep(step, dscores)
             Wgmma.wait(dq, pending=2)
             self.ping_pong.pass_on()
@@ -354,11 +375,23 @@ class Consumer:
             Wgmma.wait(dq, pending=1)
             late.stage(dq)
             self.ping_pong.pass_on()
-            self._start_dx(dscores, step)
+            start_other()
+        if frees_queries:
+            Wgmma.wait(self.gradients[0], pending=1)
+            self.buffers.passing.x.release(step)
         if self.dq_crosses_tiles:
             keys.pipeline.release(number, when=first & (step > 0))
+        if sends_last:
+            self._end_step(step, self.buffers.passing)
         late.send()
-        late.aim(self.params.sums(visit))
+        late.aim(self.params.sums(visit), self.params.rank(visit))
+        if not sends_last:
+            self._end_step(step, self.buffers.passing[frees_queries:])
+
+    def _end_step(self, step: Index, pipes: Sequence[TmaPipeline]) -> None:
+        Wgmma.wait(*self.gradients)
+        for pipe in pipes:
+            pipe.release(step)
 
     def _start_dx(self, dscores: Fragment, step: Index) -> None:
         if self.dx:
@@ -405,4 +438,6 @@ class Consumer:
         """After the CTA's last work tile."""
         if self.dq and self.dq_crosses_tiles:
             self.dq.settle(steps, self.buffers.held.x, tiles + 1, self.ping_pong)
+        if self.dq and self.dq.turns:
+            self.dq.turns.finish()
         cute.arch.cp_async_bulk_wait_group(0, read=True)

@@ -45,19 +45,21 @@ class Launcher:
         out, lse = gmem.fake_tensor(config.dtype, 4), gmem.fake_tensor("float32", 3, 4)
         results = out, lse, gmem.fake_tensor("float32", 1)
         numbers = Float32(0.0), Int32(0), (*fake_window(), *(Int32(0) for _ in Sizes._fields))
-        return inputs, results, numbers, fake_cache(config.cache), fake_aux(config.features)
+        return inputs, *results, numbers, fake_cache(config.cache), fake_aux(config.features)
 
     @cute.jit
     def __call__(
         self,
         inputs: tuple,
-        results: tuple,
+        out: cute.Tensor,
+        lse: cute.Tensor,
+        workspace: cute.Tensor,
         numbers: tuple,
         given: Any,
         aux: Any,
         stream: CUstream,
     ) -> None:
-        (out, lse, workspace), (scale, added, planned) = results, numbers
+        scale, added, planned = numbers
         config, window, sizes = self.config, Window(*planned[:3]), Sizes(*planned[3:])
         q, k, v, out = seq_first((*inputs, out), sizes.heads_first)
         cache, numbers = Cache.restore(config.cache, given), (scale, added, window, sizes)

@@ -73,7 +73,7 @@ def fake_arguments(config: DecodeKernel) -> tuple[Any, ...]:
     out, lse = gmem.fake_tensor(config.dtype, 4, 2), gmem.fake_tensor("float32", 3, 4)
     numbers = Float32(0.0), Int32(0), (*fake_window(), *(Int32(0) for _ in Sizes._fields))
     results = out, lse, gmem.fake_tensor("float32", 1)
-    return (q, k, v), results, numbers, fake_cache(config.cache), fake_aux(config.features)
+    return (q, k, v), *results, numbers, fake_cache(config.cache), fake_aux(config.features)
 
 
 @dataclass(frozen=True)
@@ -136,13 +136,15 @@ class Decode:
     def __call__(
         self,
         inputs: tuple,
-        results: tuple,
+        out: cute.Tensor,
+        lse: cute.Tensor,
+        workspace: cute.Tensor,
         numbers: tuple,
         given: Any,
         aux: Any,
         stream: CUstream,
     ) -> None:
-        (out, lse, workspace), (scale, added, planned) = results, numbers
+        scale, added, planned = numbers
         config, window, sizes = self.config, Window(*planned[:3]), Sizes(*planned[3:])
         q, k, v, out = seq_first((*inputs, out), sizes.heads_first)
         cache = Cache.restore(config.cache, given)

@@ -115,6 +115,9 @@ class Roles(ABC):
             use_pdl=True,
         )
 
+    def fetch_ahead(self, args: Arguments) -> None:  # noqa: B027
+        """By one warp, while the kernel before ends and memory is idle."""
+
     def bias(self, params: Params) -> BiasOperand | None:
         return BiasOperand.of(params, (64, self.tile.keys)) if self.config.bias_stages else None
 
@@ -130,6 +133,9 @@ class Roles(ABC):
             if const_expr(buffers.bias):
                 buffers.bias.initialize()
         publish_barriers()
+        if const_expr(args.params.block_info.is_regular):
+            if warp == tile.warps:
+                self.fetch_ahead(args)
         follow_previous_kernel()
 
         producer_registers, consumer_registers = register_budget(tile.warps // 4)

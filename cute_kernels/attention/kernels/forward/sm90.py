@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Float32
+import cutlass
+from cutlass import Float32, cute
 
 from cute_kernels.attention.kernels.arguments import per_head, seq_first
 from cute_kernels.attention.kernels.bias.tiles import BiasPipeline
@@ -14,11 +15,13 @@ from cute_kernels.attention.kernels.forward.roles import Arguments, Buffers, Rol
 from cute_kernels.attention.kernels.params import Numbers
 from cute_kernels.attention.kernels.softmax import Softmax
 from cute_kernels.attention.kernels.work_queue import WorkQueue
-from cute_kernels.device.integers import Index
+from cute_kernels.device.integers import Index, minimum
 from cute_kernels.device.smem import SharedMemory, SmemTile
 from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile
 from cute_kernels.gemm.blocks.operand import TmaOperand, TmaPipeline
 from cute_kernels.gemm.blocks.store import TmaStore
+
+BLOCKS_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,17 @@ class Forward(Roles):
             bias=BiasPipeline.allocate(smem, args.bias, self.config.bias_stages, tile.warps // 4),
             out=args.out.allocate(smem, tile.warps, warp),
         )
+
+    @cute.jit
+    def fetch_ahead(self, args: Arguments) -> None:
+        """The start of the CTA's first tile, to L2. That stays right whatever the kernel writes."""
+        params, block_info = args.params, args.params.block_info
+        work = block_info.work_tile(block_info.scheduler.in_unit(cute.arch.block_idx()[0], False))
+        args.q.load_to_l2(block_info.origin(work))
+        for i in cutlass.range(minimum(work.blocks, BLOCKS_AHEAD), unroll=1):
+            origin = params.kv_origin(work, params.block(work, i))
+            args.k.load_to_l2(origin)
+            args.v.load_to_l2(origin)
 
     def consume(self, params: Params, store: TmaStore, buffers: Buffers, warp: Index) -> None:
         output = Output(params, store, buffers.out)
