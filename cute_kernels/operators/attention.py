@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cute_kernels.attention import api
 from cute_kernels.attention.block_mask.lists import LISTED_KEYS
+from cute_kernels.attention.heuristics.backward import LONG_WORK
 from cute_kernels.attention.kernels.config import MAX_DIM
 from cute_kernels.attention.kernels.params import OPTIONS, PER_TOKEN_MASKS, Options
 from cute_kernels.attention.options import (
@@ -31,7 +32,7 @@ from cute_kernels.runtime.torch_internals import is_any_autocast_enabled
 # Apart from the tile, plans compare lengths and amounts of work with thresholds. These lie on both
 # sides of each, and are closest where a few queries are packed into a tile.
 BATCHES = (1, 4096)
-Q_LENGTHS = (1, 2, 4, 8, 16, 32, 64, 256, 4096, 65536)
+Q_LENGTHS = (1, 2, 4, 8, 16, 32, 64, 256, 4096, LONG_WORK, 65536)
 K_LENGTHS = (1, LISTED_KEYS * 7 // 8, 1024, 65536)
 
 

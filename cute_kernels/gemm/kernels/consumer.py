@@ -8,10 +8,7 @@ from cutlass import Int32, const_expr, cute
 
 from cute_kernels.device import ptx
 from cute_kernels.device.integers import Flag, Index, ceil_div, minimum, select
-from cute_kernels.device.pipeline import (
-    Cursor,
-    PingPong,
-)
+from cute_kernels.device.pipeline import Cursor, PingPong
 from cute_kernels.gemm.blocks.fragments import Accumulator
 from cute_kernels.gemm.blocks.mma import Wgmma
 from cute_kernels.gemm.kernels import mainloop
@@ -90,13 +87,7 @@ class Consumer(Cta):
 
     @cute.jit
     def _multiply(
-        self,
-        mma: Wgmma,
-        acc: Accumulator,
-        part: Part,
-        first: Index,
-        ping_pong: PingPong,
-        late: Any,
+        self, mma: Wgmma, acc: Accumulator, part: Part, first: Index, ping_pong: PingPong, late: Any
     ) -> tuple[Index, ...]:
         """Returns the tile's origin, which it works out while the last product runs."""
         pipeline, used = self.pipeline, acc.piece(0, mma.rows, 0, mma.cols)

@@ -6,14 +6,9 @@ from typing import Any
 from cutlass import Int32, Int64, cute
 
 from cute_kernels.device.integers import Flag, Index
-from cute_kernels.device.pipeline import (
-    Pipeline,
-)
+from cute_kernels.device.pipeline import Pipeline
 from cute_kernels.device.smem import SharedMemory, SmemTile
-from cute_kernels.gemm.kernels.common import (
-    Params,
-    Seat,
-)
+from cute_kernels.gemm.kernels.common import Params, Seat
 from cute_kernels.gemm.kernels.config import GemmKernel, LaunchShape
 from cute_kernels.gemm.kernels.load import Loader, RowGather
 from cute_kernels.gemm.kernels.mainloop import Stages

@@ -8,9 +8,7 @@ from cutlass import Boolean, Int32, const_expr, cute
 
 from cute_kernels.device import ptx
 from cute_kernels.device.integers import Flag, Index, minimum, quotient, select
-from cute_kernels.device.pipeline import (
-    order_after_reads,
-)
+from cute_kernels.device.pipeline import order_after_reads
 from cute_kernels.gemm.kernels.cta import Cta
 from cute_kernels.gemm.kernels.load import Sharers
 from cute_kernels.gemm.kernels.split_k import Part

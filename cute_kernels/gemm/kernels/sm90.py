@@ -28,20 +28,10 @@ from cutlass import Int64, const_expr, cute
 from cute_kernels.device import gmem, ptx, tma
 from cute_kernels.device.integers import Divisor, minimum, quotient
 from cute_kernels.device.launch import launch
-from cute_kernels.device.pipeline import (
-    WARPGROUP,
-    publish_barriers,
-    register_budget,
-)
+from cute_kernels.device.pipeline import WARPGROUP, publish_barriers, register_budget
 from cute_kernels.device.smem import SharedMemory
 from cute_kernels.gemm.blocks.store import ColumnStore, DirectStore, RowStore, TmaStore
-from cute_kernels.gemm.kernels.common import (
-    Params,
-    as_matrices,
-    fake_arguments,
-    in_order,
-    operand,
-)
+from cute_kernels.gemm.kernels.common import Params, as_matrices, fake_arguments, in_order, operand
 from cute_kernels.gemm.kernels.config import TF32, GemmKernel, LaunchShape
 from cute_kernels.gemm.kernels.consumer import Consumer
 from cute_kernels.gemm.kernels.cta import Arguments, Cta
