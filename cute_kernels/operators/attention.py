@@ -33,7 +33,7 @@ from cute_kernels.runtime.torch_internals import is_any_autocast_enabled
 # sides of each, and are closest where a few queries are packed into a tile.
 BATCHES = (1, 4096)
 Q_LENGTHS = (1, 2, 4, 8, 16, 32, 64, 256, 4096, LONG_WORK, 65536)
-K_LENGTHS = (1, LISTED_KEYS * 7 // 8, 1024, 65536)
+K_LENGTHS = (1, LISTED_KEYS * 7 // 8, 1024, 2 * LONG_WORK, 65536)
 
 
 @dataclass(frozen=True, kw_only=True)
