@@ -156,6 +156,17 @@ def test_a_split_with_a_lead_is_exact_and_repeats(device, tile, variant, force):
         assert all(torch.equal(first, other) for other in others)
 
 
+@pytest.mark.memcheck
+@each(tiles.SIXTEEN_BITS, [None], keep=lambda tile: tile.m == 64 and tile.n <= 64)
+def test_any_number_of_parts_is_exact(device, tile, variant, force):
+    """A small tile's sums are read several parts at a time."""
+    for parts, lead in product(range(2, 19), (0, 2)):
+        force(way(tile.n, split=True), parts=parts, lead=lead)
+        k = (2 * parts + lead) * tile.k
+        a, b = (integers(n, k, device=device) for n in (tile.m + 8, tile.n))
+        check_equal(ck.matmul(a, b.T), (a.double() @ b.double().T).to(a.dtype))
+
+
 def tapers(tile):
     return tile.arch == 90 and tile.m >= 128 and tile.n > 128
 

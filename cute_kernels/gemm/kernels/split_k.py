@@ -9,16 +9,18 @@ already, and adds them to its own, which never leave the registers.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from cute_kernels.device import counter, gmem, ptx
-from cute_kernels.device.integers import Divisor, Index, ceil_div, maximum, select
+from cute_kernels.device.integers import Divisor, Flag, Index, ceil_div, maximum, select
 from cute_kernels.gemm.blocks.fragments import Accumulator, WarpTile
 from cute_kernels.gemm.kernels.config import COUNTER_BYTES
 
 VECTOR_BYTES = 32 * 16  # four values of each lane
+BYTES_IN_FLIGHT = 16 * VECTOR_BYTES  # of a warp; more would spill
 
 
 @dataclass(frozen=True)
@@ -89,8 +91,9 @@ class SplitK:
                 acc.clear(-0.0)  # adding to that changes no bit
             if complete:
                 ptx.store(piece, [Int64(0)], when=ptx.lane() == 0)
-                for number in cutlass.range(first, self.parts, unroll=max(1, 8192 // size)):
-                    _add(acc, sums + Int64(number * size))
+                at_once = max(BYTES_IN_FLIGHT // size, 1)
+                for number in cutlass.range(first, self.parts, at_once, unroll=1):
+                    _add(acc, sums + Int64(number * size), at_once, self.parts - number)
         return complete
 
 
@@ -123,12 +126,30 @@ def _write(acc: Accumulator, address: Int64) -> None:
         ptx.store(address + i * VECTOR_BYTES, [acc[at] for at in positions])
 
 
-def _add(acc: Accumulator, address: Int64) -> None:
-    for i, positions in enumerate(_vectors(acc)):
-        if i and i % 16 == 0:
+def _add(acc: Accumulator, address: Int64, at_once: int, left: Index) -> None:
+    """So many parts' sums, as far as they are `left`, with one wait for L2.
+
+    An unrolled loop would wait for each of the parts that do not fill its last round.
+    """
+    vectors, step = _vectors(acc), BYTES_IN_FLIGHT // VECTOR_BYTES
+    for first in range(0, len(vectors), step):
+        if first:
             acc.pin()
-            ptx.end_block()  # more loads in flight would spill
-        for at, value in zip(
-            positions, ptx.load(address + i * VECTOR_BYTES, acc.values.kind, 4), strict=True
-        ):
-            acc[at] += value
+            ptx.end_block()
+        loaded = [
+            (vectors[i], _read(acc, address + (part * len(vectors) + i) * VECTOR_BYTES, exists))
+            for part, exists in enumerate([True] + [x < left for x in range(1, at_once)])
+            for i in range(first, min(first + step, len(vectors)))
+        ]
+        if at_once > 1:
+            ptx.end_block()  # or ptxas saves registers, and loads one part after another
+        for positions, values in loaded:
+            for at, value in zip(positions, values, strict=True):
+                acc[at] += value
+
+
+def _read(acc: Accumulator, address: Int64, exists: Flag) -> list[Any]:
+    if exists is True:
+        return ptx.load(address, acc.values.kind, 4)
+    text, zeros = f"ld.global.v4.b32 {ptx.operands(0, 4)}, [$4];", [acc.values.kind(-0.0)] * 4
+    return ptx.asm(text, [address], updates=zeros, when=exists)
