@@ -75,8 +75,8 @@ def prepare_kernels(
 ) -> Callable[..., None]:
     """Gives `launch(q, k, v, out, lse, scale, options, cache, added)` for tensors like these.
 
-    They are as `decode.prepare_kernels` has them, but the rows of `out` are aligned like `q`'s, and
-    any option works. Packed sequences of up to `skipped` queries are left unwritten.
+    They are as `decode.prepare_kernels` has them, but any option works. Packed sequences of up to
+    `skipped` queries are left unwritten.
     """
     (batch, q_len, heads, dim), (_, _, kv_heads, v_dim) = q.shape, v.shape
     dims, offsets = chunk_dims(dim, v_dim), options.cu_seqlens_q

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cute_kernels.attention.heuristics.decode import (
     combine_lanes,
+    combine_room,
     decode_splits,
     decode_warps,
     with_spares,
@@ -34,7 +35,7 @@ def prepare_kernels(
 
     `q` is (batch, tokens, heads, dim), and `k` and `v` are (batch or pages, tokens, heads, dim).
     None is empty. They are contiguous along `dim`, whose bytes, like the addresses and the other
-    strides, are a multiple of 16. `out` has any strides and may be narrower than `v`. `lse` is
+    strides, are a multiple of 16. So is `out`, which may be narrower than `v`. `lse` is
     (batch, heads, tokens), or empty if it is not wanted.
 
     A sequence has `min(clamp(length, 0, capacity) + added, capacity)` keys. `options` is None, or
@@ -69,9 +70,9 @@ def prepare_kernels(
     splits = decode_splits(gpu, config, tiles, batch, keys)
     partials = (splits + batch) * heads * q_len * (dims[1] + STATE)
     spares = ceil_div(splits * tiles, config.workers) * config.spares
-    size = partials + 2 * (batch + spares)  # see `Tensors`
+    size = partials + 2 * (splits + batch + spares)  # see `Results`
     lanes = combine_lanes(splits, batch)
-    planned = *window, *Sizes(splits, lanes, most, int(heads_first))
+    planned = *window, *Sizes(splits, lanes, combine_room(gpu, config), most, int(heads_first))
 
     def launch(
         q: Tensor,

@@ -10,6 +10,7 @@ from cute_kernels.device import ptx
 from cute_kernels.device.integers import Index, ceil_div, minimum, select
 
 Size = Callable[[Index], Index]  # of an item; also asked of numbers past the last
+IN_FLIGHT = 4  # sizes that a lane asks for at once
 
 
 @cute.jit
@@ -27,7 +28,7 @@ def locate(size: Size, count: Index, position: Index) -> tuple[Int32, Int32]:
     first, before, through, own = Int32(-32), Int32(0), Int32(0), Int32(0)
     while (through <= position) & (first + 32 < count):
         first, before = first + 32, through
-        own = select(first + ptx.lane() < count, size(first + ptx.lane()), 0)
+        own = _of_lane(size, count, first)
         through += ptx.over_warp("add", own)
     passed = before + running_sum(own) <= position
     item = first + ptx.over_warp("add", Int32(passed))
@@ -36,7 +37,7 @@ def locate(size: Size, count: Index, position: Index) -> tuple[Int32, Int32]:
 
 @dataclass(frozen=True)
 class Runs:
-    """For both `total` and `locate`, in one pass over the items: each lane sums a run of them."""
+    """For both `total` and `locate`, in one pass over the items: each lane has the sum of a run."""
 
     count: Index
     each: Index  # items in a run
@@ -44,9 +45,8 @@ class Runs:
 
     @staticmethod
     def of(size: Size, count: Index) -> "Runs":
-        each = ceil_div(count, 32)
-        first = each * ptx.lane()
-        return Runs(count, each, _sum(size, first, minimum(first + each, count)))
+        each = select(count > 32, 32 * ceil_div(count, 32 * 32), 1)
+        return Runs(count, each, _sum_of_run(size, count, each))
 
     @property
     def total(self) -> Int32:
@@ -64,12 +64,23 @@ class Runs:
 
 
 @cute.jit
-def _sum(size: Size, first: Index, end: Index) -> Int32:
-    own = Int32(0)
-    for item in cutlass.range(first, end, unroll=2):
-        own += size(item)
-    cute.arch.sync_warp()
+def _sum_of_run(size: Size, count: Index, each: Index) -> Int32:
+    """The warp reads neighbours. Lanes that each read their own run would crowd L1's banks."""
+    own, first = Int32(0), each * ptx.lane()
+    if each == 1:
+        own = _of_lane(size, count, 0)
+    else:
+        for start in cutlass.range(0, count, 32 * IN_FLIGHT, unroll=1):
+            starts = [start + 32 * i for i in range(IN_FLIGHT)]
+            sizes = [_of_lane(size, count, x) for x in starts]
+            for i in cutlass.range_constexpr(IN_FLIGHT):
+                is_own = (first <= starts[i]) & (starts[i] < first + each)
+                own += select(is_own, ptx.over_warp("add", sizes[i]), 0)
     return own
+
+
+def _of_lane(size: Size, count: Index, first: Index) -> Int32:
+    return select(first + ptx.lane() < count, size(first + ptx.lane()), 0)
 
 
 def _from(size: Size, first: Index) -> Size:

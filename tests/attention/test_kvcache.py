@@ -263,9 +263,33 @@ def test_a_batch_stride_of_2_to_the_30(device, case, big_memory):
 @pytest.mark.full_except(device="native")
 @pytest.mark.parametrize("batch", [33, 100, 1100])
 def test_uneven_lengths_in_a_large_batch(device, batch):
-    """A lane then sums several lengths, and from 1025 on a warp searches them in several steps."""
+    """A lane then has the sum of 32 lengths, and from 1025 on of more."""
     lengths = tuple(Random(0).choices([0, 1, 40, 170], k=batch))
     check_cases(device, SMALL.having(heads=3, kv_heads=1, lengths=lengths))
+
+
+@pytest.mark.memcheck
+@each(
+    {
+        "sinks": PAGED.having(sinks=True, q_len=3),
+        "several": PAGED.having(**SEVERAL),
+        "narrow": SMALL.having(dim=40),
+        "int8": INT8.having(dim=120),
+        "packed": FP8,
+    },
+    ["sinks", "packed"],
+    hosts=["mock"],
+)
+@pytest.mark.full_except(device="native")
+def test_whole_and_cut_sequences(device, case):
+    """More sequences than splits. The second call finds the first one's notes in its workspace."""
+    random, batch = Random(0), 80 if device == "cuda" else 10
+    for _ in range(2):
+        lengths = random.choices([0, 1, 40, 100, 450], [9, 9, 9, 9, 2], k=batch)
+        drawn = case.having(heads=64, kv_heads=16, lengths=tuple(lengths))
+        if case is FP8:
+            drawn = drawn.having(q_lens=tuple(random.choices([0, 1, 2, 9], k=batch)))
+        check_cases(device, drawn)
 
 
 @kernels

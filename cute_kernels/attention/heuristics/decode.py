@@ -51,6 +51,11 @@ def combine_lanes(splits: int, batch: int) -> int:
     return 32 if splits <= 4 * batch else 8 if splits <= 32 * batch else 2
 
 
+def combine_room(gpu: Gpu, config: DecodeKernel) -> int:
+    """The CTAs of `Combine` for which the decode kernel leaves registers, if it lets them in."""
+    return gpu.sm_count * (4 - bool(config.spares)) * config.overlaps
+
+
 def decoded_queries(
     gpu: Gpu, group: int, itemsize: int, mean: int, heads: int, options: tuple[str, ...]
 ) -> int:

@@ -37,6 +37,7 @@ class Sizes(NamedTuple):
 
     splits: Any
     lanes: Any  # of `Combine` that share a partial
+    room: Any  # for CTAs of `Combine` beside the decode kernel
     most: Any  # queries of a packed sequence; a longer one is left unwritten
     heads_first: Any  # as in `Numbers`
 

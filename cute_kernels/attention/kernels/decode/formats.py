@@ -1,5 +1,6 @@
-"""The two products of a block, for a cache of 16-bit and of 8-bit elements."""
+"""A block's two products and the order of the output, for caches of 16 and of 8 bits."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -9,10 +10,11 @@ from cutlass import Constexpr, Float32, Int32, Int64, cute
 from cute_kernels.attention.kernels.decode.config import Cache, DecodeKernel
 from cute_kernels.attention.kernels.paged_kv import Token
 from cute_kernels.device import gmem, narrow, ptx
-from cute_kernels.device.integers import Index, select
+from cute_kernels.device.integers import Flag, Index, select
 from cute_kernels.device.smem import SmemTile
 from cute_kernels.gemm.blocks.fragments import Accumulator, Fragment, load_square
 from cute_kernels.gemm.blocks.mma import WarpMma
+from cute_kernels.gemm.blocks.store import write_row
 
 SMALLEST_FP16 = 2.0**-14  # that has all its bits
 
@@ -25,6 +27,10 @@ def format_of(config: DecodeKernel, cache: Cache) -> Any:
         return Halves()
     names = tuple(name for name in config.cache if name.startswith(("k_", "v_")))
     return Bytes(tuple(gmem.broadcast(getattr(cache, name)) for name in names), names, config)
+
+
+def write_four(dtype: Any, values: Sequence[Float32], address: Int64, when: Flag) -> None:
+    ptx.store(address, [ptx.pack(dtype, *values[i : i + 2]) for i in (0, 2)], when=when)
 
 
 def _read_query(row: Int64, k: int, dim: Index, words: int) -> list[Int32]:
@@ -59,6 +65,11 @@ class Halves:
             (out.warp_tile.col(c), [out[r, c], out[r, c + 1]])
             for c in out.warp_tile.thread_cols[::2]
         ]
+
+    def write(self, out: Accumulator, r: int, dtype: Any, row: Int64, room: Index) -> None:
+        """The first `room` columns of a row, rounded."""
+        col = 8 * (ptx.lane() & 3)
+        write_row(dtype, out.row(r), row + Int64(2 * col), room - col)
 
 
 @dataclass(frozen=True)
@@ -127,6 +138,10 @@ class Bytes:
             (4 * (c + (ptx.lane() & 3)), [out[r, c + i] for i in (0, 2, 1, 3)])
             for c in out.warp_tile.thread_cols[::4]
         ]
+
+    def write(self, out: Accumulator, r: int, dtype: Any, row: Int64, room: Index) -> None:
+        for col, values in self.runs(out, r):
+            write_four(dtype, values, row + Int64(2 * col), when=col < room)
 
     def _pair(self, factors: Factors, name: str, distance: int) -> Int32 | None:
         """This lane's token's value beside that of the lane at `distance`."""

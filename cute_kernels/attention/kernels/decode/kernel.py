@@ -5,35 +5,36 @@ of all heads that share a KV head, so each key is read once. The workers of a sp
 and go through the same tokens at the same time: together they read whole runs of memory.
 
 Up to 16 rows, a worker is one warp. Each has `cp.async` stages of its own and waits for no other,
-so there are no warp roles. Workers share a CTA only so that every SM gets as many. A partial's sums
-go to a workspace as they are, for `Combine` to merge.
+so there are no warp roles. Workers share a CTA only so that every SM gets as many. A sequence that
+lies in one split goes straight to the output. The partials of others wait for `Combine` to merge.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
+from cutlass import Constexpr, Float32, Int32, const_expr, cute
 
 from cute_kernels.attention.kernels import block_info
 from cute_kernels.attention.kernels.arguments import fake_cached_call, seq_first
 from cute_kernels.attention.kernels.coords import Coords
-from cute_kernels.attention.kernels.decode.combine import Combine, Merger
-from cute_kernels.attention.kernels.decode.config import SPREAD, STATE, Cache, DecodeKernel, Sizes
+from cute_kernels.attention.kernels.decode.combine import Combine
+from cute_kernels.attention.kernels.decode.config import SPREAD, Cache, DecodeKernel, Sizes
 from cute_kernels.attention.kernels.decode.formats import format_of
+from cute_kernels.attention.kernels.decode.results import Results, Rows
 from cute_kernels.attention.kernels.decode.spares import Share
 from cute_kernels.attention.kernels.decode.split_kv import Splits
 from cute_kernels.attention.kernels.mask import Band, Padding, hide
 from cute_kernels.attention.kernels.paged_kv import PagedKV, Token
 from cute_kernels.attention.kernels.params import Options, Window
-from cute_kernels.attention.kernels.partials import write_state
 from cute_kernels.attention.kernels.score_mod import ScoreMod, score_mods_of
 from cute_kernels.attention.kernels.seqlen import Sequence, Sequences
 from cute_kernels.attention.kernels.softmax import INFINITY, Scale, Softmax
 from cute_kernels.device import gmem, ptx, search, tma
 from cute_kernels.device.integers import (
     Divisor,
+    Flag,
     Index,
     ceil_div,
     maximum,
@@ -53,23 +54,12 @@ class Tensors(NamedTuple):
     q: cute.Tensor
     k: cute.Tensor
     v: cute.Tensor
-    partials: cute.Tensor  # (slots, heads, tokens, the output, then row max, row sum, exponent)
-    owners: cute.Tensor  # each sequence's first and last split, as integers; then the spares' flags
-
-    @staticmethod
-    def of(inputs: tuple[Any, ...], workspace: cute.Tensor, sizes: tuple, dim: int) -> "Tensors":
-        (splits, batch, tokens), heads = sizes, inputs[0].shape[2]
-        row = Int64(dim + STATE)
-        strides = row * tokens * heads, row * tokens, row, 1
-        layout = cute.make_layout((splits + batch, heads, tokens, dim + STATE), stride=strides)
-        rest = workspace.iterator + strides[0] * (splits + batch)
-        owners = cute.make_tensor(rest, cute.make_layout((batch, 2), stride=(2, 1)))
-        return Tensors._make((*inputs, cute.make_tensor(workspace.iterator, layout), owners))
 
 
 @dataclass(frozen=True)
 class Params:
     tensors: Tensors
+    results: Results
     splits: Splits
     paged_kv: PagedKV
     padding: Padding | None
@@ -84,25 +74,25 @@ class Params:
     @staticmethod
     def of(
         config: DecodeKernel,
-        inputs: tuple[cute.Tensor, ...],
-        workspace: cute.Tensor,
+        inputs: Tensors,
+        outputs: tuple[cute.Tensor, cute.Tensor, cute.Tensor],
         numbers: tuple[Float32, Int32, Window, Sizes],
         cache: Cache,
         options: Options,
     ) -> "Params":
+        """`outputs` are the output, the LSE and the workspace."""
         (q, k, _), (scale, added, window, sizes) = inputs, numbers
         pages, page_size, kv_heads, _ = k.shape
         capacity = page_size * (1 if cache.page_table is None else cache.page_table.shape[1])
         sequences = Sequences.of(q.shape, capacity, cache.lengths, added, options)
         q_len, group = sizes.most if sequences.is_packed else q.shape[1], q.shape[2] // kv_heads
-        tensors = Tensors.of(
-            inputs, workspace, (sizes.splits, sequences.count, q_len), config.v_dim
-        )
+        counts = sizes.splits, sequences.count, q_len
         tiles = ceil_div(q_len * group, 16 * config.warps)
         split_scale, score_mods = score_mods_of(options, scale)
         splits = Splits(sequences, q_len, window, Divisor.of(sizes.splits), config.keys)
         return Params(
-            tensors,
+            inputs,
+            Results.of(*outputs, options.sinks, counts, config.v_dim),
             splits,
             PagedKV(cache.page_table, Divisor.of(page_size), pages),
             None if options.kv_valid is None else Padding(None, options.kv_valid, False),
@@ -121,7 +111,7 @@ class Decode:
         self.config = config
 
     def arguments(self) -> tuple[Any, ...]:
-        config, out = self.config, gmem.fake_tensor(self.config.dtype, 4, 2)
+        config, out = self.config, gmem.fake_tensor(self.config.dtype, 4)
         return fake_cached_call(config, config.cache_dtype, out, len(Sizes._fields))
 
     @cute.jit
@@ -141,7 +131,7 @@ class Decode:
         q, k, v, out = seq_first((*inputs, out), sizes.heads_first)
         cache = Cache.restore(config.cache, given)
         options, numbers = config.features.restore(aux), (scale, added, window, sizes)
-        params = Params.of(config, (q, k, v), workspace, numbers, cache, options)
+        params = Params.of(config, Tensors(q, k, v), (out, lse, workspace), numbers, cache, options)
         launch(
             self.kernel,
             (params,),
@@ -154,8 +144,7 @@ class Decode:
             min_blocks_per_mp=1,
             use_pdl=config.arch == 90,
         )
-        merger = Merger.of(out, lse, options.sinks, sizes.lanes, config.v_dim)
-        Combine(config).launch(params.tensors, merger, params.splits.sequences.queries, stream)
+        Combine(config).launch(params.results, sizes, params.splits.sequences.queries, stream)
 
     @cute.kernel
     def kernel(self, params: Params) -> None:
@@ -167,6 +156,7 @@ class Decode:
                 worker.share.fetch_flag()
                 if const_expr(self.config.overlaps):
                     worker.fetch_ahead()
+                    params.results.touch()
                     follow_previous_kernel()
                     ptx.asm("fence.acquire.gpu;")  # drops from L1 what was read too early
                 elif const_expr(self.config.arch == 90):
@@ -179,8 +169,8 @@ class Decode:
                     sequence, start = search.locate(splits.size, splits.batch, position)
                 else:
                     stop = minimum(end, start + count)
-                    partial.attend(first + position - start, first + stop - start)
-                    partial.note_owner(is_first=position == start, is_last=stop == start + count)
+                    ends = position == start, stop == start + count
+                    partial.attend(first + position - start, first + stop - start, ends)
                     sequence, position, start = sequence + 1, stop, start + count
 
 
@@ -202,7 +192,7 @@ class Worker:
     def of(params: Params) -> "Worker":
         config, smem = params.config, SharedMemory(params.config.smem_bytes)
         number, warp = quotient(ptx.warp(), config.warps), remainder(ptx.warp(), config.warps)
-        share = Share.of(config, number, params.tensors.owners)
+        share = Share.of(config, number, params.results.owners)
         split, tile = params.tiles.divmod(share.number)
         rows, (kv_head, tile) = 16 * config.warps, params.tiles_of_head.divmod(tile)
 
@@ -233,6 +223,16 @@ class Worker:
     @property
     def threads(self) -> int:
         return 32 * self.params.config.warps
+
+    @property
+    def leads(self) -> Flag:
+        """For one thread of all that take the split."""
+        is_first_tile = (self.kv_head == 0) & (self.first_row == 0)
+        return is_first_tile & (self.qk.warp == 0) & (ptx.lane() == 0)
+
+    def here(self) -> "Worker":
+        """As `ptx.here`."""
+        return replace(self, kv_head=ptx.here(self.kv_head), first_row=ptx.here(self.first_row))
 
     def meet(self) -> None:
         if self.threads == 32:
@@ -279,13 +279,15 @@ class Partial:
         return self.queries.batch
 
     @cute.jit
-    def attend(self, first: Index, end: Index) -> None:
+    def attend(self, first: Index, end: Index, ends: tuple[Flag, Flag]) -> None:
+        """`ends` says whether these blocks include the sequence's first, and its last."""
         worker, params, stages = self.worker, self.worker.params, self.worker.params.config.stages
         first, end = self._seen_by_tile(first, end)
         # These come first, or they would queue behind whole stages.
         q, following = self._query(), params.format.factors(self.token(first))
         for ahead in cutlass.range(stages - 1, unroll=1):
             self._load(first + ahead, end)
+        params.results.note_owner(worker.split, self.sequence, ends, worker.here().leads)
         out, softmax = worker.pv.accumulator(), Softmax.empty(params.scale, worker.qk.warp_tile)
         out.clear()
         softmax.reset()
@@ -301,7 +303,12 @@ class Partial:
                 softmax.correct(out)
             params.format.weigh(worker.pv, out, scores, worker.v.stage(stage), factors)
         worker.meet()
-        self._write(out, softmax)
+        coords = replace(self, worker=worker.here()).coords()
+        rows = Rows(out, softmax, params.format, self.queries, coords)
+        if ends[0] & ends[1]:
+            params.results.write_output(rows)
+        else:
+            params.results.write_partial(rows, worker.split + self.sequence)
 
     @cute.jit
     def fetch_to_l2(self, first: Index, end: Index) -> None:
@@ -323,14 +330,6 @@ class Partial:
             token = self._token_at(block * config.keys + remainder(ptx.lane(), run))
             token.prefetch(params.tensors.k, config.dim, when=block < end)
             token.prefetch(params.tensors.v, config.v_dim, when=block < end)
-
-    def note_owner(self, is_first: Any, is_last: Any) -> None:
-        worker = self.worker
-        is_first_tile = (worker.kv_head == 0) & (worker.first_row == 0)
-        leads = is_first_tile & (worker.qk.warp == 0) & (ptx.lane() == 0)
-        for side, wanted in enumerate((is_first, is_last)):
-            address = gmem.address_of(worker.params.tensors.owners, (self.sequence, side))
-            ptx.store(address, [worker.split], when=leads & wanted)
 
     def coords(self, first_key: Index = 0) -> Coords:
         worker, params = self.worker, self.worker.params
@@ -396,16 +395,3 @@ class Partial:
         if self.band.covers(0, self.band.rows, coords.first_col, scores.warp_tile.cols) ^ True:
             ptx.keep_branch()
             hide(scores, self.band.visible(coords, check_rows=False), -INFINITY)
-
-    def _write(self, out: Accumulator, softmax: Softmax) -> None:
-        """In whole sectors of 32 bytes, which L2 need not fetch first."""
-        params, row_sums = self.worker.params, softmax.row_sums()
-        slot, coords = self.worker.split + self.sequence, self.coords()
-        for r in out.warp_tile.thread_rows:
-            token, head = coords.row(r), coords.head(r)
-            row = gmem.address_of(params.tensors.partials, (slot, head, token, 0))
-            exists = token < self.band.rows
-            for col, values in params.format.runs(out, r):
-                ptx.store(row + Int64(4 * col), values, when=exists)
-            end = row + Int64(4 * out.warp_tile.cols)
-            write_state(end, softmax.row_max[r], row_sums[r], params.scale.exponent, exists)
