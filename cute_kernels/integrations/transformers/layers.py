@@ -23,7 +23,7 @@ from cute_kernels.runtime.dispatch import PLAIN_TYPES
 from cute_kernels.runtime.invariance import MODE
 from cute_kernels.runtime.torch_internals import stand_in
 
-SMALL_LAYER = 2**35  # multiplications: Hopper's time for three such is a slow host's for the calls
+SMALL_LAYER = 2**36  # multiplications: Hopper's time for three such covers a slow host's calls
 
 
 def switch_linear(module: Any, precision: str | None) -> bool:
