@@ -114,6 +114,31 @@ def step(n, new):
     return [ck.flash_attention_kvcache(q, *caches, 70, **named, out=out) for out in outs]
 
 
+def growing_cache(n, new):
+    """Also with more new tokens than fit."""
+    cos, sin = new(2, 1100, 16)
+    results = []
+    for tokens in 1, 140:
+        q, (k, v), caches = new(2, tokens, 4, 64), new(2, 2, tokens, 2, 64), new(2, 2, n, 2, 64)
+        named = {"k": k, "v": v, "rotary_cos": cos, "rotary_sin": sin}
+        results += ck.flash_attention_kvcache(q, *caches, max(n - tokens, 0), **named), caches
+    return results
+
+
+def growing_8bit_cache(n, new):
+    q, (k, v) = new(2, 1, 4, 64), new(2, 2, 1, 2, 64)
+    caches, scales = (9 * new(2, 2, n, 2, 64)).to(torch.int8), new(2, 2, n, 2, 1).float().abs()
+    named = {"k": k, "v": v, "k_scale": scales[0], "v_scale": scales[1]}
+    return ck.flash_attention_kvcache(q, *caches, n - 1, **named), caches, scales
+
+
+def growing_page_table(n, new):
+    q, caches = new(1, 64, 2, 64), new(2, 1100, 1, 2, 64)
+    table = torch.arange(n, dtype=torch.int32, device=q.device).flip(0)[None]
+    named = {"page_table": table, "attn_mask": new(64, 1100) > 0}
+    return [ck.flash_attention_kvcache(q, *caches, 1100, **named)]
+
+
 def max_logits(n, new):
     k = new(1, 256, 1, 64)
     indices = torch.arange(32 * n, dtype=torch.int32, device=k.device).view(1, n, 32) % 256
@@ -152,6 +177,7 @@ def copies(n, new):
 
 SHARING = [linear, gated, int4, matmul, quantize, passes, scaled, zero_points, grouped]
 SHARING += [padded_attention, masked_attention, varlen, decode, step, max_logits, merge, packing]
+SHARING += [growing_cache, growing_8bit_cache, growing_page_table]
 CALLS = pytest.mark.parametrize("call", [*SHARING, columns, copies])
 
 
@@ -250,6 +276,32 @@ def test_a_length_past_the_limit_is_refused_after_shorter_ones(call, seen, monke
     call(zeros(64, 64)), call(zeros(2**16, 64))
     with pytest.raises(ValueError, match="each size must be at most"):
         call(zeros(2**16 + 1, 64))
+
+
+def test_a_cache_that_cannot_be_written_is_refused_after_one_that_can(seen):
+    q, caches = zeros(2, 1, 2, 64), zeros(2, 2, 170, 2, 64)
+    ck.flash_attention_kvcache(q, *caches, 0, k=q, v=q)
+    seen.clear()
+    with pytest.raises(ValueError, match="share memory"):
+        ck.flash_attention_kvcache(q, *caches[:, :1].expand_as(caches), 0, k=q, v=q)
+    assert not seen
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_each_kind_of_scale_starts_its_own_kernels(precision, seen):
+    q, caches = zeros(2, 128, 2, 64), zeros(2, 2, 170, 2, 64).to(E4M3)
+    each = torch.ones(2, 170, 2, 1)
+    scales = None, each, each[:1], each[:1, :1].expand_as(each), each[0, 0], each[0, 0, 0, 0]
+
+    def launches(scale):
+        seen.clear()
+        named = {"k": q, "v": q, "k_scale": scale, "v_scale": scale, "precision": precision}
+        ck.flash_attention_kvcache(q, *caches, 0, **named)
+        return list(seen)
+
+    for scale, found in zip(scales, [*map(launches, scales)], strict=True):
+        plans.PLANS.clear()
+        assert found == launches(scale)
 
 
 def test_wide_keys_that_are_also_the_values_leave_no_trace(seen):

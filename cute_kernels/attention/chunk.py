@@ -81,7 +81,7 @@ def prepare_kernels(
     (batch, q_len, heads, dim), (_, _, kv_heads, v_dim) = q.shape, v.shape
     dims, offsets = chunk_dims(dim, v_dim), options.cu_seqlens_q
     q_len, piece, cached = rounded(q_len), piece_of(k, cache), cache.lengths is not None
-    keys = rounded(capacity := capacity_of(k, cache.page_table))
+    keys = rounded(capacity_of(k, cache.page_table))
     shape, features = (batch, heads, q_len, keys), lists.features_of(options, keys, cached)
     is_apart = lists.mask_extent(shape, options, features, cached)[1] > 1
     mean = q_len if offsets is None else q_len // (len(offsets) - 1)
@@ -136,7 +136,9 @@ def prepare_kernels(
     ) -> None:
         given: Any = cache and (tuple([x for x in cache if x is not None]) or None)
         if aux := options:
-            k_len = (capacity, given[0], added) if cached else k.shape[1 + heads_first]
+            k_len: Any = k.shape[1 + heads_first]
+            if cached and cache:
+                k_len = capacity_of(k, cache.page_table), cache.lengths, added
             options = with_aligned_bias(options) if lists_bias else options
             aux = pick(options, q, q.shape[1 + heads_first], k_len)
         kernel((q, k, v), out, lse, lse.new_empty(size), (scale, added, planned), given, aux)

@@ -371,7 +371,6 @@ def _sharing(cache: Cache) -> Hashable:
 
 def _define(name: str, tensors: str, to_call: Callable[[Sequence[Any]], Call]) -> Op:
     count = tensors.count("Tensor")
-    rest = tensors[tensors.index("Tensor lengths") :].count("Tensor")
 
     def key(*inputs: Any) -> Hashable:
         tensors = [x if x is None else signature(x) for x in inputs[:count]]
@@ -383,13 +382,10 @@ def _define(name: str, tensors: str, to_call: Callable[[Sequence[Any]], Call]) -
     def likeness(*inputs: Any) -> Hashable:
         (q, k_cache, v_cache, k, v), cache, fields = to_call(inputs)
         tokens = [x if x is None else roughly(x, False) for x in (q, k, v)]
-        exact = k_cache, v_cache, *inputs[count - rest : count]
-        others = [x if x is None else signature(x) for x in exact]
         negated = any(x is not None and x.is_neg() for x in (k, v))
         indices = Options(*fields).indices
-        sharing = is_latent(k_cache, v_cache) and _sharing(cache)
-        kinds = negated, sharing, indices is not None and indices.shape[2]
-        return *tokens, *others, kinds, likeness_of(*fields)
+        kinds = negated, indices is not None and indices.shape[2], likeness_of(*fields)
+        return *tokens, kvcache_launch.cache_likeness(k_cache, v_cache, cache), kinds
 
     def prepare(gpu: Gpu, out: Tensor, lse: Any, *inputs: Any) -> Launch:
         launch = kvcache_launch.prepare(gpu, out, *to_call(inputs))

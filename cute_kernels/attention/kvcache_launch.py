@@ -1,7 +1,7 @@
 """The kernels of a `flash_attention_kvcache` call, and the tensors as they take them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from cute_kernels.attention.kernels.decode.config import Cache
 from cute_kernels.attention.kernels.params import ROTARY, Features, Options
 from cute_kernels.attention.kvcache_checks import (
     Operands,
+    are_shared,
     batch_of,
     is_latent,
     key_dim,
@@ -31,14 +32,15 @@ from cute_kernels.attention.kvcache_checks import (
 )
 from cute_kernels.attention.options import check_counts, default_scale, with_rank
 from cute_kernels.attention.quantized.worth import check_cores, suits_cache
-from cute_kernels.attention.repack import for_kernels, staged, widened, with_rounded_length
+from cute_kernels.attention.repack import for_kernels, roughly, staged, widened, with_rounded_length
 from cute_kernels.gemm.blocks.quantize.config import PIECE
 from cute_kernels.gemm.blocks.sizes import round_up
-from cute_kernels.reference.kvcache import capacity_of
+from cute_kernels.reference.kvcache import capacity_of, is_per_token
+from cute_kernels.reference.quantized_attention import varies
 from cute_kernels.runtime import compiler
 from cute_kernels.runtime.gpu import Gpu
-from cute_kernels.runtime.layout import ALIGNMENT
-from cute_kernels.runtime.plans import Launch, dtype_name
+from cute_kernels.runtime.layout import ALIGNMENT, rounded
+from cute_kernels.runtime.plans import Launch, dtype_name, signature
 from cute_kernels.runtime.staging import has_aligned_rows
 
 MAX_INDEX = 2**31 - 1
@@ -69,8 +71,21 @@ def prepare_kernels(
     return both
 
 
+def cache_likeness(k_cache: Tensor, v_cache: Tensor, cache: Cache) -> Hashable:
+    """All that a launch depends on in them. The capacity counts by its `rounded` number."""
+    table = cache.page_table
+    places = roughly(k_cache, False), roughly(v_cache, False), signature(cache.lengths)
+    pages = table is not None and (k_cache.shape[1], table.dtype, table.is_neg())
+    factors = [
+        x is not None and (x.ndim, x.shape[-1:], x.is_neg(), varies(x), is_per_token(x, k_cache))
+        for x in cache[2:]
+    ]
+    sharing = is_latent(k_cache, v_cache), are_shared(cache.k_zero, cache.v_zero)
+    return places, pages, rounded(capacity_of(k_cache, table)), *factors, sharing
+
+
 def prepare(gpu: Gpu, out: Tensor, operands: Operands, given: Cache, fields: Any) -> Launch:
-    """The launch takes the results and a `Call`, with any tokens of the same `rounded` number."""
+    """The launch takes the results and a `Call`: of any tokens, and any cache of this likeness."""
     cache, k, options = _converted(given), operands.k, Options(*fields)
     check_cores(gpu, options.precision)
     converts = any(x is not y for x, y in zip(given, cache, strict=True))
@@ -168,16 +183,14 @@ def _placing_features(options: Options) -> Features:
     return Features(names, "" if tables is None else dtype_name(tables.dtype))
 
 
-def _prepare_rotate(
-    gpu: Gpu, q: Tensor, capacity: int, options: Options
-) -> Callable[[Tensor, Cache, int, Options], Tensor]:
+def _prepare_rotate(gpu: Gpu, q: Tensor, options: Options) -> Callable[..., Tensor]:
     """For a `q` as the attention kernels take it."""
     config = RotateKernel(dtype_name(q.dtype), gpu.arch, _placing_features(options))
     kernel, pick = compiler.load(config, gpu.target), config.features.picker
     group_threads = threads_for(q.shape[3])
 
-    def rotate(q: Tensor, cache: Cache, added: int, options: Options) -> Tensor:
-        rotated = q.new_empty(q.shape)
+    def rotate(q: Tensor, k: Tensor, cache: Cache, added: int, options: Options) -> Tensor:
+        rotated, capacity = q.new_empty(q.shape), capacity_of(k, cache.page_table)
         kernel(q, rotated, cache.lengths, capacity, added, group_threads, pick(options))
         return rotated
 
@@ -201,16 +214,15 @@ def _prepare_attend(
     recuts = is_latent(*tensors[1:]) and {1, 2}.intersection(repacked)
     if is_latent(*tensors[1:]):  # and it stays so; columns that V gains are dropped with theirs
         v, repacked = k[..., : dims[2]], [i for i in repacked if i != 2]
-    capacity, rotate = capacity_of(k, cache.page_table), None
-    if options.rotary_cos is not None:
-        rotate = _prepare_rotate(gpu, q, capacity, options)
+    rotate = None if options.rotary_cos is None else _prepare_rotate(gpu, q, options)
     kernels = prepare_kernels(gpu, q, k, v, cache, options._replace(**dict.fromkeys(ROTARY)))
     convert, no_lse = for_kernels(options), q.new_empty((0, 0, 0), dtype=torch.float32)
 
     def attend(out: Tensor, lse: Any, operands: Operands, cache: Cache, fields: Any) -> None:
         tensors: Sequence[Tensor] = operands[:3]
         options: Any = convert and convert(fields)
-        added = 0 if operands.k is None else min(operands.k.shape[1], capacity)
+        k, table = operands.k, cache.page_table
+        added = 0 if k is None else min(k.shape[1], capacity_of(operands.k_cache, table))
         if pageless:
             tensors, cache = _one_page_of_zeros(operands, cache)
         if repacked:
@@ -218,7 +230,7 @@ def _prepare_attend(
         if recuts:
             tensors = *tensors[:2], tensors[1][..., : dims[2]]
         if rotate:
-            tensors = rotate(tensors[0], cache, added, options), *tensors[1:]
+            tensors = rotate(*tensors[:2], cache, added, options), *tensors[1:]
         lse, scale = no_lse if lse is None else lse, default if fields[1] is None else fields[1]
         kernels(*tensors, out, lse, scale, options, cache, added)
 

@@ -150,9 +150,17 @@ class Planned:
         plan = PLANS.get(key) or _remember(key, self._plan_into(key[1], out, arguments, first_only))
         return plan(out, *arguments)
 
+    def _checked(self, arguments: tuple[Any, ...]) -> Sequence[Result | None]:
+        """`check`, and what only real tensors can show."""
+        results = self.check(*arguments)
+        for name in self.mutates:
+            if (tensor := arguments[self.names.index(name)]) is not None:
+                check_writable(name.removeprefix("new_"), tensor, in_place=True)
+        return results
+
     def _plan(self, mode: bool, arguments: tuple[Any, ...], first_only: bool = False) -> Any:
         """`mode` is as the key has it, though another thread may have switched it since."""
-        first, *others = self.check(*arguments)
+        first, *others = self._checked(arguments)
         assert first is not None
         others = [None] * len(others) if first_only else others
         like = mode, first_only, self, _override(), _dry_run(), self.likeness(*arguments)
@@ -173,7 +181,7 @@ class Planned:
     def _plan_into(
         self, mode: bool, out: Tensor, arguments: tuple[Any, ...], first_only: bool
     ) -> Callable[..., Any]:
-        first, *others = self.check(*arguments)
+        first, *others = self._checked(arguments)
         assert first is not None
         check_destination(out, arguments[0], first.shape, first.dtype)
         check_writable("out", out)
@@ -225,9 +233,7 @@ class Planned:
     ) -> Launch:
         named = zip(self.names, arguments, strict=False)
         tensors = {name: x for name, x in named if isinstance(x, Tensor)}
-        written = {name: tensors[name] for name in self.mutates if name in tensors}
-        for name, tensor in written.items():
-            check_writable(name.removeprefix("new_"), tensor, in_place=True)
+        written = [name for name in self.mutates if name in tensors]
         is_empty = not any(x.numel() for x in results if x is not None)
         if (is_empty and not written) or (arguments[0].is_meta and not _dry_run()):
             return _do_nothing

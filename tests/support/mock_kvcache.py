@@ -9,6 +9,7 @@ import torch
 from cute_kernels.attention.kernels.decode.config import Cache
 from cute_kernels.attention.kernels.params import COMMON, ROTARY, Options, Window
 from cute_kernels.reference.quantize import LARGEST, quantize
+from cute_kernels.reference.quantized_attention import varies
 from cute_kernels.reference.rotary import rotate
 from cute_kernels.runtime.layout import rounded
 from cute_kernels.runtime.plans import dtype_name
@@ -46,7 +47,11 @@ def describe(q, k, v, cache, options):
     q = q[:, :1].expand(rough_shapes(q)[0])
     if options.tree_mask is not None:  # only the kernels read its width
         options = options._replace(tree_mask=options.tree_mask[..., :1])
-    return Attend(kinds((q, k, v)), options.window, kinds(cache), kinds(options[len(COMMON) :]))
+    pages = cache.page_table is not None and k.shape[1]
+    factors = [x is not None and (x.dtype, x.shape[3], varies(x)) for x in cache[2:]]
+    held = [cache.lengths.shape, pages, rounded(_capacity(k, cache)), *factors]
+    k, v = (x[:, :1].expand(rough_shapes(x)[0]) for x in (k, v))
+    return Attend(kinds((q, k, v)), options.window, held, kinds(options[len(COMMON) :]))
 
 
 def attend(config, q, k, v, out, lse, scale, options, cache, added):
