@@ -71,7 +71,7 @@ def prepare_kernels(
     partials = (splits + batch) * heads * q_len * (dims[1] + STATE)
     spares = ceil_div(splits * tiles, config.workers) * config.spares
     size = partials + 2 * (splits + batch + spares)  # see `Results`
-    lanes = combine_lanes(splits, batch)
+    lanes = combine_lanes(gpu, splits, batch, q_len * heads * v_dim)
     planned = *window, *Sizes(splits, lanes, combine_room(gpu, config), most, int(heads_first))
 
     def launch(

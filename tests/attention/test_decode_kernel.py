@@ -8,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cute_kernels as ck
+from cute_kernels.attention.heuristics.decode import combine_lanes, decode_splits
+from cute_kernels.attention.kernels.decode.config import DecodeKernel
 from cute_kernels.attention.kernels.decode.split_kv import span_of
 from cute_kernels.device.integers import Divisor
 from cute_kernels.runtime import compiler, plans
@@ -46,6 +48,33 @@ def test_short_queries_split_their_keys(target, q_len, k_len, kernels, monkeypat
     plans.PLANS.clear()
     names = [config.name.split("_")[1] for config in launched]
     assert names == kernels.split()
+
+
+@given(splits=st.integers(1, 1056), batch=st.integers(1, 4096), outputs=st.integers(8, 2**16))
+def test_the_merge_cuts_rows_finely_only_while_the_sms_have_room(splits, batch, outputs):
+    gpu = TARGETS["sm_90"]
+    lanes = combine_lanes(gpu, splits, batch, outputs)
+    assert lanes in (2, 4, 8, 16, 32)
+    warps = min(splits, batch) * outputs / (4 * lanes * gpu.sm_count)
+    assert lanes == 32 or warps <= splits / batch / (32 // lanes)
+
+
+@pytest.mark.parametrize(
+    "batch, keys, kv_heads, splits, lanes",
+    [(49, 1024, 2, 245, 32), (8, 1104, 2, 264, 8), (1, 8192, 2, 132, 2), (1, 4096, 8, 66, 2)],
+)
+def test_large_groups_of_heads_leave_little_to_merge(batch, keys, kv_heads, splits, lanes):
+    gpu, config = TARGETS["sm_90"], DecodeKernel("bfloat16", "bfloat16", 128, 128, 1, 90)
+    assert decode_splits(gpu, config.fitted(gpu.smem_limit), kv_heads, batch, keys) == splits
+    assert combine_lanes(gpu, splits, batch, 32 * 128) == lanes
+
+
+@pytest.mark.memcheck
+@on("native")
+@pytest.mark.parametrize("lanes", [2, 4, 8, 16, 32])
+def test_subwarps_of_any_width_merge_alike(device, lanes, monkeypatch):
+    monkeypatch.setattr("cute_kernels.attention.decode.combine_lanes", lambda *sizes: lanes)
+    check_attention(AttentionCase(1, 4099, 128, heads=7, kv_heads=1, batch=3), device)
 
 
 @on("native", "sm_86")

@@ -1,5 +1,6 @@
 """Which queries the decode kernels take, and how those share the keys out."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from cute_kernels.runtime.gpu import Gpu
 SHORT_QUERY, LONG_KEYS = 16, 512
 SPARED_BYTES = 2**27  # from here on, the microsecond that spare workers cost a decode is small
 MIN_KEYS = 32  # of a split
+MANY_PARTIALS = 80  # of a sequence: merging more outlasts attending to short splits
 
 
 def decodes(q_len: int, k_len: int, group: int, options: Iterable[str]) -> bool:
@@ -37,7 +39,10 @@ def decode_warps(rows: int) -> int:
 
 def decode_splits(gpu: Gpu, config: DecodeKernel, tiles: int, batch: int, keys: int) -> int:
     """If it idles few workers, so many that sequences of equal length start with a split."""
-    most = min(gpu.sm_count * config.workers // tiles, batch * keys // MIN_KEYS)
+    places, worthwhile = gpu.sm_count * config.workers // tiles, batch * keys // MIN_KEYS
+    if places > MANY_PARTIALS * batch and worthwhile < 2 * places:
+        places //= 2
+    most = min(places, worthwhile)
     fitting = (n for n in range(most, int(0.9 * most), -1) if _follows(n, batch))
     return next(fitting, max(most, 1))
 
@@ -46,9 +51,15 @@ def _follows(splits: int, batch: int) -> bool:
     return splits % batch == 0 or batch % splits == 0
 
 
-def combine_lanes(splits: int, batch: int) -> int:
-    """The more partials a row has, the fewer columns of it one warp merges."""
-    return 32 if splits <= 4 * batch else 8 if splits <= 32 * batch else 2
+def combine_lanes(gpu: Gpu, splits: int, batch: int, outputs: int) -> int:
+    """Of a subwarp of `Combine`, where a sequence has so many `outputs`.
+
+    Twice the subwarps halve the partials that a lane takes in turn, but double an SM's warps. The
+    time is least at about two partials for each warp. A single lane would read half a sector.
+    """
+    partials, warps = splits / batch, min(splits, batch) * outputs / (4 * 32 * gpu.sm_count)
+    subwarps = min(math.sqrt(partials / (2 * warps)), partials / 2, 16)
+    return 32 >> max(round(math.log2(subwarps)), 0)
 
 
 def combine_room(gpu: Gpu, config: DecodeKernel) -> int:

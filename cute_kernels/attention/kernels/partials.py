@@ -20,6 +20,12 @@ def write_state(end: Int64, row_max: Any, row_sum: Any, exponent: Float32, when:
     ptx.store(end + Int64(16 * quad_lane), state, when=when & (quad_lane < 2))
 
 
+def write_lse(lse: cute.Tensor, value: Float32, place: tuple[Index, ...], when: Flag) -> None:
+    """`place` is the row's in the output. An empty `lse` is not wanted."""
+    address = gmem.address_of(lse, (place[0], place[2], place[1]))
+    ptx.store(address, [value], when=when & (lse.shape[2] > 0))
+
+
 def weighted(shares: Sequence[Float32], x: Float32, y: Float32) -> Float32:
     """Spelled out, or the compiler might fuse the other product in another kernel."""
     return ptx.fma(shares[0], x, shares[1] * y)

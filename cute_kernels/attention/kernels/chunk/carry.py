@@ -15,7 +15,7 @@ from cutlass import Int64, cute
 from cute_kernels.attention.kernels.chunk.results import Results
 from cute_kernels.attention.kernels.chunk.tiles import Item
 from cute_kernels.attention.kernels.config import WIDE
-from cute_kernels.attention.kernels.partials import Sums, weighted
+from cute_kernels.attention.kernels.partials import Sums, weighted, write_lse
 from cute_kernels.attention.kernels.softmax import INFINITY, Scale, Softmax
 from cute_kernels.device import ptx
 from cute_kernels.device.integers import Index, select
@@ -62,7 +62,7 @@ class CarriedResults(Results):
             carry.write(sums[:2], when=item.goes_on)
             place, exists = self.place(item, ptx.here(warp_tile.row(r)))
             factor, lse = sums.normaliser(self.sinks, place[2])
-            self.write_lse(lse, place, exists & ends & (ptx.lane() & 3 == 0))
+            write_lse(self.lse, lse, place, exists & ends & (ptx.lane() & 3 == 0))
             found.append((factor, *carried.shares(own)))
         return [*zip(*found, strict=True), softmax.carry.after(2 * len(found))]
 

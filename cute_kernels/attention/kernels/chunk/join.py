@@ -13,7 +13,7 @@ from cutlass import Int32, Int64, const_expr, cute
 
 from cute_kernels.attention.kernels.chunk.config import ChunkKernel, Sizes
 from cute_kernels.attention.kernels.chunk.results import Results
-from cute_kernels.attention.kernels.partials import Sums
+from cute_kernels.attention.kernels.partials import Sums, write_lse
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Flag, Index, minimum, quotient, select
 from cute_kernels.device.launch import launch
@@ -100,4 +100,4 @@ class Join:
         ]
         address = gmem.address_of(results.out, (*at[:3], 0)) + Int64(2 * at[3])
         ptx.store(address, words, when=wanted & (at[3] < results.out.shape[3]))
-        results.write_lse(lse, at, wanted & (at[3] == 0))
+        write_lse(results.lse, lse, at, wanted & (at[3] == 0))

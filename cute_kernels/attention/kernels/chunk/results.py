@@ -8,7 +8,7 @@ from cutlass import Constexpr, Float32, Int64, cute
 
 from cute_kernels.attention.kernels.chunk.tiles import Item, Tiles
 from cute_kernels.attention.kernels.decode.config import STATE
-from cute_kernels.attention.kernels.partials import write_state
+from cute_kernels.attention.kernels.partials import write_lse, write_state
 from cute_kernels.attention.kernels.softmax import INFINITY, Scale, Softmax, add_sink, scale_rows
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Flag, Index, select
@@ -71,7 +71,7 @@ class Results:
                 ptx.store(start + Int64(offset), [0] * 4)
             state = [Float32(-INFINITY), Float32(0.0), exponent, Float32(0.0)]
             ptx.store(start + Int64(size), state, when=exists & is_partial)
-            self.write_lse(Float32(-INFINITY), place, exists & (item.slot < 0))
+            write_lse(self.lse, Float32(-INFINITY), place, exists & (item.slot < 0))
         cute.arch.sync_warp()
 
     def _with_sinks(self, factors: Any, lse: Any, warp_tile: WarpTile, item: Item) -> list[Float32]:
@@ -82,12 +82,8 @@ class Results:
                 factors[r] *= left
             if self.gain is not None:
                 factors[r] *= self.gain
-            self.write_lse(lse[r], place, exists & (item.slot < 0) & (ptx.lane() & 3 == 0))
+            write_lse(self.lse, lse[r], place, exists & (item.slot < 0) & (ptx.lane() & 3 == 0))
         return factors
-
-    def write_lse(self, value: Float32, place: tuple[Index, ...], wanted: Flag) -> None:
-        address = gmem.address_of(self.lse, (place[0], place[2], place[1]))
-        ptx.store(address, [value], when=wanted & (self.lse.shape[2] > 0))
 
     def _write_states(self, softmax: Softmax, warp_tile: WarpTile, item: Item) -> None:
         for r, row_sum in enumerate(softmax.row_sums()):

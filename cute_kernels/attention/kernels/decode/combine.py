@@ -14,7 +14,7 @@ from cutlass import Int32, Int64, const_expr, cute
 from cute_kernels.attention.kernels.decode.config import DecodeKernel, Sizes
 from cute_kernels.attention.kernels.decode.formats import write_four
 from cute_kernels.attention.kernels.decode.results import Results
-from cute_kernels.attention.kernels.partials import Sums
+from cute_kernels.attention.kernels.partials import Sums, write_lse
 from cute_kernels.attention.kernels.seqlen import SeqlenInfo
 from cute_kernels.device import gmem, ptx
 from cute_kernels.device.integers import Divisor, Flag, Index, ceil_div, clamp, minimum, select
@@ -79,7 +79,7 @@ class Merger:
         (_, _, head, col), results = at, self.results
         values, lse = sums.normalised(results.sinks, head)
         write_four(results.out.element_type, values, gmem.address_of(results.out, at), when)
-        results.write_lse(lse, at, when & (col == 0))
+        write_lse(results.lse, lse, at, when & (col == 0))
 
 
 class Combine:

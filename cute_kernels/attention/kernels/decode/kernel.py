@@ -156,7 +156,6 @@ class Decode:
                 worker.share.fetch_flag()
                 if const_expr(self.config.overlaps):
                     worker.fetch_ahead()
-                    params.results.touch()
                     follow_previous_kernel()
                     ptx.asm("fence.acquire.gpu;")  # drops from L1 what was read too early
                 elif const_expr(self.config.arch == 90):

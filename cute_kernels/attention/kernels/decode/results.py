@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Constexpr, Float32, Int64, cute
+from cutlass import Constexpr, Int64, cute
 
 from cute_kernels.attention.kernels.coords import Coords
 from cute_kernels.attention.kernels.decode.config import STATE
-from cute_kernels.attention.kernels.partials import Sums, write_state
+from cute_kernels.attention.kernels.partials import Sums, write_lse, write_state
 from cute_kernels.attention.kernels.seqlen import Sequence
 from cute_kernels.attention.kernels.softmax import Softmax, scale_rows
 from cute_kernels.device import gmem, ptx
@@ -39,12 +39,6 @@ class Results:
         owners = cute.make_tensor(rest + 2 * splits, cute.make_layout((batch, 2), stride=(2, 1)))
         return Results(out, lse, sinks, partials, cut, owners, width)
 
-    def touch(self) -> None:
-        """Brings the tensors' addresses to the constant cache, or the last stores would wait."""
-        for tensor in self.out, self.lse, self.partials, self.owners:
-            wanted = (ptx.lane() == 0) & (tensor.shape[1] > 0)
-            ptx.prefetch(Int64(tensor.iterator.toint()), "L2", when=wanted)
-
     def note_owner(
         self, split: Index, sequence: Index, ends: tuple[Flag, Flag], when: Flag
     ) -> None:
@@ -72,11 +66,7 @@ class Results:
             place = rows.queries.place(token, head)
             address, room = gmem.address_of(self.out, place), select(exists, self.out.shape[3], 0)
             rows.format.write(rows.out, r, self.out.element_type, address, room)
-            self.write_lse(lses[r], place, exists & (ptx.lane() & 3 == 0))
-
-    def write_lse(self, lse: Float32, place: tuple[Index, ...], when: Flag) -> None:
-        address = gmem.address_of(self.lse, (place[0], place[2], place[1]))
-        ptx.store(address, [lse], when=when & (self.lse.shape[2] > 0))
+            write_lse(self.lse, lses[r], place, exists & (ptx.lane() & 3 == 0))
 
 
 @dataclass(frozen=True)
