@@ -17,10 +17,11 @@ import benchmarks.row
 import cute_kernels as ck
 from benchmarks import eager, headline, holder, pages, plots
 from benchmarks.__main__ import app
-from benchmarks.attention import Shape, forward_row, sdpa
+from benchmarks.attention import Shape, forward_row, sdpa, uniform_lengths
 from benchmarks.decode import LONG, Step, decode_row
 from benchmarks.gemm import gemm_row, random_shapes
 from benchmarks.groups import (
+    attention_biased,
     attention_cache,
     attention_decode,
     attention_everyday,
@@ -829,6 +830,22 @@ def test_the_crowded_group_has_a_mean_over_its_best_peers():
     ]
     found = headline.summary(Run(H100, "2026-01-01", None, {}, rows))
     assert found == [H100, "best of FA4, cuBLAS", "**0.80**", "**0.50**"]
+
+
+def test_flops_leave_out_hidden_scores():
+    shape = Shape(3, 256, 2, 2, 64, causal=False)
+    visible = (attention_biased.additive_mask(shape, "cpu") == 0).double().mean().item()
+    ends = uniform_lengths(3, 16, 128)
+    prefix = (256 * 257 + sum(n * (n - 1) for n in ends) / 3) / 2 / 256**2
+    columns = sum(abs(i - j) <= 8 for i in range(64) for j in range(64))  # All 4 rows are near.
+    for row, share in [
+        (attention_biased.biased_row("additive", shape), visible),
+        (attention_biased.biased_row("learned", shape), 1),
+        (attention_flex.flex_row("relative", shape), 1),
+        (attention_flex.flex_row("prefix", shape), prefix),
+        (attention_flex.flex_row("neighbours", shape), columns / 64**2),
+    ]:
+        assert row.flops == pytest.approx(shape.flops * share), row.name
 
 
 def test_flops_are_halved_when_causal():

@@ -2,7 +2,7 @@
 
 "Learned" is a bias of (1, heads, s, s), with its gradient in training. "Additive" is a causal mask
 with padding, of (batch, 1, s, s), that holds 0 and `finfo.min`; its lengths are from s / 2 to s.
-Dropout is 0.1. The rates count hidden scores too.
+Dropout is 0.1.
 """
 
 from dataclasses import replace
@@ -38,8 +38,18 @@ def flex(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
     return cast(Tensor, compiled_flex()(q, k, v, lambda score, b, h, i, j: score + table[h, i, j]))
 
 
+def additive_lengths(shape: Shape) -> list[int]:
+    return uniform_lengths(shape.batch, shape.length // 2, shape.length)
+
+
+def additive_share(shape: Shape) -> float:
+    """Of the scores that are visible. A query in the padding sees its whole sequence."""
+    scores = sum(n * (n + 1) / 2 + (shape.length - n) * n for n in additive_lengths(shape))
+    return scores / (shape.batch * shape.length**2)
+
+
 def additive_mask(shape: Shape, device: torch.device) -> Tensor:
-    lengths = torch.tensor(uniform_lengths(shape.batch, shape.length // 2, shape.length))
+    lengths = torch.tensor(additive_lengths(shape))
     i = torch.arange(shape.length, device=device)
     hidden = (i > i[:, None]) | (i >= lengths.to(device)[:, None, None, None])
     return torch.zeros_like(hidden, dtype=shape.dtype).masked_fill(
@@ -84,7 +94,7 @@ def biased_row(kind: str, shape: Shape, *peers: str) -> Row:
         peers={x: flex if x == "flex" else partial(sdpa, BACKENDS[x], **options) for x in peers},
         expected=lambda *inputs: exact(*last_head(inputs)),
         sample=lambda out: out[:, -1:],
-        flops=shape.flops,
+        flops=shape.flops * (additive_share(shape) if kind == "additive" else 1),
         bytes=shape.bytes,
     )
 

@@ -2,8 +2,7 @@
 
 Block masks are made ahead. "Relative" adds `table[h, clamp(i - j, -128, 128) + 128]`, and the table
 has no gradient. "Capped" is `30 * tanh(x / 30)`. "Prefix" is causal, or within a prefix of each
-sequence's own length. "Neighbours" sees 8 steps each way on a grid that is 64 wide. Rates count
-hidden scores too, but for those above a causal diagonal.
+sequence's own length. "Neighbours" sees 8 steps each way on a grid that is 64 wide.
 
 `--also` adds ways through `ck.flash_attention`: `mask_mod` has no block mask, and `builtin` and
 `score_mod` are `causal=True` with `softcap` and with the cap as a function.
@@ -55,6 +54,15 @@ def neighbours(shape: Shape, device: torch.device) -> Functions:
 VARIANTS = {"relative": relative, "capped": capped, "prefix": prefix, "neighbours": neighbours}
 
 
+def visible_flops(kind: str, shape: Shape) -> float:
+    _, mask_mod = VARIANTS[kind](shape, torch.device("cpu"))
+    if mask_mod is None or shape.causal:  # The shape itself counts a causal half.
+        return shape.flops
+    b, j = torch.arange(shape.batch), torch.arange(shape.length, dtype=torch.int32)
+    visible: Tensor = mask_mod(b[:, None, None], None, j[:, None], j)
+    return shape.flops * int(visible.count_nonzero()) / visible.numel()
+
+
 def exact(
     kind: str, shape: Shape, q: Tensor, k: Tensor, v: Tensor, queries: slice = slice(None)
 ) -> Tensor:
@@ -101,7 +109,7 @@ def flex_row(kind: str, shape: Shape) -> Row:
         peers={"flex": partial(through, compiled_flex)},
         expected=partial(exact, kind, shape, queries=queries),
         sample=lambda out: out[:, queries],
-        flops=shape.flops,
+        flops=visible_flops(kind, shape),
         bytes=shape.bytes,
     )
 
